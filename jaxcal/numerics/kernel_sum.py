@@ -1,0 +1,111 @@
+"""Weighted Gaussian kernel sums in the log domain, in linear time in one dimension."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcal.numerics.cell_sum import (
+    any_in_batch,
+    beyond,
+    cell_width,
+    if_any,
+    log_cell_sum,
+    log_end_sum,
+)
+from jaxcal.numerics.cells import Grid, extremes, sorted_cells
+from jaxcal.numerics.dense_sum import dense_log_kernel_sum, log_sum, normalise
+
+__all__ = ["dense_log_kernel_sum", "log_kernel_sum"]
+
+# Each method takes longer to compile than the one before, so it starts where it clearly pays.
+DENSE_SAMPLES, DENSE_PAIRS = 512, 2**18  # up to either, every pair is summed
+SORT_UP_TO = 2**14  # samples; of more, only those that miss the grid are sorted
+CHUNKS = 32  # at most, for samples that miss the grid
+
+
+@jax.jit
+def log_kernel_sum(points: Array, samples: Array, weights: Array, bandwidth: Array) -> Array:
+    """Return `log Σⱼ weights[j] · K(point − samples[j])` for a normalised Gaussian kernel `K`.
+
+    Differentiable in every argument, in both modes and to second order. A sample of weight zero
+    is padding: it may hold anything, and derivatives in it and in its weight are zero. With no
+    weight at all the result is −∞. Any other NaN sample, a negative weight or a bad bandwidth
+    makes every result NaN.
+
+    Args:
+        points: Shape `(n, d)`.
+        samples: Shape `(m, d)`, with `m ≥ 1`.
+        weights: Not negative. Shape `(m,)`, or `()` for equal weights.
+        bandwidth: The kernel's standard deviations, shape `(d,)`.
+
+    Returns:
+        Shape `(n,)`.
+    """
+    m, d = samples.shape
+    if d > 1 or m <= DENSE_SAMPLES or m * len(points) <= DENSE_PAIRS:
+        return dense_log_kernel_sum(points, samples, weights, bandwidth)
+    dtype = jnp.result_type(float, points, samples, weights, bandwidth)
+    points, samples, weights, bandwidth = (
+        array.astype(dtype) for array in (points, samples, weights, bandwidth)
+    )
+    x, y, b = points[:, 0], samples[:, 0], bandwidth[0]
+    ends = extremes(y, weights)
+    far = beyond(x, ends, b).any(0)
+    method = _by_sorting if m <= SORT_UP_TO else _on_grid
+    values, far_values = method(x, y, weights, ends, b)
+    return normalise(jnp.where(far, far_values, values), points, samples, weights, bandwidth)
+
+
+def _by_sorting(x: Array, y: Array, weights: Array, ends: Array, b: Array) -> tuple[Array, Array]:
+    """Return the log sums from ordinary cells, and those for points far beyond the ends."""
+    width = cell_width(b)
+    values = log_cell_sum(x, sorted_cells(y, weights, width), width, b)
+    return values, log_end_sum(x, y, weights, ends, b)
+
+
+def _on_grid(x: Array, y: Array, weights: Array, ends: Array, b: Array) -> tuple[Array, Array]:
+    """Do as `_by_sorting`, but sort only the samples that miss a grid round the median."""
+    width = cell_width(b)
+    grid = Grid.around(y, weights, width)
+    missed = grid.misses(ends, jnp.ones(()))
+
+    # Both branches fill the grid, so that the usual one makes the samples' gradient only once.
+    def usual() -> tuple[Array, Array, Array]:
+        nothing = jnp.full_like(x, -jnp.inf)
+        return grid.moments(y, weights), nothing, nothing
+
+    def general() -> tuple[Array, Array, Array]:
+        outside = if_any(missed, lambda: _strays(x, y, weights, grid, b), x)
+        return grid.moments(y, weights), outside, log_end_sum(x, y, weights, ends, b)
+
+    moments, outside, far_values = lax.cond(
+        any_in_batch(missed.any() | beyond(x, ends, b).any()),
+        jax.checkpoint(general, prevent_cse=False),
+        jax.checkpoint(usual, prevent_cse=False),
+    )
+    inside = log_cell_sum(x, grid.cells(moments), width, b)
+    return log_sum(jnp.stack([inside, outside])), far_values
+
+
+def _strays(x: Array, y: Array, weights: Array, grid: Grid, b: Array) -> Array:
+    """Sum over the samples that miss the grid, in as many chunks as they fill."""
+    m = len(y)
+    # Every chunk visits every point, so it must be large enough to keep the cost linear.
+    size = min(m, max(-(-m // CHUNKS), SORT_UP_TO, 4 * len(x)))
+    count = -(-m // size)
+    misses = grid.misses(y, weights)
+    ranks = jnp.where(misses, jnp.cumsum(misses, dtype=jnp.int32) - 1, count * size)
+    index = jnp.full(count * size, m, jnp.int32)
+    index = index.at[ranks].set(jnp.arange(m, dtype=jnp.int32), mode="drop").reshape(count, size)
+
+    def take(array: Array, fill: float) -> Array:
+        return array.at[index].get(mode="fill", fill_value=fill)
+
+    def chunk_sums(chunk: tuple[Array, Array]) -> Array:
+        def log_sums() -> Array:
+            return log_cell_sum(x, sorted_cells(*chunk, grid.width), grid.width, b)
+
+        return if_any(jnp.isfinite(chunk[0][0]), log_sums, x)
+
+    chunks = take(y, jnp.inf), take(weights, 0) if weights.ndim else jnp.full(count, weights)
+    return log_sum(lax.map(chunk_sums, chunks))
