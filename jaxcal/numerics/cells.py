@@ -95,7 +95,13 @@ def extremes(samples: Array, weights: Array) -> Array:
     """Return the least and greatest sample, with no derivative; `(∞, −∞)` if none counts."""
     samples, counts = lax.stop_gradient(samples), _counts(samples, weights)
     low, high = jnp.where(counts, samples, jnp.inf), jnp.where(counts, samples, -jnp.inf)
-    return jnp.stack([low.min(), high.max()])
+
+    def widen(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        return jnp.where(a[0] < b[0], a[0], b[0]), jnp.where(a[1] > b[1], a[1], b[1])
+
+    # One pass, where `min` and `max` would each write out a masked copy of the samples.
+    infinity = jnp.array(jnp.inf, samples.dtype)
+    return jnp.stack(lax.reduce((low, high), (infinity, -infinity), widen, (0,)))
 
 
 def sorted_cells(samples: Array, weights: Array, width: Array) -> Cells:
