@@ -1,0 +1,1 @@
+"""Running problems: compiling once, batching, and spreading work over devices."""

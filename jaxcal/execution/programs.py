@@ -1,0 +1,99 @@
+"""Compiled programs, cached by what they were compiled for."""
+
+from __future__ import annotations
+
+import collections
+import math
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcal.execution import devices
+from jaxcal.problem.tracing import precision, with_trace
+
+_KEPT = 128
+_PACKED = 4096  # outputs up to this size travel together: each transfer costs microseconds
+_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+
+
+class _Program:
+    """An executable on flat arguments. Unlike a jitted function, it holds no trace."""
+
+    def __init__(self, function: Callable[..., Any], structure: Any, leaves: list[Any], dtype: str) -> None:
+        self.layout: list[tuple[slice | None, tuple[int, ...], Any]] = []
+
+        def flat(*leaves: Any) -> list[Any]:
+            outputs, self.structure = jax.tree.flatten(function(*structure.unflatten(leaves)))
+            small, large, offset = [jnp.zeros(0)], [], 0
+            self.layout.clear()
+            for output in map(jnp.asarray, outputs):
+                if output.size > _PACKED or jnp.iscomplexobj(output) or (dtype == "float32" and output.dtype.kind in "iu"):
+                    large.append(output)
+                    self.layout.append((None, output.shape, None))
+                    continue
+                small.append(output.ravel().astype(float))
+                kind = None if jnp.issubdtype(output.dtype, jnp.floating) else output.dtype
+                self.layout.append((slice(offset, offset + output.size), output.shape, kind))
+                offset += math.prod(output.shape)
+            return devices.gathered([jnp.concatenate(small), *large], leaves_on_mesh)
+
+        leaves_on_mesh = devices.on_mesh(leaves)
+        options = _CPU_OPTIONS if jax.default_backend() == "cpu" else None
+        self.executable = with_trace(flat, leaves, dtype, lambda traced: traced.lower().compile(options))
+
+    def __call__(self, leaves: list[Any]) -> Any:
+        packed, *large = map(_to_host, self.executable(*leaves))
+        outputs = []
+        for place, shape, kind in self.layout:
+            if place is None:
+                outputs.append(large.pop(0))
+            elif shape:
+                output = packed[place].reshape(shape)
+                outputs.append(output if kind is None else output.astype(kind))
+            else:
+                outputs.append(packed[place.start] if kind is None else kind.type(packed[place.start]))
+        return self.structure.unflatten(outputs)
+
+
+_programs: collections.OrderedDict[Hashable, _Program] = collections.OrderedDict()
+_lock = threading.RLock()
+
+
+def run(function: Callable[..., Any], dtype: str, *arguments: Any) -> Any:
+    """`function(*arguments)`, compiled in `dtype`, with read-only NumPy results in 64 bits.
+
+    `function` is identified by equality, so whatever varies belongs in `arguments`: arrays as
+    leaves, and the rest as static nodes.
+    """
+    leaves, structure = jax.tree.flatten(arguments)
+    key = (function, dtype, structure, *[(a.shape, a.dtype, devices.placement(a)) for a in leaves])
+    with _lock:
+        program = _programs.get(key)
+        if program is None:
+            program = _programs[key] = _Program(function, structure, leaves, dtype)
+            if len(_programs) > _KEPT:
+                _programs.popitem(last=False)
+        _programs.move_to_end(key)
+    with precision(dtype):
+        try:
+            return program(leaves)
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if "equinox" not in str(error).lower():
+                raise
+            raise RuntimeError(
+                "The model raised an error from compiled code, which ends every fit in the batch. "
+                "Pass throw=False to diffrax.diffeqsolve: a failed solve then gives values that "
+                "are not finite, and only that step is refused."
+            ) from error
+
+
+def _to_host(array: Any) -> np.ndarray:
+    array = np.asarray(array)
+    if array.dtype.char in "fF":
+        array = array.astype(np.promote_types(array.dtype, np.float64))
+        array.flags.writeable = False
+    return array

@@ -1,0 +1,156 @@
+"""The curvature JᵀJ of a least-squares problem, and square roots of its inverse.
+
+Cholesky on JᵀJ is quick but squares the condition number. It serves while that costs at most six
+digits; beyond, the same quantities come from a QR factor of J and its singular values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcal.numerics.lanes import replace_if, when_batched
+
+UNROLLED = 8  # up to this many parameters, written-out arithmetic beats library calls
+
+
+class Root(NamedTuple):
+    """`B Bᵀ` inverts a curvature, for `B` the determined columns of `basis`.
+
+    The other columns span the directions in which the curvature is zero.
+    """
+
+    basis: Array
+    determined: Array
+
+    def half_solve(self, vector: Array) -> Array:
+        return jnp.where(self.determined, times(self.basis.T, vector), 0)
+
+
+class Curvature(NamedTuple):
+    gram: Array
+    scale: Array  # the size of each column of J, positive
+    ill: Array  # whether `gram` is too ill-conditioned to use
+    triangle: Array  # R of J = QR; set only where `ill`
+    root: Root
+
+
+def times(matrix: Array, vector: Array) -> Array:
+    """A matrix-vector product that fuses with its neighbours when it is small."""
+    if len(vector) > UNROLLED:
+        return matrix @ vector
+    return add_up(matrix * vector)
+
+
+def add_up(terms: Array) -> Array:
+    """The sum over the last axis, written out when short: a reduction would end a fusion."""
+    size = terms.shape[-1]
+    if size > UNROLLED:
+        return terms.sum(-1)
+    parts = lax.split(terms, [1] * size, terms.ndim - 1)
+    return sum(parts[1:], parts[0])[..., 0]
+
+
+def sums(terms: Sequence[Array]) -> Sequence[Array]:
+    """The sums of several vectors, in one pass over them."""
+    zeros = [jnp.zeros((), term.dtype) for term in terms]
+    return lax.reduce(list(terms), zeros, lambda a, b: list(map(lax.add, a, b)), (0,))
+
+
+def products(columns: Array, residuals: Array) -> tuple[Array, Array, Array]:
+    """JᵀJ, Jᵀr and rᵀr, from the columns of J as the rows of `columns`."""
+    p = len(columns)
+    if p > UNROLLED:
+        return columns @ columns.T, columns @ residuals, residuals @ residuals
+    rows = [*columns, residuals]
+    pairs = [(i, j) for i in range(p + 1) for j in range(i + 1)]
+    total = dict(zip(pairs, sums([rows[i] * rows[j] for i, j in pairs]), strict=True))
+    gram = jnp.stack([total[max(i, j), min(i, j)] for i in range(p) for j in range(p)])
+    return gram.reshape(p, p), jnp.stack([total[p, j] for j in range(p)]), total[p, p]
+
+
+def curvature_of(
+    columns: Callable[[], Array], gram: Array, cutoff: float, scale: Array | None = None
+) -> Curvature:
+    """Factor the curvature. Singular values below `cutoff`, after scaling, count as zero."""
+    p = len(gram)
+    scale = jnp.sqrt(diagonal(gram)) if scale is None else scale
+    scale = jnp.where(scale > 0, scale, 1)
+    basis = _inverse_root(gram)
+    inflation = add_up(add_up((basis * scale[:, None]) ** 2))
+    limit = min(1e6 if gram.dtype == jnp.float64 else 1e3, 0.01 / cutoff**2)
+    ill = ~(inflation < limit) & jnp.isfinite(add_up(scale))
+
+    def from_qr() -> tuple[Array, Root]:
+        tall = columns().T
+        tall = jnp.pad(tall, ((0, max(0, p - len(tall))), (0, 0)))
+        triangle = jnp.linalg.qr(jnp.where(ill, tall, 0), mode="r")
+        return triangle, _singular_root(triangle, scale, cutoff)
+
+    usual = jnp.zeros_like(gram), Root(basis, jnp.ones(p, bool))
+    triangle, root = replace_if(ill, from_qr, usual)
+    return Curvature(gram, scale, ill, triangle, root)
+
+
+def damped_root(curvature: Curvature, damping: Array, held: Array, cutoff: float) -> Root:
+    """The root for `JᵀJ + diag(damping²)`, over the parameters that are not `held`."""
+    free = ~held
+    damping = jnp.where(held, curvature.scale, damping)
+    ridge = damping * jnp.eye(len(held), dtype=damping.dtype)
+    gram = jnp.where(free & free[:, None], curvature.gram, 0) + ridge**2
+
+    def from_qr() -> Root:
+        stacked = jnp.concatenate([jnp.where(free, curvature.triangle, 0), ridge])
+        return _singular_root(stacked, jnp.hypot(curvature.scale, damping), cutoff)
+
+    root = replace_if(curvature.ill, from_qr, Root(_inverse_root(gram), jnp.ones_like(held)))
+    return Root(jnp.where(free[:, None], root.basis, 0), root.determined)
+
+
+def diagonal(matrix: Array) -> Array:
+    return add_up(jnp.where(jnp.eye(len(matrix), dtype=bool), matrix, 0))
+
+
+def _singular_root(matrix: Array, scale: Array, cutoff: float) -> Root:
+    scaled = matrix / scale
+    _, values, right = jnp.linalg.svd(
+        jnp.where(jnp.isfinite(scaled), scaled, 0), full_matrices=False
+    )
+    determined = values > cutoff * values[0]
+    return Root(right.T / jnp.where(determined, values, 1) / scale[:, None], determined)
+
+
+def _inverse_root(gram: Array) -> Array:
+    """The inverse of the upper Cholesky factor; not finite unless `gram` is positive definite."""
+    if len(gram) > UNROLLED:
+        return _inverse_root_by_library(gram)
+    return when_batched(_inverse_root_by_library, _inverse_root_unrolled)(gram)
+
+
+def _inverse_root_by_library(gram: Array) -> Array:
+    lower = lax.linalg.cholesky(gram, symmetrize_input=False)
+    identity = jnp.eye(len(gram), dtype=gram.dtype)
+    return lax.linalg.triangular_solve(
+        lower, identity, left_side=True, lower=True, transpose_a=True
+    )
+
+
+def _inverse_root_unrolled(gram: Array) -> Array:
+    # LAPACK is called once for each lane, which costs more than a small factorisation itself.
+    p = len(gram)
+    entries = list(gram.ravel())
+    upper: dict[tuple[int, int], Array] = {}
+    inverse: dict[tuple[int, int], Array] = {}
+    for j in range(p):
+        for i in range(j + 1):
+            rest = entries[i * p + j] - sum(upper[k, i] * upper[k, j] for k in range(i))
+            if i < j:
+                upper[i, j] = rest * inverse[i, i]
+        inverse[j, j] = 1 / jnp.sqrt(rest)
+        for i in range(j):
+            inverse[i, j] = -inverse[j, j] * sum(inverse[i, k] * upper[k, j] for k in range(i, j))
+    zero = jnp.zeros((), gram.dtype)
+    return jnp.stack([inverse.get((i, j), zero) for i in range(p) for j in range(p)]).reshape(p, p)

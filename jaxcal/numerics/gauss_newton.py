@@ -1,0 +1,270 @@
+"""The damped Gauss–Newton loop that solves every problem."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcal.numerics.curvature import Curvature, Root, add_up
+from jaxcal.numerics.lanes import select
+from jaxcal.numerics.trust_region import confine, norm, predicted_gain, trust_step
+from jaxcal.status import Status
+
+State = TypeVar("State")
+
+_RUNNING = -1
+_NEAR = 1e-2  # within this many standard errors of a stationary point, a stall is not a failure
+
+
+class Search(NamedTuple):
+    """Where to start, where to look, and for how long."""
+
+    start: Array
+    bounds: tuple[Array, Array] | None
+    max_steps: Array
+
+
+class Accuracy(NamedTuple):
+    tolerance: float  # distance to the stationary point at which to stop, in standard errors
+    cutoff: float  # relative size below which a singular value of the Jacobian is noise
+
+
+class Local(NamedTuple):
+    """The objective near one point."""
+
+    value: Array
+    gradient: Array
+    curvature: Curvature
+    unit: Array  # the decrement at one standard error from the optimum
+    rounding: Array  # the decrement that rounding alone can cause
+
+
+class Outcome(NamedTuple):
+    theta: Array
+    local: Local
+    status: Array
+    steps: Array
+    kept: Any  # what `linearise` returned beside `local`, at `theta`
+
+
+# Called with a point, and a mask of the parameters whose derivatives are to be taken as zero.
+Linearise = Callable[[Array, Array], tuple[Local, Any]]
+
+
+class _Loop(NamedTuple):
+    theta: Array
+    local: Local
+    status: Array
+    steps: Array
+    kept: Any
+    ending: Array  # the status to end with, once `kept` is that of `theta`
+    trial: Array
+    fresh: Array  # the trial is a start or restart: take it as it is
+    metric: Array
+    radius: Array
+    near: Array
+    best: Array  # the least decrement so far
+    idle: Array  # steps since `best` last fell
+    goal: Array
+    dead: Array
+    pressed: Array  # the bounds that cut the last step short
+    stalled_at: Array
+
+
+def minimise(
+    linearise: Linearise,
+    search: Search,
+    accuracy: Accuracy,
+    blank: Any = None,
+    enough: Array | float = 0.0,
+) -> Outcome:
+    """Minimise from `search.start`, or only until the decrement falls by the factor `enough`.
+
+    `blank` has the structure of what `linearise` keeps. Carrying that out of the loop spares a
+    second copy of the model in the program.
+    """
+    start = search.start
+    eps = float(jnp.finfo(start.dtype).eps)
+
+    def advance(old: _Loop) -> _Loop:
+        tried, kept = linearise(old.trial, old.dead)
+        move = old.trial - old.theta
+        finite = jnp.isfinite(tried.value + add_up(tried.gradient + tried.curvature.scale))
+        ratio = jnp.where(finite, _gain_ratio(old, tried, move, eps), -1)
+        accept = old.fresh | (ratio > 1e-4)
+        theta, local = select(accept, (old.trial, tried), (old.theta, old.local))
+
+        scale = local.curvature.scale
+        live = jnp.where(local.gradient == 0, 0, scale)
+        widest = jnp.where(old.fresh, live, jnp.maximum(old.metric, live))
+        metric = jnp.where(widest > 0, widest, scale)
+        radius = jnp.where(
+            old.fresh,
+            _first_radius(theta * widest, local),
+            _next_radius(old.radius, norm(metric * move), ratio),
+        )
+        trial, decrement, pressed = _propose(theta, local, metric, radius, old, search, accuracy)
+
+        near = decrement <= _NEAR**2 * local.unit + 1e4 * local.rounding
+        idle = jnp.where(near & (decrement >= old.best), old.idle + 1, 0)
+        patience = jnp.where(decrement <= 1e-12 * local.unit + 10 * local.rounding, 2, 8)
+        goal = jnp.where(old.steps < 0, enough * decrement, old.goal)
+        tolerated = accuracy.tolerance**2 * local.unit + 0.01 * local.rounding
+        gain = predicted_gain(local.gradient, local.curvature, trial - theta)
+        stuck = (~accept & ~near & (gain <= eps * local.unit)) | jnp.all(trial == theta)
+        arrived = (decrement <= jnp.maximum(tolerated, goal)) | (idle >= patience) | (stuck & near)
+
+        # A stall may be the metric's fault, or that of a parameter that has lost all effect.
+        # Restart without either, for as long as restarts gain something.
+        hopeless = stuck & (local.value >= old.stalled_at - _NEAR**2 * local.unit)
+        size = jnp.maximum(jnp.abs(theta), jnp.abs(start))
+        faded = (scale < 1e-6 * widest) & (scale * size < 1e-5 * jnp.sqrt(local.unit))
+        steps = old.steps + 1
+        status = jnp.int32(_RUNNING)
+        for condition, verdict in (
+            (steps >= search.max_steps, Status.MAX_STEPS),
+            (hopeless, Status.STALLED),
+            (arrived, Status.CONVERGED),
+            (old.fresh & ~finite, Status.NOT_FINITE),
+        ):
+            status = jnp.where(condition, jnp.int32(verdict), status)
+        status = jnp.where(old.ending == _RUNNING, status, old.ending)
+        return_first = (blank is not None) & ~accept & (status != _RUNNING)
+        return _Loop(
+            theta=theta,
+            local=local,
+            status=jnp.where(return_first, _RUNNING, status),
+            steps=jnp.where(old.ending == _RUNNING, steps, old.steps),
+            kept=kept,
+            ending=status,
+            trial=jnp.where(stuck | return_first, theta, trial),
+            fresh=stuck | return_first,
+            metric=widest,
+            radius=radius,
+            near=near,
+            best=jnp.where(near, jnp.minimum(old.best, decrement), jnp.inf),
+            idle=idle,
+            goal=goal,
+            dead=old.dead | (stuck & faded),
+            pressed=pressed,
+            stalled_at=jnp.where(stuck, local.value, old.stalled_at),
+        )
+
+    end = lax.while_loop(lambda loop: loop.status == _RUNNING, advance, _beginning(start, blank))
+    return Outcome(*end[:5])
+
+
+def minimise_refreshing(
+    linearise: Callable[[State], Linearise],
+    refresh: Callable[[Any, State], State],
+    state: State,
+    search: Search,
+    accuracy: Accuracy,
+    blank: Any,
+) -> tuple[Outcome, State]:
+    """Alternate `minimise` with `refresh` of the weights or scales, until neither moves."""
+
+    def advance(carry: tuple[Outcome, State, State, Array]) -> tuple[Outcome, State, State, Array]:
+        last, _, state, rounds = carry
+        rest = Search(last.theta, search.bounds, search.max_steps - last.steps)
+        # The next refresh moves the optimum anyway, so later rounds need not go all the way.
+        new = minimise(linearise(state), rest, accuracy, blank, jnp.where(rounds == 0, 0.0, 1e-2))
+        curvature, move = new.local.curvature, new.theta - last.theta
+        moved = -2 * predicted_gain(jnp.zeros_like(move), curvature, move)
+        # A noisy model never settles exactly: once near, it is enough that progress has ended.
+        near = moved <= (_NEAR / 10) ** 2 * new.local.unit
+        settled = (rounds > 1) & (
+            (moved <= accuracy.tolerance**2 * new.local.unit + new.local.rounding)
+            | (near & (rounds > 50))
+        )
+        status = jnp.where((new.status == Status.CONVERGED) & ~settled, _RUNNING, new.status)
+        status = jnp.where(
+            (status == Status.NOT_FINITE) & (rounds > 0), jnp.int32(Status.BAD_WEIGHTS), status
+        )
+        new = new._replace(status=status, steps=last.steps + new.steps)
+        return new, state, refresh(new.kept, state), rounds + 1
+
+    first = Outcome(*_beginning(search.start, blank)[:5])._replace(steps=jnp.int32(0))
+    outcome, state, _, _ = lax.while_loop(
+        lambda carry: carry[0].status == _RUNNING, advance, (first, state, state, jnp.int32(0))
+    )
+    return outcome, state
+
+
+def _gain_ratio(old: _Loop, tried: Local, move: Array, eps: float) -> Array:
+    """The actual gain of a step over the predicted one."""
+    local = old.local
+    predicted = predicted_gain(local.gradient, local.curvature, move)
+    gain = local.value - tried.value
+    # A difference of values is mostly rounding long before the gradient is, so small gains are
+    # measured by the trapezoid rule on the gradient. This supplies the last digits.
+    noise = 100 * eps * jnp.abs(local.value) + jnp.sqrt(local.rounding * local.unit) * 10
+    small = (old.near | (predicted < noise)) & (gain > -noise - 10 * _NEAR**2 * local.unit)
+    gain = jnp.where(small, -add_up((local.gradient + tried.gradient) * move) / 2, gain)
+    return jnp.where(predicted > 0, gain / predicted, -1)
+
+
+def _first_radius(scaled_theta: Array, local: Local) -> Array:
+    size = norm(scaled_theta)
+    descent = norm(local.gradient / local.curvature.scale)
+    return jnp.where(size > 1e-14 * descent, size, descent)
+
+
+def _next_radius(radius: Array, length: Array, ratio: Array) -> Array:
+    grown = jnp.maximum(radius, jnp.where(ratio > 0.95, 3, 2) * length)
+    shrunk = jnp.minimum(radius, length) * jnp.where(ratio > 0, 0.5, 0.25)
+    return jnp.where(ratio > 0.75, grown, jnp.where(ratio > 0.25, radius, shrunk))
+
+
+def _propose(
+    theta: Array,
+    local: Local,
+    metric: Array,
+    radius: Array,
+    old: _Loop,
+    search: Search,
+    accuracy: Accuracy,
+) -> tuple[Array, Array, Array]:
+    """The next trial point, the decrement, and the parameters that a bound cut short."""
+    room = search.bounds and (search.bounds[0] - theta, search.bounds[1] - theta)
+    step = trust_step(local.gradient, local.curvature, metric, radius, room, accuracy.cutoff)
+    if room is None or search.bounds is None:
+        return theta + step.move, step.decrement, old.pressed
+    # Models are often degenerate on a bound (a zero width), so only a second push reaches it.
+    reach = jnp.where(old.pressed, 1, 0.9).astype(theta.dtype)
+    allowed = (reach * room[0], reach * room[1])
+    move = confine(step.move, allowed, local.gradient, local.curvature)
+    low, high = search.bounds
+    trial = jnp.where(move <= room[0], low, jnp.where(move >= room[1], high, theta + move))
+    pressed = (step.move < allowed[0]) | (step.move > allowed[1])
+    return jnp.clip(trial, low, high), step.decrement, pressed
+
+
+def _beginning(start: Array, blank: Any) -> _Loop:
+    p = len(start)
+    zero, infinity = jnp.zeros((), start.dtype), jnp.full((), jnp.inf, start.dtype)
+    vector, matrix = jnp.zeros_like(start), jnp.zeros((p, p), start.dtype)
+    no, none = jnp.bool_(False), jnp.zeros(p, bool)
+    curvature = Curvature(matrix, vector, no, matrix, Root(matrix, none))
+    return _Loop(
+        theta=start,
+        local=Local(zero, vector, curvature, zero, zero),
+        status=jnp.int32(_RUNNING),
+        steps=jnp.int32(-1),
+        kept=blank,
+        ending=jnp.int32(_RUNNING),
+        trial=start,
+        fresh=~no,
+        metric=vector,
+        radius=zero,
+        near=no,
+        best=infinity,
+        idle=jnp.int32(0),
+        goal=zero,
+        dead=none,
+        pressed=none,
+        stalled_at=infinity,
+    )

@@ -1,0 +1,51 @@
+"""Control flow that stays cheap under `vmap`, where each member of the batch is a lane."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+T = TypeVar("T")
+
+
+def select(condition: Array, chosen: T, otherwise: T) -> T:
+    """`jnp.where` on two pytrees of the same structure."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
+
+
+@custom_vmap
+def _any_lane(flag: Array) -> Array:
+    return flag
+
+
+@_any_lane.def_vmap
+def _any_over_lanes(size: int, batched: Any, flag: Array) -> tuple[Array, bool]:
+    return _any_lane(jnp.any(flag)), False
+
+
+def replace_if(condition: Array, compute: Callable[[], T], usual: T) -> T:
+    """`compute()` where `condition` holds, else `usual`.
+
+    A batched `lax.cond` always runs both branches. This runs the rare one only when some lane
+    needs it, and a lane's result never depends on its neighbours.
+    """
+    return lax.cond(
+        _any_lane(condition), lambda: select(condition, compute(), usual), lambda: usual
+    )
+
+
+def when_batched(single: Callable[[Array], T], lane: Callable[[Array], T]) -> Callable[[Array], T]:
+    """One function with two spellings: `single` alone, and `lane` under `vmap`."""
+    function = custom_vmap(single)
+
+    @function.def_vmap
+    def rule(size: int, batched: Any, argument: Array) -> tuple[T, Any]:
+        result = jax.vmap(lane)(argument)
+        return result, jax.tree.map(lambda _: True, result)
+
+    return function

@@ -1,0 +1,93 @@
+"""One step of bounded length on a quadratic model, inside a box."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcal.numerics.curvature import Curvature, Root, add_up, damped_root, times
+
+
+class Step(NamedTuple):
+    move: Array
+    decrement: Array  # gᵀH⁻¹g of the undamped step: twice the gain that is still to be had
+
+
+class _Search(NamedTuple):
+    move: Array
+    decrement: Array
+    damping: Array
+    held: Array
+    tries: Array
+    again: Array
+
+
+def norm(vector: Array) -> Array:
+    return jnp.sqrt(add_up(vector**2))
+
+
+def predicted_gain(gradient: Array, curvature: Curvature, move: Array) -> Array:
+    """How far the quadratic model falls along `move`."""
+    quadratic = jnp.where(
+        curvature.ill, times(curvature.triangle, move) ** 2, move * times(curvature.gram, move)
+    )
+    return -add_up(gradient * move + quadratic / 2)
+
+
+def trust_step(
+    gradient: Array,
+    curvature: Curvature,
+    metric: Array,
+    radius: Array,
+    room: tuple[Array, Array] | None,
+    cutoff: float,
+) -> Step:
+    """The Gauss–Newton step, damped until `‖metric · move‖` is about `radius` at most.
+
+    `room` is how far each parameter may move down and up. One that has none in the direction
+    that it is pushed is held. The damping follows Moré's (1978) Newton iteration.
+    """
+
+    def blocked(direction: Array) -> Array:
+        if room is None:
+            return jnp.zeros(direction.shape, bool)
+        return ((room[0] >= 0) & (direction <= 0)) | ((room[1] <= 0) & (direction >= 0))
+
+    def attempt(root: Root, search: _Search) -> _Search:
+        half = root.half_solve(gradient)
+        move = -times(root.basis, half)
+        length = norm(metric * move)
+        bend = add_up(root.half_solve(metric**2 * move / length) ** 2)
+        newton = search.damping + (length / radius - 1) / bend
+        # Steepest descent bounds the damping, and stands in where the iteration overflows.
+        most = norm(jnp.where(search.held, 0, gradient / metric)) / radius
+        damping = jnp.where((newton > 0) & (newton < most), newton, most)
+        too_long = ~(length <= 1.2 * radius) & (most > 0)
+        held = search.held | (blocked(move) & ~too_long)
+        again = (too_long | jnp.any(held != search.held)) & (search.tries < 20)
+        decrement = jnp.where(search.tries == 0, add_up(half**2), search.decrement)
+        damping = jnp.where(too_long, damping, search.damping)
+        return _Search(move, decrement, damping, held, search.tries + 1, again)
+
+    def refine(search: _Search) -> _Search:
+        damping = jnp.sqrt(search.damping) * metric
+        return attempt(damped_root(curvature, damping, search.held, cutoff), search)
+
+    zero = jnp.zeros_like(radius)
+    search = _Search(gradient, zero, zero, blocked(-gradient), jnp.int32(0), jnp.bool_(True))
+    if room is None:
+        search = attempt(curvature.root, search)
+    search = lax.while_loop(lambda search: search.again, refine, search)
+    return Step(search.move, search.decrement)
+
+
+def confine(move: Array, room: tuple[Array, Array], gradient: Array, curvature: Curvature) -> Array:
+    """`move` projected on the box, or cut short where it first meets it: whichever gains more."""
+    projected = jnp.clip(move, *room)
+    fractions = jnp.where((projected != move) & (projected != 0), projected / move, 1)
+    fraction = jnp.min(fractions)
+    cut = jnp.where(fractions == fraction, projected, jnp.clip(fraction * move, *room))
+    gains = [predicted_gain(gradient, curvature, option) for option in (projected, cut)]
+    return jnp.where(gains[0] >= gains[1], projected, cut)

@@ -1,0 +1,1 @@
+"""Users' input, checked once and turned into a problem that compiled code can solve."""

@@ -1,0 +1,123 @@
+"""Data as users hold it, turned into float64 arrays."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def as_array(value: Any, name: str, *, allow_complex: bool = False) -> np.ndarray:
+    """A float64 (or complex128) copy, with NaN for masked and missing entries."""
+    if type(value) is np.ndarray and value.dtype.kind in "fiub":
+        return value.astype(np.float64)
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"{name} is being traced by jit, vmap or grad. Inside those, use jc.solver or "
+            "jc.objective, which are pure JAX."
+        )
+    try:
+        if is_pandas(value):
+            value = value.to_numpy(na_value=np.nan) if value.isna().any(axis=None) else value
+        array = np.ma.asarray(value) if np.ma.isMaskedArray(value) else np.asarray(value)
+        if array.dtype.kind in "mM":
+            raise ValueError("it holds dates or durations; subtract an origin and divide by a unit")
+        if array.dtype.kind in "US" or value is None or isinstance(value, Mapping):
+            raise ValueError(f"it is {type(value).__name__} or text")
+        array = array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be a rectangular array of numbers, but {error}.") from None
+    if array.dtype.kind == "c" and not allow_complex:
+        raise TypeError(f"{name} must be real. Split it into its real and imaginary parts.")
+    return np.ma.filled(array, np.nan)
+
+
+def as_tree(value: Any, name: str) -> Any:
+    """Inputs as a pytree of arrays. A DataFrame becomes a dict of its numeric columns."""
+    if type(value) is np.ndarray and value.dtype.kind in "fiu":
+        return value.astype(np.float64)
+    if value is None:
+        return None
+    if is_pandas(value) and value.ndim == 2:
+        value = {key: value[key] for key in value.select_dtypes(["number", "bool"], "timedelta")}
+    if isinstance(value, Mapping):
+        return {key: as_tree(part, f"{name}[{key!r}]") for key, part in value.items()}
+    if type(value) in (list, tuple) and is_rectangular(value, arrays=type(value) is list):
+        value = np.array(value)
+    if not jax.tree_util.all_leaves([value]):
+        parts, structure = jax.tree.flatten(value, is_leaf=lambda part: part is not value)
+        return structure.unflatten(as_tree(part, f"{name}[{i}]") for i, part in enumerate(parts))
+    if getattr(value, "dtype", None) == np.bool_ and not np.ma.is_masked(value):
+        return np.array(value)
+    return as_array(value, name, allow_complex=True)
+
+
+def is_rectangular(sequence: Any, arrays: bool = False) -> bool:
+    """Whether a sequence spells one array: of numbers, of lists or, if allowed, of arrays."""
+    first = sequence[0] if len(sequence) else 0
+    if isinstance(first, Mapping) or (np.ndim(first) if hasattr(first, "shape") else 0) > arrays * 99:
+        return False
+    try:
+        array = np.array(sequence)
+    except ValueError:
+        return False
+    return array.dtype.kind != "O" or all(
+        item is None or isinstance(item, numbers.Number) for item in array.flat
+    )
+
+
+def is_pandas(value: Any) -> bool:
+    return hasattr(value, "iloc")
+
+
+def check_indexes(**arguments: Any) -> None:
+    """Refuse pandas arguments whose rows would be paired by position against their labels."""
+    seen: dict[int, tuple[str, Any]] = {}
+    for name, argument in arguments.items():
+        if argument is None or type(argument) is np.ndarray:
+            continue
+        for part in jax.tree.leaves(argument, is_leaf=_is_list_of_numbers):
+            if not is_pandas(part):
+                continue
+            other, index = seen.setdefault(len(part), (name, part.index))
+            if other != name and not index.equals(part.index):
+                raise ValueError(
+                    f"The indexes of {other} and {name} differ, or are in different orders, so "
+                    f"their rows do not match. Align them ({name}.loc[{other}.index]), or pass "
+                    ".to_numpy() to pair rows by position."
+                )
+
+
+def masked(value: Any) -> np.ndarray | bool:
+    """Where the user has masked `value`."""
+    return np.ma.getmaskarray(value) if isinstance(value, np.ma.MaskedArray) else False
+
+
+def first_position(flags: np.ndarray) -> str:
+    """The first true entry's index, as a user would write it."""
+    index = np.unravel_index(np.argmax(flags), flags.shape)
+    return str(int(index[0])) if len(index) == 1 else str(tuple(map(int, index)))
+
+
+def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)
+
+
+def check_choice(value: Any, name: str, choices: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def as_count(value: Any, name: str, least: int = 1, most: int = 2**31 - 1) -> int:
+    """A whole number in a range. `1e6` counts as one."""
+    whole = isinstance(value, numbers.Real) and not isinstance(value, bool) and value % 1 == 0
+    if not whole or not least <= value <= most:
+        raise ValueError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}.")
+    return int(value)
+
+
+def _is_list_of_numbers(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], numbers.Number)

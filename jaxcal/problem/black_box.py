@@ -1,0 +1,203 @@
+"""Models and simulators that JAX cannot trace: called on the host, differentiated by differences."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxcal.problem.parameters import Parameters
+
+_REMEMBERED_BYTES = 2**28
+
+
+class BlackBox:
+    """What `black_box` returns."""
+
+    def __init__(self, function: Callable[..., Any], vectorized: bool) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.function, self.vectorized = function, vectorized
+        self._memory: dict[bytes, np.ndarray] = {}
+        self._error: BaseException | None = None
+        self._depth = 0
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves((arguments, keywords))):
+            raise TypeError(
+                "A black_box must be the whole model, not a part of one. Wrap the outer function "
+                "instead."
+            )
+        return self.function(*arguments, **keywords)
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Remember calls for the length of one job, and raise whatever the function raised."""
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+            if not self._depth:
+                self._memory.clear()
+            error, self._error = self._error, None
+            if error is not None:
+                raise error
+
+    def on_host(self, parameters: Parameters, x: Any, theta: np.ndarray, draws: bool) -> np.ndarray:
+        """The output for all of `x`, or for each draw on its first axis."""
+        digest = hashlib.sha1(theta.tobytes())
+        for leaf in jax.tree.leaves(x):
+            digest.update(np.ascontiguousarray(leaf).data)
+        key = digest.digest()
+        if key not in self._memory:
+
+            def call(inputs: Any) -> np.ndarray:
+                # Copies, since the function may write to its arguments.
+                inputs = jax.tree.map(lambda leaf: np.array(leaf)[()], inputs)
+                return np.array(parameters.apply(self.function, inputs, theta.copy()))
+
+            if draws and not self.vectorized:
+                leaves, structure = jax.tree.flatten(x)
+                rows = zip(*leaves, strict=True)
+                output = np.array([call(structure.unflatten(row)) for row in rows])
+            else:
+                output = call(x)
+            while len(self._memory) * (output.nbytes + 200) > _REMEMBERED_BYTES:
+                del self._memory[next(iter(self._memory))]
+            self._memory[key] = output
+        return self._memory[key]
+
+    def traced(
+        self,
+        parameters: Parameters,
+        x: Any,
+        theta: Array,
+        output: jax.ShapeDtypeStruct,
+        *,
+        derivatives: bool,
+        draws: Array | None = None,
+    ) -> Array:
+        """The output, followed on the first axis by its derivatives if they are wanted.
+
+        With `draws`, only that many rows of `x` are run; the rest is padding.
+        """
+        rows = 1 + derivatives * len(parameters.free)
+        dtype, layout = output.dtype, jax.eval_shape(lambda: (x, theta, draws))
+
+        def callback(words: Any) -> np.ndarray:
+            x, theta, count = jax.tree.map(_from_words, words, layout)
+            result = np.zeros((rows, *output.shape), dtype)
+            used = slice(None) if count is None else slice(int(count))
+            x = x if count is None else jax.tree.map(lambda leaf: leaf[used], x)
+
+            def run(point: np.ndarray) -> np.ndarray:
+                values = self.on_host(parameters, x, point, count is not None)
+                return values.reshape(result[0, used].shape if output.shape else ())
+
+            try:
+                if self._error is not None:
+                    result[...] = np.nan
+                elif count != 0:
+                    values = _with_differences(run, theta.astype(float), parameters.free[: rows - 1])
+                    result[(slice(None), used) if output.shape else ...] = values
+            except BaseException as error:  # it cannot pass through compiled code; `in_use` raises it
+                self._error, result[...] = error, np.nan
+            return result.reshape(-1).view(np.uint8)
+
+        size = rows * output.size * dtype.itemsize
+        words = jax.pure_callback(
+            callback,
+            jax.ShapeDtypeStruct((size,), jnp.uint8),
+            jax.tree.map(_to_words, lax.stop_gradient((x, theta, draws))),
+            vmap_method="sequential",
+        )
+        real = jnp.finfo(dtype).dtype
+        values = lax.bitcast_convert_type(words.reshape(-1, real.itemsize), real)
+        if dtype != real:
+            values = lax.complex(values[::2], values[1::2])
+        return values.reshape(rows, *output.shape)
+
+
+def black_box(function: Callable[..., Any], vectorized: bool = False) -> BlackBox:
+    """Use NumPy code, or a call to an external program, as a model or simulator.
+
+    It is called with NumPy values, once for the value and once for each free parameter's forward
+    difference. The step suits the number of digits that the function returns.
+
+    Args:
+        function: A deterministic function with the signature of a model or simulator.
+        vectorized: For a simulator, whether it takes a block of draws on the first axis of its
+            inputs. Otherwise it is called on one draw at a time.
+
+    Examples:
+        >>> import numpy as np, jaxcal as jc
+        >>> model = jc.black_box(lambda t, k: np.exp(-k * t))
+        >>> fit = jc.fit(model, [0, 1, 2, 3], [1.0, 0.61, 0.36, 0.22], start=1.0)
+        >>> print(f"{fit.theta:.2f}")
+        0.50
+    """
+    if not callable(function):
+        raise TypeError(f"black_box needs a function, not {type(function).__name__}.")
+    return BlackBox(function, bool(vectorized))
+
+
+def _with_differences(
+    run: Callable[[np.ndarray], np.ndarray], theta: np.ndarray, free: tuple[int, ...]
+) -> np.ndarray:
+    value = run(theta)
+    rows = np.full((1 + len(free), *value.shape), np.nan, np.result_type(value, float))
+    rows[0] = value
+    if not np.isfinite(value).all():
+        return rows
+    resolution, size = _resolution(value), np.abs(value).max()
+    wanted = np.sqrt(resolution) * size  # the change that balances rounding against curvature
+    for row, index in enumerate(free, start=1):
+        step = np.sqrt(resolution) * (abs(theta[index]) or 1.0)
+        for _ in range(4):
+            moved = theta.copy()
+            moved[index] += step
+            with np.errstate(all="ignore"):
+                change = run(moved) - rows[0]
+                rows[row] = change / (moved[index] - theta[index])
+            largest = np.abs(change).max()
+            if not np.isfinite(largest):
+                step = -step  # the edge of the function's domain
+            elif size == 0 or resolution**0.25 < largest / wanted < 1e3:
+                break
+            elif largest > 0:
+                limit = np.spacing(theta[index]) * 16, 0.1 * max(abs(theta[index]), 1.0)
+                step = np.copysign(np.clip(abs(step) * wanted / largest, *np.abs(limit)), step)
+            elif abs(step) < np.sqrt(resolution):
+                step = np.sqrt(resolution)
+            else:
+                break
+    return rows
+
+
+def _resolution(value: np.ndarray) -> float:
+    """The relative rounding of outputs that may have passed through float32 or text."""
+    sample = np.real(value).ravel()[:32].astype(float).tolist()
+    for digits in range(4, 14):
+        if all(float(f"{number:.{digits}g}") == number for number in sample):
+            return 10.0**-digits
+    with np.errstate(over="ignore"):
+        return 1e-7 if all(float(np.float32(number)) == number for number in sample) else 1e-14
+
+
+# Callbacks run on threads that know nothing of our precision, where JAX would round 64-bit
+# values. Raw bytes cross unchanged.
+def _to_words(array: Array) -> Array:
+    if jnp.iscomplexobj(array):
+        array = jnp.stack([array.real, array.imag], axis=-1)
+    return array.astype(jnp.uint8) if array.dtype == bool else lax.bitcast_convert_type(array, jnp.uint8)
+
+
+def _from_words(words: Array, like: jax.ShapeDtypeStruct) -> np.ndarray:
+    return np.asarray(words).reshape(-1).view(like.dtype).reshape(like.shape)

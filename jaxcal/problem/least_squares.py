@@ -1,0 +1,326 @@
+"""Least squares as a `Problem`."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcal.numerics import gauss_newton
+from jaxcal.numerics.curvature import add_up, curvature_of, diagonal, products
+from jaxcal.numerics.gauss_newton import Accuracy, Local, Outcome, Search
+from jaxcal.numerics.lanes import replace_if
+from jaxcal.numerics.order import at_positions
+from jaxcal.problem.losses import ROBUST, effective_noise
+from jaxcal.problem.model import Model
+from jaxcal.problem.noise import Noise, Whitener, whitener
+from jaxcal.problem.protocol import Solution
+from jaxcal.status import Status
+
+_MAD_OF_NORMAL = 0.6744897501960817
+
+
+class Weighting(NamedTuple):
+    """What is estimated alongside the parameters. Each part is None where it does not apply."""
+
+    weights: Any  # from the user's function of the fitted values
+    levels: Any  # the noise level of each group, or the scale of a robust loss
+    settled: Any  # false in the first round, when nothing has been estimated yet
+
+
+class Curve(NamedTuple):
+    fitted: Any  # flat
+    columns: Any  # the unweighted sensitivities, a row for each free parameter
+
+
+class FitDetails(NamedTuple):
+    rss: Any
+    count: Any  # of the real numbers that were fitted
+    dof: Any
+    sigma: Any  # one for each noise group, if there are groups
+    group_dof: Any
+    log_det: Any  # of the whitening
+    weighting: Weighting | None
+    curve: Curve | None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LeastSquares:
+    model: Model
+    x: Any
+    y: Any
+    noise: Noise
+    start: Any
+    bounds: Any
+    omit: bool = dataclasses.field(metadata={"static": True})  # whether to skip NaN in y
+    detailed: bool = dataclasses.field(metadata={"static": True})  # whether to return the curve
+
+    @property
+    def lanes(self) -> int:
+        if self.model.is_black_box or self.noise.form.matrix:
+            return 1
+        return max(1, min(128, 2**15 // (self.y.size * (len(self.model.parameters.free) + 1))))
+
+    @property
+    def accuracy(self) -> Accuracy:
+        if self.model.is_black_box:
+            return Accuracy(tolerance=1e-5, cutoff=1e-6)
+        if self.model.dtype == "float32":
+            return Accuracy(tolerance=1e-3, cutoff=2e-6)
+        return Accuracy(tolerance=1e-9, cutoff=1e-13)
+
+    @property
+    def level_count(self) -> int:
+        form = self.noise.form
+        return form.groups or int(form.loss != "squares" and not form.known)
+
+    @property
+    def reweights(self) -> bool:
+        return self.noise.form.loss != "squares" or bool(self.level_count or self.noise.form.function)
+
+    def solve(self, max_steps: Array) -> Solution:
+        search = Search(self.model.free_part(self.start), self.bounds, max_steps)
+        p, n = len(search.start), self.y.size
+        dtype = jnp.result_type(self.y, float)
+        blank = Curve(jnp.zeros(n, dtype), jnp.zeros((p, n), dtype))
+        if not self.reweights:
+            kept = blank if self.detailed else None
+            outcome = gauss_newton.minimise(self._linearise(None, self.detailed), search, self.accuracy, kept)
+            return self._conclude(outcome, None)
+        outcome, weighting = gauss_newton.minimise_refreshing(
+            lambda weighting: self._linearise(weighting, keep=True),
+            self.refresh,
+            self._first_weighting(),
+            search,
+            self.accuracy,
+            blank,
+        )
+        return self._conclude(outcome, weighting)
+
+    def descend(self, solution: Solution, max_steps: Array) -> tuple[Array, Array, Array, Array]:
+        search = Search(self.model.free_part(self.start), self.bounds, max_steps)
+        linearise = self._linearise(solution.details.weighting, keep=False)
+        # The value is wanted, and its error is the square of the point's.
+        accuracy = self.accuracy._replace(tolerance=max(self.accuracy.tolerance, 1e-5))
+        outcome = gauss_newton.minimise(linearise, search, accuracy)
+        return outcome.theta, outcome.status, outcome.steps, outcome.local.value
+
+    def resample(self, solution: Solution, key: Array) -> LeastSquares:
+        """The fitted values plus resampled residuals, each given its observation's own noise."""
+        details = solution.details
+        white = self.whitener(details.weighting)
+        fitted = details.curve.fitted
+        used = self._used(white)
+        residuals = white(self.y.ravel() - fitted)
+        pool = jnp.where(used, residuals - jnp.mean(residuals, where=used), 0)
+        if self.noise.form.known and self.noise.form.loss == "squares":
+            drawn = jax.random.normal(key, pool.shape, pool.dtype)
+        else:
+            pool = pool[jnp.argsort(~used)] * jnp.sqrt(details.count / details.dof)
+            drawn = pool[(jax.random.uniform(key, pool.shape, jnp.float32) * used.sum()).astype(int)]
+        parts = [white.colour(part) for part in drawn.reshape(-1, self.y.size)]
+        y = fitted + (parts[0] if len(parts) == 1 else parts[0] + 1j * parts[1])
+        return dataclasses.replace(
+            self,
+            y=jnp.where(jnp.isfinite(self.y), y.reshape(self.y.shape), self.y),
+            start=self.model.merged(self.start, solution.theta),
+            detailed=False,
+        )
+
+    def whitener(self, weighting: Weighting | None) -> Whitener:
+        present = jnp.isfinite(self.y).ravel() if self.omit else None
+        white = whitener(self.noise, self.y.shape, present)
+        if weighting is not None and weighting.weights is not None:
+            white = white.scaled(jnp.sqrt(weighting.weights))
+        if weighting is not None and weighting.levels is not None:
+            index = self.noise.groups.ravel() if self.noise.form.groups else 0
+            white = white.scaled(1 / weighting.levels[index])
+        return white
+
+    def flat(self, output: Array, lead: int = 0) -> Array:
+        """Model output as a vector like `y`'s elements, after `lead` leading axes."""
+        output = output.reshape(*output.shape[:lead], -1).astype(jnp.result_type(self.y, float))
+        return jnp.broadcast_to(output, (*output.shape[:lead], self.y.size))
+
+    def curve(self, theta: Array) -> Curve:
+        fitted, columns = self.model.linearised(self.x, self.model.merged(self.start, theta))
+        return Curve(self.flat(fitted), self.flat(columns, 1))
+
+    def robust_terms(self, residuals: Array, weighting: Weighting | None) -> tuple[Array, Array]:
+        """The loss of each whitened residual, and its weight in a Gauss–Newton step."""
+        assert weighting is not None
+        # Huber's loss is convex, so it leads the way for one that may ignore what is far off.
+        first, final = ROBUST["huber"], ROBUST[self.noise.form.loss]
+        return (
+            jnp.where(weighting.settled, final.rho(residuals), first.rho(residuals)),
+            jnp.where(weighting.settled, final.weight(residuals), first.weight(residuals)),
+        )
+
+    def refresh(self, curve: Curve, old: Weighting) -> Weighting:
+        """Estimate the weights and noise levels from the current fit."""
+        new = Weighting(self.weights_at(curve.fitted), None, jnp.bool_(True))
+        if old.levels is None:
+            return new
+        return new._replace(levels=self._levels(curve, new._replace(levels=old.levels)))
+
+    def weights_at(self, fitted: Array) -> Array | None:
+        function = self.noise.form.function
+        if function is None:
+            return None
+        weights = function.code(fitted.reshape(self.y.shape))
+        return jnp.broadcast_to(weights, self.y.shape).ravel().astype(self.start.dtype)
+
+    def _first_weighting(self) -> Weighting:
+        form, dtype = self.noise.form, self.start.dtype
+        weights = jnp.ones(self.y.size, dtype) if form.function else None
+        levels = jnp.ones(self.level_count, dtype) if self.level_count else None
+        weighting = Weighting(weights, levels, jnp.bool_(False))
+        if form.loss == "squares" or levels is None:
+            return weighting
+        curve = Curve(self.flat(self.model(self.x, self.start)), None)
+        return weighting._replace(levels=self._levels(curve, weighting))
+
+    def _levels(self, curve: Curve, weighting: Weighting) -> Array:
+        white = self.whitener(weighting._replace(levels=None))
+        residuals, members = white(self.y.ravel() - curve.fitted), self._members(white)
+        counts = members.sum(axis=1)
+        if self.noise.form.loss == "squares":
+            squares = jnp.sum(jnp.where(members, residuals**2, 0), axis=1)
+            levels = jnp.sqrt(squares / self._group_dof(curve, weighting))
+        else:
+            # A fit can pass through p points, so with few others the median is taken higher up.
+            through = counts * len(self.model.parameters.free) / counts.sum()
+            middle = jnp.maximum((counts - 1) / 2, through + (counts - 1 - through) / 4)
+            sizes = jnp.where(members, jnp.abs(residuals), jnp.inf)
+            levels = jax.vmap(at_positions)(sizes, jnp.minimum(middle, counts - 1)) / _MAD_OF_NORMAL
+        # Exact data leave only rounding, which must not be mistaken for outliers.
+        typical = jnp.mean(jnp.abs(white(curve.fitted)) + jnp.abs(residuals) / counts.sum())
+        floor = 100 * jnp.finfo(levels.dtype).eps * jnp.where(typical > 0, typical, 1)
+        return jnp.where(counts > 0, jnp.maximum(levels, floor), 1)
+
+    def _group_dof(self, curve: Curve, weighting: Weighting) -> Array:
+        """Each group's size less its share of the leverage, which makes its variance unbiased."""
+        white = self.whitener(weighting)
+        orthonormal, _ = jnp.linalg.qr(white(curve.columns).T)
+        spare = 1 - jnp.sum(orthonormal**2, axis=1)
+        return jnp.sum(jnp.where(self._members(white), spare, 0), axis=1)
+
+    def _used(self, white: Whitener) -> Array:
+        used = jnp.ones(self.y.size, bool) if white.used is None else white.used
+        return jnp.tile(used, 1 + jnp.iscomplexobj(self.y))
+
+    def _members(self, white: Whitener) -> Array:
+        used = self._used(white)
+        if not self.noise.form.groups:
+            return used[None]
+        groups = jnp.tile(self.noise.groups.ravel(), len(used) // self.y.size)
+        return used & (groups == jnp.arange(self.noise.form.groups)[:, None])
+
+    def _count(self, white: Whitener) -> Array:
+        if white.used is None:
+            return jnp.array(self.y.size * (1 + jnp.iscomplexobj(self.y)), self.start.dtype)
+        return self._used(white).sum().astype(self.start.dtype)
+
+    def _linearise(self, weighting: Weighting | None, keep: bool) -> gauss_newton.Linearise:
+        white, y = self.whitener(weighting), self.y.ravel()
+        count = self._count(white)
+        dof = jnp.maximum(count - len(self.model.parameters.free), 1)
+        eps, robust = jnp.finfo(self.start.dtype).eps, self.noise.form.loss != "squares"
+        size = jnp.sum(white(y) ** 2)
+
+        def linearise(theta: Array, dead: Array) -> tuple[Local, Curve | None]:
+            vector = self.model.merged(self.start, theta)
+            fitted, raw = jax.lax.optimization_barrier(self.model.linearised(self.x, vector))
+            residuals = white(self.flat(fitted) - y)
+            root_weights: Any = 1
+            if robust:
+                losses, weights = self.robust_terms(residuals, weighting)
+                root_weights = jnp.sqrt(weights)
+
+            def weighted(raw: Array) -> Array:
+                return jnp.where(dead[:, None], 0, white(self.flat(raw, 1)) * root_weights)
+
+            def summed(raw: Array) -> tuple[Array, tuple[Array, Array, Array]]:
+                return raw, products(weighted(raw), residuals * root_weights)
+
+            _, (gram, _, squares) = usual = summed(raw)
+            broken = jnp.isfinite(squares) & ~jnp.isfinite(add_up(diagonal(gram)))
+            raw, (gram, gradient, squares) = replace_if(
+                broken, lambda: summed(self.model.mended(self.x, vector, raw)), usual
+            )
+            curvature = curvature_of(lambda: weighted(raw), gram, self.accuracy.cutoff)
+            # Rounding follows the size of the terms that the model adds, not only of their sum.
+            terms = add_up(diagonal(gram) * theta**2)
+            local = Local(
+                value=losses.sum() if robust else squares / 2,
+                gradient=gradient,
+                curvature=curvature,
+                unit=squares / dof,
+                rounding=eps**2 * (terms + (0 if robust else size)),
+            )
+            return local, Curve(self.flat(fitted), self.flat(raw, 1)) if keep else None
+
+        return linearise
+
+    def _conclude(self, outcome: Outcome, weighting: Weighting | None) -> Solution:
+        form, local, curve = self.noise.form, outcome.local, outcome.kept
+        white = self.whitener(weighting)
+        curvature, count, rss = local.curvature, self._count(white), 2 * local.value
+        if form.loss != "squares":
+            columns, residuals = white(curve.columns), white(curve.fitted - self.y.ravel())
+            gram, _, rss = products(columns, residuals)
+            curvature = curvature_of(lambda: columns, gram, self.accuracy.cutoff)
+        dof = count - add_up(curvature.root.determined.astype(count.dtype))
+        sigma = jnp.where(dof > 0, jnp.sqrt(rss / dof), jnp.nan)
+        noise, bend = (jnp.ones_like(sigma) if form.known else sigma), 1.0
+        group_dof, t_dof = dof, jnp.full_like(dof, math.inf) if form.known else dof
+        if form.loss != "squares":
+            noise, bend = effective_noise(ROBUST[form.loss], residuals, self._used(white), dof)
+            t_dof = dof
+        if weighting is not None and weighting.levels is not None:
+            if form.groups:
+                sigma, group_dof = weighting.levels, self._group_dof(curve, weighting)
+            else:
+                sigma, rss = weighting.levels[0], rss * weighting.levels[0] ** 2
+                white = self.whitener(weighting._replace(levels=None))
+        details = FitDetails(
+            rss, count, dof, sigma, group_dof, self._log_det(white), weighting if self.detailed else None,
+            curve if self.detailed else None,
+        )
+        return Solution(
+            theta=outcome.theta,
+            status=self._status(outcome.status, count, white),
+            steps=outcome.steps,
+            value=local.value,
+            basis=curvature.root.basis,
+            determined=curvature.root.determined,
+            scale=curvature.scale,
+            slack=jnp.array(math.sqrt(self.accuracy.cutoff), dof.dtype),
+            noise=noise,
+            dof=t_dof,
+            rise=jnp.full_like(outcome.theta, noise**2 * bend),
+            details=details,
+        )
+
+    def _log_det(self, white: Whitener) -> Array:
+        logs = jnp.zeros((), self.start.dtype)
+        if white.lower is not None:
+            logs = -jnp.sum(jnp.log(jnp.diag(white.lower)))
+        elif white.weights is not None:
+            logs = jnp.sum(jnp.broadcast_to(jnp.log(white.weights), self.y.size), where=white.used)
+        return logs * (1 + jnp.iscomplexobj(self.y))
+
+    def _status(self, status: Array, count: Array, white: Whitener) -> Array:
+        faults = [(count < len(self.model.parameters.free), Status.TOO_FEW_POINTS)]
+        if self.noise.values is not None:
+            faults.append((~jnp.isfinite(self._log_det(white)), Status.BAD_WEIGHTS))
+        if not self.omit and not self.detailed:
+            faults.append((~jnp.isfinite(self.y).all(), Status.BAD_DATA))
+        for found, fault in faults:
+            status = jnp.where(found, jnp.int32(fault), status)
+        return status

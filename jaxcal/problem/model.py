@@ -1,0 +1,205 @@
+"""The user's model or simulator, checked once and callable on a flat vector."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcal.numerics import derivatives
+from jaxcal.problem.black_box import BlackBox
+from jaxcal.problem.fingerprint import pin
+from jaxcal.problem.parameters import Parameters
+from jaxcal.problem.tracing import with_trace
+
+_NOT_JAX = (
+    jax.errors.TracerArrayConversionError,
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.NonConcreteBooleanIndexError,
+)
+
+
+class Traits(NamedTuple):
+    """What tracing the model shows."""
+
+    shape: tuple[int, ...]
+    is_complex: bool
+    columns: Any  # the routine from `numerics.derivatives` that suits it; None for a black box
+    reads: tuple[bool, ...]  # whether it uses each leaf of x
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Model:
+    function: Any = dataclasses.field(compare=False)
+    key: Hashable
+    parameters: Parameters
+    dtype: str
+    traits: Traits
+
+    @property
+    def is_black_box(self) -> bool:
+        return isinstance(self.function, BlackBox)
+
+    def in_use(self) -> contextlib.AbstractContextManager[None]:
+        return in_use(self.function)
+
+    def free_part(self, vector: Any) -> Any:
+        free = self.parameters.free
+        return vector if len(free) == vector.shape[-1] else vector[..., np.array(free)]
+
+    def merged(self, vector: Array, theta: Array) -> Array:
+        """`vector` with its free entries replaced by `theta`."""
+        if len(theta) == len(vector):
+            return theta
+        return jnp.asarray(vector).at[np.array(self.parameters.free)].set(theta)
+
+    def __call__(self, x: Any, vector: Array) -> Array:
+        if self.is_black_box:
+            return self._on_host(x, vector, derivatives=False)[0]
+        return _evaluate(self.function, self.parameters, x, vector)
+
+    def linearised(self, x: Any, vector: Array) -> tuple[Array, Array]:
+        """The output, and its derivative in each free parameter on a new first axis."""
+        if self.is_black_box:
+            rows = self._on_host(x, vector, derivatives=True)
+            return rows[0], rows[1:]
+        return self.traits.columns(lambda t: self(x, self.merged(vector, t)), self.free_part(vector))
+
+    def mended(self, x: Any, vector: Array, columns: Array) -> Array:
+        """`columns`, with differences in place of derivatives that are not finite."""
+        if self.is_black_box:
+            return columns
+        return derivatives.mend_columns(
+            lambda t: self(x, self.merged(vector, t)), self.free_part(vector), columns
+        )
+
+    def _on_host(self, x: Any, vector: Array, derivatives: bool) -> Array:
+        dtype = jnp.result_type(complex if self.traits.is_complex else float)
+        output = jax.ShapeDtypeStruct(self.traits.shape, dtype)
+        return self.function.traced(self.parameters, x, vector, output, derivatives=derivatives)
+
+
+def in_use(function: Any) -> contextlib.AbstractContextManager[None]:
+    """The context for one job with this model."""
+    return function.in_use() if isinstance(function, BlackBox) else contextlib.nullcontext()
+
+
+_TRAITS: dict[Hashable, Traits] = {}
+
+
+def bind(
+    function: Callable[..., Any],
+    parameters: Parameters,
+    x: Any,
+    vector: np.ndarray,
+    dtype: str,
+    one_draw: bool = False,
+) -> Model:
+    """Identify and check `function`, on inputs like `x`."""
+    if isinstance(function, BlackBox):
+        inputs = jax.tree.map(lambda leaf: np.asarray(leaf)[None], x) if one_draw else x
+        output = function.on_host(parameters, inputs, vector, one_draw)
+        if output.dtype.kind not in "biufc":
+            raise TypeError(f"The black box must return numbers, not {output.ravel()[:1]!r}.")
+        reads = (True,) * len(jax.tree.leaves(x))
+        traits = Traits(output.shape[one_draw:], output.dtype.kind == "c", None, reads)
+        return Model(function, (function.function, function.vectorized, function), parameters, dtype, traits)
+
+    call = functools.partial(_evaluate, function, parameters)
+    leaves, structure = jax.tree.flatten(x)
+    try:
+        key = pin(function, call, (x, vector), dtype).key
+        lookup = (key, parameters, dtype, structure, *[(a.shape, a.dtype) for a in leaves])
+        traits = _TRAITS.get(lookup) or _remember(lookup, _trace_traits(call, x, vector, dtype))
+    except (TypeError, IndexError, ValueError) as error:
+        _explain(error)
+        raise
+    return Model(function, key, parameters, dtype, traits)
+
+
+def bind_traced(function: Callable[..., Any], parameters: Parameters, x: Any, vector: Array) -> Model:
+    """As `bind`, inside the user's own trace, where nothing is cached."""
+    if isinstance(function, BlackBox):
+        raise TypeError("A black_box is not pure JAX. Use jc.fit or jc.calibrate with it.")
+    call = functools.partial(_evaluate, function, parameters)
+    try:
+        traits = _traits(call, x, vector)
+    except (TypeError, IndexError, ValueError) as error:
+        _explain(error)
+        raise
+    return Model(function, id(function), parameters, str(vector.dtype), traits)
+
+
+def _evaluate(function: Callable[..., Any], parameters: Parameters, x: Any, vector: Array) -> Array:
+    output = parameters.apply(function, x, vector)
+    if output is None or isinstance(output, dict):
+        raise TypeError(f"The model must return an array, not {type(output).__name__}.")
+    output = jnp.asarray(output)
+    return output.astype(jnp.result_type(complex) if jnp.iscomplexobj(output) else vector.dtype)
+
+
+def _remember(lookup: Hashable, traits: Traits) -> Traits:
+    if len(_TRAITS) >= 1024:
+        _TRAITS.clear()
+    return _TRAITS.setdefault(lookup, traits)
+
+
+def _trace_traits(call: Callable[..., Array], x: Any, vector: np.ndarray, dtype: str) -> Traits:
+    found = []
+
+    def probe(x: Any, vector: Array) -> Array:
+        found.append(_traits(call, x, vector))
+        return call(x, vector)
+
+    def reads(traced: Any) -> tuple[bool, ...]:
+        jaxpr = traced.jaxpr.jaxpr
+        used = {id(v) for part in (jaxpr.outvars, *(e.invars for e in jaxpr.eqns)) for v in part}
+        return tuple(id(variable) in used for variable in jaxpr.invars[:-1])
+
+    used = with_trace(probe, (x, vector), dtype, reads)
+    return found[-1]._replace(reads=used)
+
+
+def _traits(call: Callable[..., Array], x: Any, vector: Array) -> Traits:
+    output = jax.eval_shape(lambda t: call(x, t), vector)
+    ways = [derivatives.forward_columns, derivatives.reverse_columns, derivatives.reverse_rows]
+    if math.prod(output.shape) * 4 < len(vector) and output.dtype.kind != "c":
+        ways.insert(0, derivatives.reverse_rows)
+    for columns in ways:
+        try:
+            jax.eval_shape(functools.partial(columns, lambda t: call(x, t)), vector)
+        except (TypeError, ValueError, NotImplementedError) as error:
+            failure = error
+        else:
+            return Traits(output.shape, output.dtype.kind == "c", columns, ())
+    raise TypeError(
+        "JAX cannot differentiate the model. Wrap it in jc.black_box to use finite differences."
+    ) from failure
+
+
+def _explain(error: Exception) -> None:
+    """Raise a clearer error, where the cause is code that is not written for JAX."""
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, _NOT_JAX):
+        cause = cause.__cause__ or cause.__context__
+    if cause is not None or "item assignment" in str(error):
+        raise TypeError(
+            "The model is not written in JAX. Use jax.numpy in place of numpy or math (jnp.exp for "
+            "np.exp), jnp.where(condition, a, b) in place of a Python `if` or a boolean index, and "
+            "a.at[i].set(v) in place of a[i] = v. Or keep the code as it is and pass "
+            "jc.black_box(model)."
+        ) from error
+    if "integer or boolean type" in str(error):
+        raise TypeError(
+            "The model indexes with its inputs, which arrive as floats. Use x.astype(int) there."
+        ) from error

@@ -1,0 +1,191 @@
+"""The noise of least squares: what is known of it, and the whitening that follows."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.linalg import solve_triangular
+
+from jaxcal.problem.arrays import as_array, check_choice, first_position, squeezed
+from jaxcal.problem.fingerprint import Pinned, pin
+
+MAX_COVARIANCE = 20_000
+MAX_GROUPS = 1_000
+
+
+class NoiseForm(NamedTuple):
+    known: bool = False  # from `sigma`, rather than `weights`
+    matrix: bool = False
+    function: Pinned | None = None
+    groups: int = 0
+    loss: str = "squares"
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Noise:
+    form: NoiseForm = dataclasses.field(metadata={"static": True})
+    values: Any = None  # `sigma` or `weights`: broadcastable to y, or a matrix
+    groups: Any = None  # the number of each observation's group, broadcastable to y
+
+
+class Whitener(NamedTuple):
+    """Maps the elements of `y` to real numbers with independent, equal noise."""
+
+    used: Any  # None if all are
+    weights: Any  # 1 / standard deviation, or None
+    lower: Any  # the Cholesky factor of the covariance, or None
+
+    def __call__(self, values: Array) -> Array:
+        """Whiten along the last axis. Imaginary parts follow the real ones."""
+        if jnp.iscomplexobj(values):
+            return jnp.concatenate([self(values.real), self(values.imag)], axis=-1)
+        if self.weights is not None:
+            values = values * self.weights
+        if self.used is not None:
+            values = jnp.where(self.used, values, 0)
+        return values if self.lower is None else solve_triangular(self.lower, values.T, lower=True).T
+
+    def colour(self, white: Array) -> Array:
+        """The inverse, for one real vector."""
+        values = white if self.lower is None else self.lower @ white
+        return values if self.weights is None else values / self.weights
+
+    def scaled(self, factor: Array) -> Whitener:
+        if self.lower is not None:
+            return self._replace(lower=self.lower / factor)
+        return self._replace(weights=factor * (1 if self.weights is None else self.weights))
+
+
+def whitener(noise: Noise, shape: tuple[int, ...], present: Array | None) -> Whitener:
+    form, values = noise.form, noise.values
+    if values is None:
+        return Whitener(present, None, None)
+    if form.matrix:
+        covariance = values if form.known else jnp.linalg.inv(values)
+        if present is not None:
+            covariance = jnp.where(present & present[:, None], covariance, jnp.eye(len(present)))
+        return Whitener(present, None, jnp.linalg.cholesky(covariance))
+    values = jnp.broadcast_to(values, shape).ravel()
+    if form.known:
+        return Whitener(present, jnp.where((values > 0) & (values < jnp.inf), 1 / values, jnp.nan), None)
+    used = values != 0 if present is None else present & (values != 0)
+    return Whitener(used, jnp.sqrt(jnp.where(used, values, 1)), None)
+
+
+def read_noise(
+    y: Any,
+    present: np.ndarray | None,
+    dtype: str,
+    sigma: Any = None,
+    weights: Any = None,
+    noise_groups: Any = None,
+    loss: str = "squares",
+    per_fit: bool = False,
+) -> tuple[Noise, tuple[Any, ...]]:
+    """Check the noise options against one data set `y`. Also returns the groups' labels."""
+    check_choice(loss, "loss", ("squares", "huber", "cauchy"))
+    if sigma is not None and weights is not None:
+        raise ValueError(
+            "Give sigma (known noise) or weights (relative, with the level estimated), not both."
+        )
+    name, values = ("weights", weights) if sigma is None else ("sigma", sigma)
+    function, matrix, groups, labels = None, False, None, ()
+    if callable(sigma):
+        raise TypeError("sigma cannot be a function. For noise that depends on the fit, use weights.")
+    if callable(weights):
+        function, values = pin(weights, weights, (y,), dtype), None
+    elif values is not None:
+        traced = isinstance(values, jax.core.Tracer)
+        values = values if traced or (per_fit and isinstance(values, np.memmap)) else as_array(values, name)
+        own = values.shape[per_fit:]
+        matrix = y.size > 1 and own == (y.size, y.size)
+        if matrix and y.size > MAX_COVARIANCE:
+            raise ValueError(
+                f"{name} is a matrix for {y.size:,} observations; the limit is {MAX_COVARIANCE:,}. "
+                "Whiten the data and the model yourself, using the matrix's structure."
+            )
+        if not matrix:
+            values = values.reshape(values.shape[:per_fit] + _aligned(own, y.shape, name))
+        if not traced and not per_fit:
+            (_check_matrix if matrix else _check_values)(values, name, y.shape, present)
+    if noise_groups is not None:
+        if sigma is not None or matrix:
+            raise ValueError(
+                "noise_groups estimates a noise level for each group, so it cannot be combined "
+                "with sigma or with a matrix of weights."
+            )
+        groups, labels = _read_groups(noise_groups, y.shape, present)
+    return Noise(NoiseForm(sigma is not None, matrix, function, len(labels), loss), values, groups), labels
+
+
+def _aligned(shape: tuple[int, ...], target: tuple[int, ...], name: str) -> tuple[int, ...]:
+    """The shape in which an argument broadcasts to `y`."""
+    if squeezed(shape) == squeezed(target):
+        return target
+    if len(shape) <= len(target) and all(
+        own in (1, wanted) for own, wanted in zip(shape[::-1], target[::-1], strict=False)
+    ):
+        return shape
+    raise ValueError(
+        f"{name} has shape {shape}, which does not match y of shape {target}. Give one value, or "
+        "one for each observation."
+    )
+
+
+def _check_values(values: np.ndarray, name: str, shape: tuple[int, ...], present: Any) -> None:
+    bad = ~(np.isfinite(values) & (values > 0 if name == "sigma" else values >= 0))
+    if present is not None:
+        bad, values = bad & present, np.broadcast_to(values, shape)
+    if bad.any():
+        where = f" at position {first_position(bad)}" if bad.ndim else ""
+        sign = "positive" if name == "sigma" else "non-negative"
+        raise ValueError(f"{name} must be {sign} and finite, but it is {values[bad][0]:g}{where}.")
+
+
+def _check_matrix(values: np.ndarray, name: str, shape: tuple[int, ...], present: Any) -> None:
+    kept = np.arange(len(values))
+    if present is not None and name == "sigma":
+        kept = np.flatnonzero(present)
+        values = values[np.ix_(kept, kept)]
+    spread = np.sqrt(np.abs(np.diag(values)))
+    bad = ~(np.abs(values - values.T) <= 1e-6 * spread * spread[:, None])
+    if bad.any():
+        row, column = kept[list(np.unravel_index(np.argmax(bad), bad.shape))]
+        raise ValueError(
+            f"The matrix {name} must be finite and symmetric, but is not at position ({row}, {column})."
+        )
+    try:
+        np.linalg.cholesky(values)
+    except np.linalg.LinAlgError:
+        raise ValueError(
+            f"The matrix {name} must be positive definite. Look for a zero on its diagonal, or for "
+            "observations that are perfectly correlated."
+        ) from None
+
+
+def _read_groups(groups: Any, shape: tuple[int, ...], present: Any) -> tuple[np.ndarray, tuple[Any, ...]]:
+    groups = np.asarray(groups)
+    groups = np.broadcast_to(groups.reshape(_aligned(groups.shape, shape, "noise_groups")), shape)
+    used = np.ones(shape, bool) if present is None else present
+    try:
+        labels, numbers, counts = np.unique(groups[used], return_inverse=True, return_counts=True)
+        if (labels != labels).any():
+            raise TypeError
+    except TypeError:
+        raise ValueError("noise_groups has missing or mixed labels. Use text or numbers.") from None
+    if len(labels) > MAX_GROUPS:
+        raise ValueError(f"noise_groups has {len(labels):,} labels; the limit is {MAX_GROUPS:,}.")
+    if counts.min() < 2:
+        raise ValueError(
+            f"noise_groups: the group {labels.tolist()[counts.argmin()]!r} has one observation, "
+            "too few to estimate its noise. Merge it with another."
+        )
+    codes = np.zeros(shape, np.int32)
+    codes[used] = numbers
+    return codes, tuple(labels.tolist())

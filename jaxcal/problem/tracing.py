@@ -1,0 +1,82 @@
+"""Tracing users' code afresh, at our precision, without disturbing theirs."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+T = TypeVar("T")
+
+# Part of JAX's cache keys. A new value makes jitted helpers and scan bodies read globals again.
+_epoch = jax.make_user_context(0)
+_epochs = itertools.count(1)
+
+
+def precision(dtype: str) -> contextlib.AbstractContextManager[Any]:
+    """A context in which JAX computes in `dtype`. It holds for this thread alone."""
+    return jax.enable_x64(dtype == "float64")
+
+
+def with_trace(
+    function: Callable[..., Any], arguments: Any, dtype: str, use: Callable[[Any], T]
+) -> T:
+    """`use(traced)`, for a fresh trace of `function`. The result must not hold the trace.
+
+    JAX remembers the precision at which it first saw a NumPy array for as long as a cached trace
+    holds that array. Where its caches would hand the user's precision to us, or ours to the user,
+    they are cleared; our executables survive that.
+    """
+
+    def attempt(wary: bool) -> tuple[T, list[weakref.ref[np.ndarray]]]:
+        with precision(dtype), _epoch(next(_epochs)), jax.default_matmul_precision("highest"):
+            traced = jax.jit(lambda *leaves: function(*leaves)).trace(*arguments)
+            captured = [array for array in _captured(traced.jaxpr) if array.ndim]
+            if wary and any(array.dtype.kind == "f" and array.dtype != dtype for array in captured):
+                raise _OtherPrecision
+            return use(traced), [weakref.ref(array) for array in captured]
+
+    if jax.config.jax_enable_x64 == (dtype == "float64"):
+        return attempt(wary=False)[0]
+    try:
+        result, captured = attempt(wary=True)
+    except (_OtherPrecision, ValueError, TypeError) as error:
+        if not isinstance(error, _OtherPrecision) and "32" not in str(error):
+            raise
+        result = None
+    if result is None:
+        _forget()
+        result, captured = attempt(wary=False)
+    if any(array() is not None for array in captured):
+        gc.collect()
+        if any(array() is not None for array in captured):
+            _forget()
+    return result
+
+
+class _OtherPrecision(Exception):
+    pass
+
+
+def _forget() -> None:
+    jax.clear_caches()
+    gc.collect()
+
+
+def _captured(node: Any) -> Iterator[np.ndarray]:
+    """The NumPy arrays in a jaxpr, at any depth."""
+    if isinstance(node, np.ndarray):
+        yield node
+    elif isinstance(node, tuple | list):
+        for part in node:
+            yield from _captured(part)
+    elif hasattr(node, "eqns"):
+        yield from _captured(getattr(node, "consts", ()))
+        for equation in node.eqns:
+            yield from _captured(list(equation.params.values()))
