@@ -42,7 +42,9 @@ def models(xp=jnp):
 
     def enso(x, b):
         cycles = ((12, b[1], b[2]), (b[3], b[4], b[5]), (b[6], b[7], b[8]))
-        return b[0] + sum(c * xp.cos(2 * pi * x / t) + s * xp.sin(2 * pi * x / t) for t, c, s in cycles)
+        return b[0] + sum(
+            c * xp.cos(2 * pi * x / t) + s * xp.sin(2 * pi * x / t) for t, c, s in cycles
+        )
 
     return {
         "Bennett5": lambda x, b: b[0] * (b[1] + x) ** (-1 / b[2]),

@@ -38,9 +38,12 @@ class Batch:
     items: Callable[[np.ndarray], Any]
     count: int
     max_steps: int
+    status_shows_cutoff: bool = True  # false where a member cut short may still report success
 
 
-def solve_many(batch: Batch, progress: bool | None = False, label: str = "") -> tuple[np.ndarray, Any]:
+def solve_many(
+    batch: Batch, progress: bool | None = False, label: str = ""
+) -> tuple[np.ndarray, Any]:
     """Every member's status and result, stacked on the first axis."""
     results = None
     with progress_bar(batch.count, 0, progress, label) as bar:
@@ -53,7 +56,14 @@ def solve_many(batch: Batch, progress: bool | None = False, label: str = "") -> 
 
 def progress_bar(count: int, done: int, progress: bool | None, label: str) -> tqdm:
     hidden = progress is False or jax.process_index() > 0
-    return tqdm(total=count, initial=done, desc=label, delay=0 if progress else 2, disable=hidden, leave=False)
+    return tqdm(
+        total=count,
+        initial=done,
+        desc=label,
+        delay=0 if progress else 2,
+        disable=hidden,
+        leave=False,
+    )
 
 
 def store(results: Any, part: Any, begin: int, count: int) -> Any:
@@ -77,7 +87,7 @@ def segments(batch: Batch, first: int = 0) -> Iterator[tuple[int, Any]]:
     groups = min(groups, -(-batch.count // (lanes * width * threads)))
     size = lanes * groups * width
     program = _Chunk(batch.member, lanes, width > 1)
-    common = batch.problem, batch.shared
+    common = devices.undivided((batch.problem, batch.shared))
     if width > 1 or batch.count > 4 * size:
         common = devices.place(common, model.dtype)
 
@@ -87,7 +97,10 @@ def segments(batch: Batch, first: int = 0) -> Iterator[tuple[int, Any]]:
             own = indices[begin : begin + size]
             # Padding repeats the last item, and is allowed no steps.
             padded = np.concatenate([own, np.full(size - len(own), own[-1])])
-            part = batch.items(padded), np.where(np.arange(size) < len(own), max_steps, 0).astype(np.int32)
+            part = (
+                batch.items(padded),
+                np.where(np.arange(size) < len(own), max_steps, 0).astype(np.int32),
+            )
             if width > 1:
                 part = devices.place(part, model.dtype, split=True)
             parts.append(run(program, model.dtype, common, part))
@@ -95,7 +108,8 @@ def segments(batch: Batch, first: int = 0) -> Iterator[tuple[int, Any]]:
 
     def segment(indices: np.ndarray) -> Any:
         # Lanes wait for their slowest neighbour, so slow members are set aside and run together.
-        allowed = batch.max_steps if lanes == 1 else min(_FIRST_STEPS, batch.max_steps)
+        staged = lanes > 1 and batch.status_shows_cutoff
+        allowed = min(_FIRST_STEPS, batch.max_steps) if staged else batch.max_steps
         results = solve(indices, allowed)
         while allowed < batch.max_steps and (slow := results[0] == Status.MAX_STEPS).any():
             allowed = batch.max_steps if slow.sum() <= lanes else min(4 * allowed, batch.max_steps)
@@ -105,7 +119,9 @@ def segments(batch: Batch, first: int = 0) -> Iterator[tuple[int, Any]]:
         return results
 
     length = size * (_CHUNKS if lanes > 1 and batch.count >= _CHUNKS * size * threads else 1)
-    runs = ((b, np.arange(b, min(b + length, batch.count))) for b in range(first, batch.count, length))
+    runs = (
+        (b, np.arange(b, min(b + length, batch.count))) for b in range(first, batch.count, length)
+    )
     if threads == 1 or batch.count - first <= length:
         for begin, indices in runs:
             with model.in_use():

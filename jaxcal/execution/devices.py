@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable
@@ -9,9 +10,11 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxcal.problem.draws import Draws
 from jaxcal.problem.tracing import precision
 
 AXIS = "jaxcal"
@@ -54,6 +57,36 @@ def place(tree: Any, dtype: str, split: bool = False) -> Any:
             return jax.make_array_from_callback(array.shape, sharding, lambda part: array[part])
 
         return jax.tree.map(put, tree)
+
+
+def divided(draws: Draws, dtype: str) -> Draws:
+    """Draws on the devices, each of which takes whole blocks."""
+    if draws.plan.mesh is None and count() > 1:
+        return draws
+    return dataclasses.replace(
+        draws, stored=place(draws.stored, dtype, split=True), stream=place(draws.stream, dtype)
+    )
+
+
+def undivided(tree: Any) -> Any:
+    """`tree` with any draws in it whole, for a batch, whose members each run on one device."""
+
+    def whole(node: Any) -> Any:
+        if not isinstance(node, Draws) or node.plan.mesh is None:
+            return node
+        plan = node.plan._replace(mesh=None)
+        stored = jax.tree.map(lambda leaf: on_host(leaf)[: plan.blocks], node.stored)
+        return dataclasses.replace(node, plan=plan, stored=stored, stream=on_host(node.stream))
+
+    return jax.tree.map(whole, tree, is_leaf=lambda node: isinstance(node, Draws))
+
+
+def on_host(leaf: Any) -> np.ndarray:
+    """An array whole, even if other processes hold parts of it."""
+    if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
+        with precision("float64"):
+            return multihost_utils.process_allgather(leaf, tiled=True)
+    return np.asarray(leaf)
 
 
 def spread(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:

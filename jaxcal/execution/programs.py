@@ -23,7 +23,9 @@ _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 class _Program:
     """An executable on flat arguments. Unlike a jitted function, it holds no trace."""
 
-    def __init__(self, function: Callable[..., Any], structure: Any, leaves: list[Any], dtype: str) -> None:
+    def __init__(
+        self, function: Callable[..., Any], structure: Any, leaves: list[Any], dtype: str
+    ) -> None:
         self.layout: list[tuple[slice | None, tuple[int, ...], Any]] = []
 
         def flat(*leaves: Any) -> list[Any]:
@@ -31,7 +33,11 @@ class _Program:
             small, large, offset = [jnp.zeros(0)], [], 0
             self.layout.clear()
             for output in map(jnp.asarray, outputs):
-                if output.size > _PACKED or jnp.iscomplexobj(output) or (dtype == "float32" and output.dtype.kind in "iu"):
+                if (
+                    output.size > _PACKED
+                    or jnp.iscomplexobj(output)
+                    or (dtype == "float32" and output.dtype.kind in "iu")
+                ):
                     large.append(output)
                     self.layout.append((None, output.shape, None))
                     continue
@@ -43,7 +49,9 @@ class _Program:
 
         leaves_on_mesh = devices.on_mesh(leaves)
         options = _CPU_OPTIONS if jax.default_backend() == "cpu" else None
-        self.executable = with_trace(flat, leaves, dtype, lambda traced: traced.lower().compile(options))
+        self.executable = with_trace(
+            flat, leaves, dtype, lambda traced: traced.lower().compile(options)
+        )
 
     def __call__(self, leaves: list[Any]) -> Any:
         packed, *large = map(_to_host, self.executable(*leaves))
@@ -55,7 +63,9 @@ class _Program:
                 output = packed[place].reshape(shape)
                 outputs.append(output if kind is None else output.astype(kind))
             else:
-                outputs.append(packed[place.start] if kind is None else kind.type(packed[place.start]))
+                outputs.append(
+                    packed[place.start] if kind is None else kind.type(packed[place.start])
+                )
         return self.structure.unflatten(outputs)
 
 

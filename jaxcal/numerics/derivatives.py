@@ -33,7 +33,9 @@ def reverse_rows(function: Function, theta: Array) -> tuple[Array, Array]:
     value, pullback = jax.vjp(function, theta)
 
     def row(index: Array) -> Array:
-        return pullback((jnp.arange(value.size) == index).astype(value.dtype).reshape(value.shape))[0]
+        return pullback((jnp.arange(value.size) == index).astype(value.dtype).reshape(value.shape))[
+            0
+        ]
 
     blocks = -(-value.size // 256)
     indices = jnp.arange(blocks * -(-value.size // blocks)).reshape(blocks, -1)

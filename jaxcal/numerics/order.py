@@ -19,7 +19,12 @@ def smallest(values: Array, ranks: Array) -> Array:
     def halve(_: int, interval: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = interval
         middle = (low & high) + ((low ^ high) >> 1)
-        reached = jnp.sum(keys <= middle[..., None], axis=-1, dtype=jnp.float32 if len(keys) < 2**24 else None) > ranks
+        reached = (
+            jnp.sum(
+                keys <= middle[..., None], axis=-1, dtype=jnp.float32 if len(keys) < 2**24 else None
+            )
+            > ranks
+        )
         return jnp.where(reached, low, middle + 1), jnp.where(reached, middle, high)
 
     limits = jnp.iinfo(signed)

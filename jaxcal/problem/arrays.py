@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 
@@ -58,7 +59,7 @@ def as_tree(value: Any, name: str) -> Any:
 def is_rectangular(sequence: Any, arrays: bool = False) -> bool:
     """Whether a sequence spells one array: of numbers, of lists or, if allowed, of arrays."""
     first = sequence[0] if len(sequence) else 0
-    if isinstance(first, Mapping) or (np.ndim(first) if hasattr(first, "shape") else 0) > arrays * 99:
+    if isinstance(first, Mapping) or (getattr(first, "ndim", 0) and not arrays):
         return False
     try:
         array = np.array(sequence)
@@ -67,6 +68,25 @@ def is_rectangular(sequence: Any, arrays: bool = False) -> bool:
     return array.dtype.kind != "O" or all(
         item is None or isinstance(item, numbers.Number) for item in array.flat
     )
+
+
+def inexact(value: Any) -> jax.Array:
+    """A JAX copy of `value` in the current precision, with integers as floats."""
+    array = jnp.array(value)
+    return (
+        array
+        if array.dtype == bool
+        else array.astype(jnp.promote_types(array.dtype, jnp.result_type(float)))
+    )
+
+
+def one_row(tree: Any, n: int, name: str) -> Any:
+    """The first row of inputs that must have one for each of `n` observations."""
+    leaves = jax.tree.leaves(tree)
+    if not leaves or any(leaf.shape[:1] != (n,) for leaf in leaves):
+        shapes = ", ".join(str(leaf.shape) for leaf in leaves) or "no arrays"
+        raise ValueError(f"{name} needs a row for each of the {n} observations, but has {shapes}.")
+    return jax.tree.map(lambda leaf: np.array(leaf[0]), tree)
 
 
 def is_pandas(value: Any) -> bool:

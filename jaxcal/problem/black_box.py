@@ -82,40 +82,32 @@ class BlackBox:
         output: jax.ShapeDtypeStruct,
         *,
         derivatives: bool,
-        draws: Array | None = None,
+        draws: bool,
     ) -> Array:
-        """The output, followed on the first axis by its derivatives if they are wanted.
-
-        With `draws`, only that many rows of `x` are run; the rest is padding.
-        """
+        """The output, followed on the first axis by its derivatives if they are wanted."""
         rows = 1 + derivatives * len(parameters.free)
-        dtype, layout = output.dtype, jax.eval_shape(lambda: (x, theta, draws))
+        dtype, layout = output.dtype, jax.eval_shape(lambda: (x, theta))
 
         def callback(words: Any) -> np.ndarray:
-            x, theta, count = jax.tree.map(_from_words, words, layout)
-            result = np.zeros((rows, *output.shape), dtype)
-            used = slice(None) if count is None else slice(int(count))
-            x = x if count is None else jax.tree.map(lambda leaf: leaf[used], x)
+            x, theta = jax.tree.map(_from_words, words, layout)
+            result = np.full((rows, *output.shape), np.nan, dtype)
 
             def run(point: np.ndarray) -> np.ndarray:
-                values = self.on_host(parameters, x, point, count is not None)
-                return values.reshape(result[0, used].shape if output.shape else ())
+                return self.on_host(parameters, x, point, draws).reshape(output.shape)
 
             try:
-                if self._error is not None:
-                    result[...] = np.nan
-                elif count != 0:
-                    values = _with_differences(run, theta.astype(float), parameters.free[: rows - 1])
-                    result[(slice(None), used) if output.shape else ...] = values
-            except BaseException as error:  # it cannot pass through compiled code; `in_use` raises it
-                self._error, result[...] = error, np.nan
+                if self._error is None:
+                    free = parameters.free[: rows - 1]
+                    result[...] = _with_differences(run, theta.astype(float), free)
+            except BaseException as error:  # it cannot cross compiled code; `in_use` raises it
+                self._error = error
             return result.reshape(-1).view(np.uint8)
 
         size = rows * output.size * dtype.itemsize
         words = jax.pure_callback(
             callback,
             jax.ShapeDtypeStruct((size,), jnp.uint8),
-            jax.tree.map(_to_words, lax.stop_gradient((x, theta, draws))),
+            jax.tree.map(_to_words, lax.stop_gradient((x, theta))),
             vmap_method="sequential",
         )
         real = jnp.finfo(dtype).dtype
@@ -196,7 +188,11 @@ def _resolution(value: np.ndarray) -> float:
 def _to_words(array: Array) -> Array:
     if jnp.iscomplexobj(array):
         array = jnp.stack([array.real, array.imag], axis=-1)
-    return array.astype(jnp.uint8) if array.dtype == bool else lax.bitcast_convert_type(array, jnp.uint8)
+    return (
+        array.astype(jnp.uint8)
+        if array.dtype == bool
+        else lax.bitcast_convert_type(array, jnp.uint8)
+    )
 
 
 def _from_words(words: Array, like: jax.ShapeDtypeStruct) -> np.ndarray:

@@ -33,7 +33,9 @@ def constrain(
     lowest, highest = (pick.reduce(np.atleast_2d(start)) for pick in (np.fmin, np.fmax))
     for i, name in enumerate(parameters.names):
         if not low[i] <= high[i]:
-            raise ValueError(f"bounds of {name}: low ({low[i]:g}) must not be above high ({high[i]:g}).")
+            raise ValueError(
+                f"bounds of {name}: low ({low[i]:g}) must not be above high ({high[i]:g})."
+            )
         for value in (lowest[i], highest[i]):
             if value < low[i] or value > high[i]:
                 raise ValueError(

@@ -67,7 +67,9 @@ class _Identity:
         return id(self.parts[0])
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and list(map(id, self.parts)) == list(map(id, other.parts))
+        return isinstance(other, _Identity) and list(map(id, self.parts)) == list(
+            map(id, other.parts)
+        )
 
 
 def _walk(value: Any, path: list[int]) -> Hashable:
@@ -88,7 +90,9 @@ def _walk(value: Any, path: list[int]) -> Hashable:
     if kind is types.FunctionType:
         return _walk_function(value, path)
     if kind is np.ndarray or isinstance(value, np.generic | jax.Array):
-        if isinstance(value, jax.core.Tracer) or getattr(value.dtype, "kind", "") not in set("biufc"):
+        if isinstance(value, jax.core.Tracer) or getattr(value.dtype, "kind", "") not in set(
+            "biufc"
+        ):
             raise _Opaque
         content = np.ascontiguousarray(value)
         digest = content.tobytes() if content.size < 512 else hashlib.sha1(content.data).digest()

@@ -14,7 +14,10 @@ from jaxcal.numerics import gauss_newton
 from jaxcal.numerics.curvature import add_up, curvature_of, diagonal, products
 from jaxcal.numerics.gauss_newton import Accuracy, Local, Outcome, Search
 from jaxcal.numerics.lanes import replace_if
+from jaxcal.numerics.namespace import namespace
+from jaxcal.numerics.optax_loop import minimise_with
 from jaxcal.numerics.order import at_positions
+from jaxcal.problem.fingerprint import Pinned
 from jaxcal.problem.losses import ROBUST, effective_noise
 from jaxcal.problem.model import Model
 from jaxcal.problem.noise import Noise, Whitener, whitener
@@ -59,6 +62,7 @@ class LeastSquares:
     bounds: Any
     omit: bool = dataclasses.field(metadata={"static": True})  # whether to skip NaN in y
     detailed: bool = dataclasses.field(metadata={"static": True})  # whether to return the curve
+    optimizer: Pinned | None = None
 
     @property
     def lanes(self) -> int:
@@ -81,16 +85,26 @@ class LeastSquares:
 
     @property
     def reweights(self) -> bool:
-        return self.noise.form.loss != "squares" or bool(self.level_count or self.noise.form.function)
+        return self.noise.form.loss != "squares" or bool(
+            self.level_count or self.noise.form.function
+        )
 
     def solve(self, max_steps: Array) -> Solution:
         search = Search(self.model.free_part(self.start), self.bounds, max_steps)
         p, n = len(search.start), self.y.size
         dtype = jnp.result_type(self.y, float)
         blank = Curve(jnp.zeros(n, dtype), jnp.zeros((p, n), dtype))
+        if self.optimizer is not None:
+            linearise = self._linearise(None, self.detailed)
+            outcome = minimise_with(
+                self.optimizer.code, self._mean_square, linearise, search, self.accuracy
+            )
+            return self._conclude(outcome, None)
         if not self.reweights:
             kept = blank if self.detailed else None
-            outcome = gauss_newton.minimise(self._linearise(None, self.detailed), search, self.accuracy, kept)
+            outcome = gauss_newton.minimise(
+                self._linearise(None, self.detailed), search, self.accuracy, kept
+            )
             return self._conclude(outcome, None)
         outcome, weighting = gauss_newton.minimise_refreshing(
             lambda weighting: self._linearise(weighting, keep=True),
@@ -122,7 +136,9 @@ class LeastSquares:
             drawn = jax.random.normal(key, pool.shape, pool.dtype)
         else:
             pool = pool[jnp.argsort(~used)] * jnp.sqrt(details.count / details.dof)
-            drawn = pool[(jax.random.uniform(key, pool.shape, jnp.float32) * used.sum()).astype(int)]
+            drawn = pool[
+                (jax.random.uniform(key, pool.shape, jnp.float32) * used.sum()).astype(int)
+            ]
         parts = [white.colour(part) for part in drawn.reshape(-1, self.y.size)]
         y = fitted + (parts[0] if len(parts) == 1 else parts[0] + 1j * parts[1])
         return dataclasses.replace(
@@ -132,11 +148,21 @@ class LeastSquares:
             detailed=False,
         )
 
+    def score(self, solution: Solution) -> Array:
+        form, details = self.noise.form, solution.details
+        if form.known:
+            return solution.value
+        if form.loss == "squares":
+            return details.count * jnp.log(details.rss) / 2 - details.log_det
+        level = 0 if form.groups else details.count * jnp.log(details.sigma)
+        return solution.value + level - details.log_det
+
     def whitener(self, weighting: Weighting | None) -> Whitener:
-        present = jnp.isfinite(self.y).ravel() if self.omit else None
+        xp = namespace(self.y)
+        present = xp.isfinite(self.y).ravel() if self.omit else None
         white = whitener(self.noise, self.y.shape, present)
         if weighting is not None and weighting.weights is not None:
-            white = white.scaled(jnp.sqrt(weighting.weights))
+            white = white.scaled(xp.sqrt(weighting.weights))
         if weighting is not None and weighting.levels is not None:
             index = self.noise.groups.ravel() if self.noise.form.groups else 0
             white = white.scaled(1 / weighting.levels[index])
@@ -174,6 +200,10 @@ class LeastSquares:
             return None
         weights = function.code(fitted.reshape(self.y.shape))
         return jnp.broadcast_to(weights, self.y.shape).ravel().astype(self.start.dtype)
+
+    def _mean_square(self, theta: Array) -> Array:
+        fitted = self.flat(self.model(self.x, self.model.merged(self.start, theta)))
+        return jnp.mean(self.whitener(None)(fitted - self.y.ravel()) ** 2)
 
     def _first_weighting(self) -> Weighting:
         form, dtype = self.noise.form, self.start.dtype
@@ -289,7 +319,13 @@ class LeastSquares:
                 sigma, rss = weighting.levels[0], rss * weighting.levels[0] ** 2
                 white = self.whitener(weighting._replace(levels=None))
         details = FitDetails(
-            rss, count, dof, sigma, group_dof, self._log_det(white), weighting if self.detailed else None,
+            rss,
+            count,
+            dof,
+            sigma,
+            group_dof,
+            self._log_det(white),
+            weighting if self.detailed else None,
             curve if self.detailed else None,
         )
         return Solution(
@@ -308,12 +344,7 @@ class LeastSquares:
         )
 
     def _log_det(self, white: Whitener) -> Array:
-        logs = jnp.zeros((), self.start.dtype)
-        if white.lower is not None:
-            logs = -jnp.sum(jnp.log(jnp.diag(white.lower)))
-        elif white.weights is not None:
-            logs = jnp.sum(jnp.broadcast_to(jnp.log(white.weights), self.y.size), where=white.used)
-        return logs * (1 + jnp.iscomplexobj(self.y))
+        return jnp.asarray(white.log_det(self.y.size) * (1 + jnp.iscomplexobj(self.y)), float)
 
     def _status(self, status: Array, count: Array, white: Whitener) -> Array:
         faults = [(count < len(self.model.parameters.free), Status.TOO_FEW_POINTS)]

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 
 from jaxcal.numerics import derivatives
+from jaxcal.numerics.lanes import replace_if
 from jaxcal.problem.black_box import BlackBox
 from jaxcal.problem.fingerprint import pin
 from jaxcal.problem.parameters import Parameters
@@ -45,6 +46,7 @@ class Model:
     parameters: Parameters
     dtype: str
     traits: Traits
+    each_draw: bool = False  # whether `function` takes one draw, and is mapped over a block of them
 
     @property
     def is_black_box(self) -> bool:
@@ -66,14 +68,28 @@ class Model:
     def __call__(self, x: Any, vector: Array) -> Array:
         if self.is_black_box:
             return self._on_host(x, vector, derivatives=False)[0]
-        return _evaluate(self.function, self.parameters, x, vector)
+        call = functools.partial(_evaluate, self.function, self.parameters)
+        return (jax.vmap(call, (0, None)) if self.each_draw else call)(x, vector)
 
     def linearised(self, x: Any, vector: Array) -> tuple[Array, Array]:
         """The output, and its derivative in each free parameter on a new first axis."""
         if self.is_black_box:
             rows = self._on_host(x, vector, derivatives=True)
             return rows[0], rows[1:]
-        return self.traits.columns(lambda t: self(x, self.merged(vector, t)), self.free_part(vector))
+
+        def columns(x: Any) -> tuple[Array, Array]:
+            def call(theta: Array) -> Array:
+                return _evaluate(self.function, self.parameters, x, self.merged(vector, theta))
+
+            return self.traits.columns(call, self.free_part(vector))
+
+        return (jax.vmap(columns, out_axes=(0, 1)) if self.each_draw else columns)(x)
+
+    def linearised_safely(self, x: Any, vector: Array) -> tuple[Array, Array]:
+        """As `linearised`, mended where it must be."""
+        value, columns = self.linearised(x, vector)
+        broken = jnp.any(jnp.isfinite(value) & ~jnp.isfinite(columns))
+        return value, replace_if(broken, lambda: self.mended(x, vector, columns), columns)
 
     def mended(self, x: Any, vector: Array, columns: Array) -> Array:
         """`columns`, with differences in place of derivatives that are not finite."""
@@ -85,8 +101,11 @@ class Model:
 
     def _on_host(self, x: Any, vector: Array, derivatives: bool) -> Array:
         dtype = jnp.result_type(complex if self.traits.is_complex else float)
-        output = jax.ShapeDtypeStruct(self.traits.shape, dtype)
-        return self.function.traced(self.parameters, x, vector, output, derivatives=derivatives)
+        lead = jax.tree.leaves(x)[0].shape[:1] if self.each_draw else ()
+        output = jax.ShapeDtypeStruct(lead + self.traits.shape, dtype)
+        return self.function.traced(
+            self.parameters, x, vector, output, derivatives=derivatives, draws=self.each_draw
+        )
 
 
 def in_use(function: Any) -> contextlib.AbstractContextManager[None]:
@@ -103,17 +122,17 @@ def bind(
     x: Any,
     vector: np.ndarray,
     dtype: str,
-    one_draw: bool = False,
+    each_draw: bool = False,
 ) -> Model:
-    """Identify and check `function`, on inputs like `x`."""
+    """Identify and check `function`, on inputs like `x`: one draw, if `each_draw`."""
     if isinstance(function, BlackBox):
-        inputs = jax.tree.map(lambda leaf: np.asarray(leaf)[None], x) if one_draw else x
-        output = function.on_host(parameters, inputs, vector, one_draw)
+        inputs = jax.tree.map(lambda leaf: np.asarray(leaf)[None], x) if each_draw else x
+        output = function.on_host(parameters, inputs, vector, each_draw)
         if output.dtype.kind not in "biufc":
             raise TypeError(f"The black box must return numbers, not {output.ravel()[:1]!r}.")
         reads = (True,) * len(jax.tree.leaves(x))
-        traits = Traits(output.shape[one_draw:], output.dtype.kind == "c", None, reads)
-        return Model(function, (function.function, function.vectorized, function), parameters, dtype, traits)
+        traits = Traits(output.shape[each_draw:], output.dtype.kind == "c", None, reads)
+        return Model(function, function, parameters, dtype, traits, each_draw)
 
     call = functools.partial(_evaluate, function, parameters)
     leaves, structure = jax.tree.flatten(x)
@@ -122,12 +141,18 @@ def bind(
         lookup = (key, parameters, dtype, structure, *[(a.shape, a.dtype) for a in leaves])
         traits = _TRAITS.get(lookup) or _remember(lookup, _trace_traits(call, x, vector, dtype))
     except (TypeError, IndexError, ValueError) as error:
-        _explain(error)
+        explain(error)
         raise
-    return Model(function, key, parameters, dtype, traits)
+    return Model(function, key, parameters, dtype, traits, each_draw)
 
 
-def bind_traced(function: Callable[..., Any], parameters: Parameters, x: Any, vector: Array) -> Model:
+def bind_traced(
+    function: Callable[..., Any],
+    parameters: Parameters,
+    x: Any,
+    vector: Array,
+    each_draw: bool = False,
+) -> Model:
     """As `bind`, inside the user's own trace, where nothing is cached."""
     if isinstance(function, BlackBox):
         raise TypeError("A black_box is not pure JAX. Use jc.fit or jc.calibrate with it.")
@@ -135,9 +160,9 @@ def bind_traced(function: Callable[..., Any], parameters: Parameters, x: Any, ve
     try:
         traits = _traits(call, x, vector)
     except (TypeError, IndexError, ValueError) as error:
-        _explain(error)
+        explain(error)
         raise
-    return Model(function, id(function), parameters, str(vector.dtype), traits)
+    return Model(function, id(function), parameters, str(vector.dtype), traits, each_draw)
 
 
 def _evaluate(function: Callable[..., Any], parameters: Parameters, x: Any, vector: Array) -> Array:
@@ -187,17 +212,18 @@ def _traits(call: Callable[..., Array], x: Any, vector: Array) -> Traits:
     ) from failure
 
 
-def _explain(error: Exception) -> None:
+def explain(error: Exception, subject: str = "model") -> None:
     """Raise a clearer error, where the cause is code that is not written for JAX."""
     cause: BaseException | None = error
     while cause is not None and not isinstance(cause, _NOT_JAX):
         cause = cause.__cause__ or cause.__context__
     if cause is not None or "item assignment" in str(error):
         raise TypeError(
-            "The model is not written in JAX. Use jax.numpy in place of numpy or math (jnp.exp for "
+            f"The {subject} is not written in JAX. Use jax.numpy in place of numpy or math (jnp.exp for "
             "np.exp), jnp.where(condition, a, b) in place of a Python `if` or a boolean index, and "
-            "a.at[i].set(v) in place of a[i] = v. Or keep the code as it is and pass "
-            "jc.black_box(model)."
+            "a.at[i].set(v) in place of a[i] = v."
+            + " Or keep the code as it is and pass jc.black_box(model)."
+            * (subject == "model")
         ) from error
     if "integer or boolean type" in str(error):
         raise TypeError(

@@ -6,11 +6,12 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import jax.scipy.linalg
 import numpy as np
+import scipy.linalg
 from jax import Array
-from jax.scipy.linalg import solve_triangular
 
+from jaxcal.numerics.namespace import namespace
 from jaxcal.problem.arrays import as_array, check_choice, first_position, squeezed
 from jaxcal.problem.fingerprint import Pinned, pin
 
@@ -41,47 +42,61 @@ class Whitener(NamedTuple):
     weights: Any  # 1 / standard deviation, or None
     lower: Any  # the Cholesky factor of the covariance, or None
 
-    def __call__(self, values: Array) -> Array:
+    def __call__(self, values: Any) -> Any:
         """Whiten along the last axis. Imaginary parts follow the real ones."""
-        if jnp.iscomplexobj(values):
-            return jnp.concatenate([self(values.real), self(values.imag)], axis=-1)
+        xp = namespace(values, *self)
+        if values.dtype.kind == "c":
+            return xp.concatenate([self(values.real), self(values.imag)], axis=-1)
         if self.weights is not None:
             values = values * self.weights
         if self.used is not None:
-            values = jnp.where(self.used, values, 0)
-        return values if self.lower is None else solve_triangular(self.lower, values.T, lower=True).T
+            values = xp.where(self.used, values, 0)
+        if self.lower is None:
+            return values
+        linalg = scipy.linalg if xp is np else jax.scipy.linalg
+        return linalg.solve_triangular(self.lower, values.T, lower=True).T
 
     def colour(self, white: Array) -> Array:
         """The inverse, for one real vector."""
         values = white if self.lower is None else self.lower @ white
         return values if self.weights is None else values / self.weights
 
-    def scaled(self, factor: Array) -> Whitener:
+    def scaled(self, factor: Any) -> Whitener:
         if self.lower is not None:
             return self._replace(lower=self.lower / factor)
         return self._replace(weights=factor * (1 if self.weights is None else self.weights))
 
+    def log_det(self, size: int) -> Any:
+        xp = namespace(*self)
+        if self.lower is not None:
+            return -xp.log(xp.diag(self.lower)).sum()
+        if self.weights is None:
+            return np.float64(0)
+        logs = xp.broadcast_to(xp.log(self.weights), size)
+        return (logs if self.used is None else xp.where(self.used, logs, 0)).sum()
 
-def whitener(noise: Noise, shape: tuple[int, ...], present: Array | None) -> Whitener:
+
+def whitener(noise: Noise, shape: tuple[int, ...], present: Any) -> Whitener:
     form, values = noise.form, noise.values
     if values is None:
         return Whitener(present, None, None)
+    xp = namespace(values, present)
     if form.matrix:
-        covariance = values if form.known else jnp.linalg.inv(values)
+        covariance = values if form.known else xp.linalg.inv(values)
         if present is not None:
-            covariance = jnp.where(present & present[:, None], covariance, jnp.eye(len(present)))
-        return Whitener(present, None, jnp.linalg.cholesky(covariance))
-    values = jnp.broadcast_to(values, shape).ravel()
+            covariance = xp.where(present & present[:, None], covariance, xp.eye(len(present)))
+        return Whitener(present, None, xp.linalg.cholesky(covariance))
+    values = xp.broadcast_to(values, shape).ravel()
     if form.known:
-        return Whitener(present, jnp.where((values > 0) & (values < jnp.inf), 1 / values, jnp.nan), None)
+        return Whitener(present, 1 / xp.where(values > 0, values, np.nan), None)
     used = values != 0 if present is None else present & (values != 0)
-    return Whitener(used, jnp.sqrt(jnp.where(used, values, 1)), None)
+    return Whitener(used, xp.sqrt(xp.where(used, values, 1)), None)
 
 
 def read_noise(
     y: Any,
     present: np.ndarray | None,
-    dtype: str,
+    dtype: str | None,
     sigma: Any = None,
     weights: Any = None,
     noise_groups: Any = None,
@@ -97,12 +112,20 @@ def read_noise(
     name, values = ("weights", weights) if sigma is None else ("sigma", sigma)
     function, matrix, groups, labels = None, False, None, ()
     if callable(sigma):
-        raise TypeError("sigma cannot be a function. For noise that depends on the fit, use weights.")
+        raise TypeError(
+            "sigma cannot be a function. For noise that depends on the fit, use weights."
+        )
     if callable(weights):
-        function, values = pin(weights, weights, (y,), dtype), None
+        # Without a dtype this is the user's own trace, where nothing is cached.
+        function = pin(weights, weights, (y,), dtype) if dtype else Pinned(weights, id(weights))
+        values = None
     elif values is not None:
         traced = isinstance(values, jax.core.Tracer)
-        values = values if traced or (per_fit and isinstance(values, np.memmap)) else as_array(values, name)
+        values = (
+            values
+            if traced or (per_fit and isinstance(values, np.memmap))
+            else as_array(values, name)
+        )
         own = values.shape[per_fit:]
         matrix = y.size > 1 and own == (y.size, y.size)
         if matrix and y.size > MAX_COVARIANCE:
@@ -111,7 +134,7 @@ def read_noise(
                 "Whiten the data and the model yourself, using the matrix's structure."
             )
         if not matrix:
-            values = values.reshape(values.shape[:per_fit] + _aligned(own, y.shape, name))
+            values = values.reshape(values.shape[:per_fit] + aligned(own, y.shape, name))
         if not traced and not per_fit:
             (_check_matrix if matrix else _check_values)(values, name, y.shape, present)
     if noise_groups is not None:
@@ -121,10 +144,12 @@ def read_noise(
                 "with sigma or with a matrix of weights."
             )
         groups, labels = _read_groups(noise_groups, y.shape, present)
-    return Noise(NoiseForm(sigma is not None, matrix, function, len(labels), loss), values, groups), labels
+    return Noise(
+        NoiseForm(sigma is not None, matrix, function, len(labels), loss), values, groups
+    ), labels
 
 
-def _aligned(shape: tuple[int, ...], target: tuple[int, ...], name: str) -> tuple[int, ...]:
+def aligned(shape: tuple[int, ...], target: tuple[int, ...], name: str) -> tuple[int, ...]:
     """The shape in which an argument broadcasts to `y`."""
     if squeezed(shape) == squeezed(target):
         return target
@@ -169,9 +194,11 @@ def _check_matrix(values: np.ndarray, name: str, shape: tuple[int, ...], present
         ) from None
 
 
-def _read_groups(groups: Any, shape: tuple[int, ...], present: Any) -> tuple[np.ndarray, tuple[Any, ...]]:
+def _read_groups(
+    groups: Any, shape: tuple[int, ...], present: Any
+) -> tuple[np.ndarray, tuple[Any, ...]]:
     groups = np.asarray(groups)
-    groups = np.broadcast_to(groups.reshape(_aligned(groups.shape, shape, "noise_groups")), shape)
+    groups = np.broadcast_to(groups.reshape(aligned(groups.shape, shape, "noise_groups")), shape)
     used = np.ones(shape, bool) if present is None else present
     try:
         labels, numbers, counts = np.unique(groups[used], return_inverse=True, return_counts=True)
@@ -189,3 +216,17 @@ def _read_groups(groups: Any, shape: tuple[int, ...], present: Any) -> tuple[np.
     codes = np.zeros(shape, np.int32)
     codes[used] = numbers
     return codes, tuple(labels.tolist())
+
+
+def repinned(noise: Noise, y: np.ndarray, dtype: str) -> Noise:
+    """`noise`, with its function of the fitted values identified as it is now."""
+    function = noise.form.function
+    if function is None:
+        return noise
+    if function.code is None:
+        raise ValueError(
+            "This needs the weights function, which a saved result does not hold. Load it with "
+            "jc.load(path, model=..., weights=...)."
+        )
+    form = noise.form._replace(function=pin(function.code, function.code, (y,), dtype))
+    return dataclasses.replace(noise, form=form)

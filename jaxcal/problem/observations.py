@@ -26,7 +26,12 @@ def missing_values(array: np.ndarray, given: Any, name: str, nan_policy: str) ->
 
 
 def missing_inputs(
-    x: Any, given: Any, reads: Sequence[bool], shape: tuple[int, ...], nan_policy: str, name: str = "x"
+    x: Any,
+    given: Any,
+    reads: Sequence[bool],
+    shape: tuple[int, ...],
+    nan_policy: str,
+    name: str = "x",
 ) -> tuple[Any, np.ndarray | None]:
     """`x` with its gaps filled, and the elements of `y` that they take with them.
 

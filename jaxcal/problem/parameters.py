@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxcal.problem.arrays import as_array, is_pandas, is_rectangular
@@ -73,7 +74,9 @@ class Parameters:
     def covered(self, name: Any, argument: str) -> list[int]:
         """The positions of a parameter, or of all the elements under a parent's name."""
         prefixes = (f"{name}.", f"{name}[")
-        found = [i for i, own in enumerate(self.names) if own == str(name) or own.startswith(prefixes)]
+        found = [
+            i for i, own in enumerate(self.names) if own == str(name) or own.startswith(prefixes)
+        ]
         if not found:
             shown = ", ".join(self.names[:20]) + (", …" if len(self.names) > 20 else "")
             raise ValueError(f"{argument} names {name!r}, but the parameters are {shown}.")
@@ -99,6 +102,23 @@ def read_start(
     return parameters, vector
 
 
+def read_traced(
+    theta: Any, function: Callable[..., Any], name: str
+) -> tuple[Parameters, jax.Array]:
+    """As `read_start`, for values that may be traced."""
+
+    def blank(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: blank(part) for key, part in value.items()}
+        return jax.tree.map(lambda leaf: np.zeros(np.shape(leaf)), value)
+
+    parameters, _ = read_start(blank(theta), function, name)
+    positions = parameters.unpack(np.arange(len(parameters.names)))
+    order = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(positions)])
+    values = jnp.concatenate([jnp.ravel(jnp.array(leaf, float)) for leaf in jax.tree.leaves(theta)])
+    return parameters, values[np.argsort(order)]
+
+
 def _describe(value: Any, name: str, leaves: list[np.ndarray], lead: int) -> Node:
     if type(value) is float:
         leaves.append(np.array(value))
@@ -106,10 +126,14 @@ def _describe(value: Any, name: str, leaves: list[np.ndarray], lead: int) -> Nod
     if is_pandas(value) and (value.ndim == 2 or value.index.dtype.kind not in "iu"):
         value = dict(value.items())
     if isinstance(value, Mapping):
-        children = [_describe(part, f"{name}[{key!r}]", leaves, lead) for key, part in value.items()]
+        children = [
+            _describe(part, f"{name}[{key!r}]", leaves, lead) for key, part in value.items()
+        ]
         return Node("dict", keys=tuple(value), children=tuple(children))
     plain = type(value) in (list, tuple)
-    if value is None or (is_rectangular(value, bool(lead)) if plain else jax.tree_util.all_leaves([value])):
+    if value is None or (
+        is_rectangular(value, bool(lead)) if plain else jax.tree_util.all_leaves([value])
+    ):
         leaves.append(as_array(value, name))
         return Node("array", leaves[-1].shape[lead:])
     parts, treedef = jax.tree.flatten_with_path(value, is_leaf=lambda part: part is not value)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
+import numpy as np
 from jax import Array
 
+from jaxcal.numerics.namespace import namespace
 from jaxcal.problem.model import Model
 
 
@@ -59,3 +61,34 @@ class Problem(Protocol):
 
     def resample(self, solution: Solution, key: Array) -> Self:
         """One bootstrap replicate."""
+
+    def score(self, solution: Solution) -> Array:
+        """A number by which solutions from different starts compare: the least is best."""
+
+
+class Target(Protocol):
+    """Something to predict from an estimate. A pytree."""
+
+    def measure(self, problem: Any, solution: Solution) -> tuple[Array, Array]:
+        """Its value and standard error."""
+
+
+def standard_errors(solution: Solution, gradients: Any = None) -> Any:
+    """The errors of the free parameters, or of quantities with these `gradients` (a row each).
+
+    Infinite for whatever depends on a direction that the data leave open. Works from the root of
+    the covariance, which avoids cancellation, in NumPy or JAX and over leading batch axes.
+    """
+    xp = namespace(solution.basis, gradients)
+    if gradients is None:
+        along, size = solution.basis, 1 / solution.scale**2
+    else:
+        along = gradients @ solution.basis
+        size = ((gradients / solution.scale[..., None, :]) ** 2).sum(-1)
+    closed, open_ = (
+        xp.einsum("...ij,...ij,...j->...i", along, along, mask.astype(along.dtype))
+        for mask in (solution.determined, ~solution.determined)
+    )
+    noise, slack = (xp.asarray(part)[..., None] for part in (solution.noise, solution.slack))
+    unknown = (open_ > slack**2 * size) | (~xp.isfinite(noise) & (size > 0))
+    return xp.where(unknown, np.inf, xp.sqrt(closed) * xp.where(xp.isfinite(noise), noise, 0))

@@ -1,0 +1,150 @@
+"""How a contrast meets the solver.
+
+A contrast is a plain description. Inside compiled code it is set against one sample and becomes a
+`Matcher`, which turns simulated outputs into summaries and summaries into a risk. Summaries add
+over blocks of draws and over devices. Observations with equal conditions form a group, and
+everything is laid out by group on the first axis.
+"""
+
+from __future__ import annotations
+
+import abc
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+Fault = tuple[Any, str]  # whether the data have it, and what to say
+
+PILOT_LEVELS = (0.1, 0.25, 0.5, 0.75, 0.9)
+
+
+class Sample(NamedTuple):
+    y: Array  # (n, d)
+    group: Array  # (n,)
+    pilot: Array  # (groups, draws, d): a few simulated outputs near the estimate
+    m: float  # draws for each group
+    largest_group: int
+    conditional: bool
+    scalar: bool  # whether the user's outputs are numbers, and not vectors
+
+    def by_group(self, values: Array) -> Array:
+        return jax.ops.segment_sum(values, self.group, len(self.pilot))
+
+    @property
+    def counts(self) -> Array:
+        return self.by_group(jnp.ones(len(self.y), self.y.dtype))
+
+
+class Matcher(abc.ABC):
+    frames: Any  # what `summarise` needs to know of each group
+    logarithmic = False  # summaries are logs, and curvature is too rough to differentiate
+    sees_whole_law = False
+
+    @abc.abstractmethod
+    def summarise(self, frame: Any, outputs: Array, weights: Array) -> Array:
+        """One group's summary of outputs (draws, d): a weighted sum, or the log of one."""
+
+    @abc.abstractmethod
+    def risk(self, summaries: Array, weights: Array | None) -> Array:
+        """The objective, with any weights on the observations. One standard error costs about ½."""
+
+    @abc.abstractmethod
+    def rows(self, summaries: Array, change: Array, expected: bool) -> Array:
+        """`A @ change`, for `AᵀA` near the Hessian of `risk`; if `expected`, for a right simulator."""
+
+    @abc.abstractmethod
+    def mean_risk(self, summaries: Array) -> Array:
+        """The mean of Ψ over the observations, in `y`'s own units."""
+
+    def minimised(self, summaries: Array) -> Array:
+        """`risk` for one observation, on the scale of `mean_risk` where the two agree."""
+        return self.mean_risk(summaries)
+
+
+class Estimator(abc.ABC):
+    """A feature of the output, such as its mean, from summaries."""
+
+    frames: Any
+
+    @abc.abstractmethod
+    def summarise(self, frame: Any, outputs: Array, weights: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def estimate(self, frame: Any, summary: Array) -> Array:
+        """The feature as a vector, smooth in the outputs."""
+
+    def refocused(self, frame: Any, summary: Array) -> Any:
+        """A frame that resolves the feature better, given a first summary; or None."""
+        return None
+
+    def exact(self, frame: Any, outputs: Array, weights: Array) -> Array | None:
+        """A summary without smoothing, where the smoothing is there only for the gradient."""
+        return None
+
+
+class Builtin(abc.ABC):
+    """The base of the contrasts that compare a simulator's output with the data."""
+
+    @abc.abstractmethod
+    def match(self, sample: Sample) -> Matcher: ...
+
+    def published_risk(self, sample: Sample) -> Matcher:
+        """The matcher whose `mean_risk` is the mean of the published Ψ."""
+        return self.match(sample)
+
+    def pilot_levels(self, y: Array) -> Array | None:
+        """The levels (count, d) of the quantiles to match first, where a far start has no slope."""
+        return jnp.tile(jnp.array(PILOT_LEVELS, y.dtype)[:, None], (1, y.shape[1]))
+
+    def faults(self, y: Any) -> list[Fault]:
+        """What would make the data (n, d), in NumPy or JAX, unfit for this contrast."""
+        return []
+
+    def check(self, y: np.ndarray) -> None:
+        """Raise for data that this contrast cannot use."""
+        self.check_shape(*y.shape)
+        for found, message in self.faults(y):
+            if found:
+                raise ValueError(message)
+
+    def check_shape(self, n: int, d: int) -> None:  # noqa: B027 (most contrasts take any)
+        """Raise if this contrast cannot use `n` observations of `d` outputs."""
+
+    def width(self, d: int) -> int:
+        """About how many numbers each draw adds to a summary."""
+        return d
+
+    def block_size(self, n: int, m: int) -> int:
+        """The number of draws to work on at once: few enough to stay in cache."""
+        return 8192
+
+
+class Quantity(Builtin):
+    """A contrast whose best feature can be predicted."""
+
+    @abc.abstractmethod
+    def estimator(self, sample: Sample) -> Estimator: ...
+
+    @abc.abstractmethod
+    def shape(self, output: tuple[int, ...]) -> tuple[int, ...]:
+        """The feature's shape, for outputs of the given one."""
+
+
+def total(losses: Array, weights: Array | None) -> Array:
+    return losses.sum() if weights is None else weights @ losses
+
+
+def as_numbers(value: Any, name: str) -> Any:
+    """A number or nested sequence as floats in tuples, which can be hashed and compared."""
+    try:
+        array = np.asarray(value, float)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"{name} must be a number or a sequence of numbers, not {value!r}."
+        ) from None
+    if not array.size or not np.isfinite(array).all():
+        raise ValueError(f"{name} must hold finite numbers, not {value!r}.")
+    return float(array) if array.ndim == 0 else tuple(as_numbers(part, name) for part in array)

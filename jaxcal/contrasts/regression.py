@@ -1,0 +1,20 @@
+"""The contrast for inputs that were all observed."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Regression:
+    """`Ψ(ρ, y) = (y − ρ(x))²`: least squares, whose best feature is `E[Y | X]`.
+
+    Args:
+        x: Every input behind each observation, with the observations on the first axis.
+    """
+
+    x: Any
+
+    def __repr__(self) -> str:
+        return "Regression(x)"

@@ -1,0 +1,72 @@
+"""Robust centres, scales and quantiles of samples that are sorted along their first axis."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jaxcal.numerics.namespace import namespace
+
+
+def at_rank(ordered: Any, rank: Any) -> Any:
+    """Interpolate `ordered` (size, d) at fractional ranks (count, d) or one for all."""
+    xp = namespace(ordered, rank)
+    size, d = ordered.shape
+    rank = xp.clip(xp.asarray(rank, ordered.dtype) + xp.zeros(d, ordered.dtype), 0, size - 1)
+    below = xp.floor(rank)
+    low, high = (ordered[r.astype("int32"), xp.arange(d)] for r in (below, xp.ceil(rank)))
+    return low + (rank - below) * (high - low)
+
+
+def quantile(ordered: Any, level: Any) -> Any:
+    """The quantile that minimises the pinball loss, made continuous in `level`."""
+    return at_rank(ordered, level * len(ordered) - 0.5)
+
+
+def centre_and_scale(ordered: Any) -> tuple[Any, Any]:
+    """The median, and the interquartile range over 1.349; with many ties, the mean deviation."""
+    xp = namespace(ordered)
+    low, centre, high = at_rank(ordered, xp.array([[0.25], [0.5], [0.75]]) * (len(ordered) - 1))
+    return centre, xp.where(
+        high > low, (high - low) / 1.349, 1.2533 * xp.abs(ordered - centre).mean(0)
+    )
+
+
+def finest_scale(ordered: Any) -> Any:
+    """The standard deviation of the normal law whose densest quarter is as short as the sample's.
+
+    Infinite where ties fill a quarter, since a point mass says nothing of the structure round it.
+    """
+    xp = namespace(ordered)
+    quarter = min(max(len(ordered) // 4, 8), len(ordered) - 1)
+    shortest = (ordered[quarter:] - ordered[: len(ordered) - quarter]).min(0)
+    return xp.where(shortest > 0, shortest / 0.637, xp.inf)
+
+
+def rounding_step(ordered: Any) -> Any:
+    """The least gap between distinct values."""
+    xp = namespace(ordered)
+    gaps = xp.diff(ordered, axis=0)
+    return xp.where(gaps > 0, gaps, xp.inf).min(0)
+
+
+def sparsity(ordered: Any, level: Any) -> Any:
+    """The slope of the quantile function, which is 1 / density."""
+    xp = namespace(ordered, level)
+    size = len(ordered)
+    level = xp.clip(level, 2 / (size + 4), 1 - 2 / (size + 4))
+    tail = xp.minimum(level, 1 - level)
+    reach = xp.minimum(0.9 * tail, 0.6 * xp.sqrt(tail) * size**-0.25)
+    return (quantile(ordered, level + reach) - quantile(ordered, level - reach)) / (2 * reach)
+
+
+def smoothing_width(ordered: Any, level: Any, m: float) -> Any:
+    """A blur at a quantile whose bias stays below the error of `m` draws."""
+    xp = namespace(ordered, level)
+    tail = xp.clip(xp.minimum(level, 1 - level), 2 / (len(ordered) + 4), 0.5)
+    width = 0.4 * sparsity(ordered, level) * tail * (2 * m * tail) ** -0.25
+    floor = 1e-4 * centre_and_scale(ordered)[1]
+    return xp.maximum(width, xp.where(floor > 0, floor, 1e-6 * xp.abs(ordered[0]) + 1e-30))
+
+
+def silverman(scale: Any, size: float, d: int = 1) -> Any:
+    return 1.06 * scale * size ** (-1 / (d + 4))

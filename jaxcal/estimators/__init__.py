@@ -1,0 +1,1 @@
+"""The entry points: check the input, build a problem, run it, and wrap the result."""

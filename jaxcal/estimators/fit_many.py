@@ -1,0 +1,97 @@
+"""Least squares for many data sets."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from jaxcal.execution.batches import Batch, solve_many
+from jaxcal.problem.fit_rows import build_rows, with_row
+from jaxcal.problem.fitting import FitOptions, check_common, read_options
+from jaxcal.problem.least_squares import LeastSquares
+from jaxcal.problem.model import in_use
+from jaxcal.problem.protocol import Solution
+from jaxcal.problem.starts import scatter, solve_from_starts
+from jaxcal.results.fits import Fits
+from jaxcal.status import ConvergenceWarning, IdentifiabilityWarning, Status, warn
+
+
+def fit_many(
+    model: Callable[..., Any],
+    x: Any,
+    ys: Any,
+    start: Any,
+    *,
+    per_fit: Any = (),
+    progress: bool | None = None,
+    **options: Any,
+) -> Fits:
+    """Fit one model to each row of `ys`, on every core and device.
+
+    A row that fails gets its own status and leaves the others untouched; one warning gives the count.
+
+    Args:
+        model: As in `fit`.
+        x: As in `fit`.
+        ys: The data sets, on the first axis. A memory-mapped array is read a chunk at a time.
+        start: As in `fit`.
+        per_fit: Which of `"x"`, `"start"`, `"sigma"` and `"weights"` have the fits on their first
+            axis. The others are shared.
+        progress: Whether to show a bar; by default, after two seconds.
+        **options: Any option of `fit`. With `nan_policy="omit"`, each row may have its own gaps.
+
+    Examples:
+        >>> import jaxcal as jc
+        >>> fits = jc.fit_many(lambda x, k: k * x, [1, 2, 3], [[1, 2, 3.1], [2, 4, 6.1]], 1.0)
+        >>> fits.theta.round(2)
+        array([1.02, 2.02])
+    """
+    settings = read_options(FitOptions, options, "fit_many")
+    max_steps = check_common(settings)
+    with in_use(model):
+        rows, groups = build_rows(model, x, ys, start, per_fit, settings)
+        cube = scatter(settings.starts, len(rows.problem.model.parameters.free), settings.seed)
+        batch = Batch(_fit_row, rows.problem, cube, rows, len(rows.ys), max_steps, cube is None)
+        status, solution = solve_many(batch, progress, "fits")
+    solution = solution._replace(status=status)
+    failed = status != Status.CONVERGED
+    solution.basis[failed], solution.noise[failed] = np.nan, 1
+    unsolved = status >= Status.NOT_FINITE
+    for values in (solution.theta, solution.details.rss, solution.details.sigma):
+        values[unsolved] = np.nan
+    warn_of_failures(status, "fits")
+    fits = Fits(rows.problem, solution, max_steps, rows, groups)
+    suspect = ~failed & (~solution.determined.all(axis=1) | (solution.dof <= 0))
+    warn_of_open(suspect, "fits")
+    return fits
+
+
+def warn_of_failures(status: np.ndarray, members: str) -> None:
+    counts = collections.Counter(status[status != Status.CONVERGED].tolist())
+    if counts:
+        kinds = ", ".join(f"{count:,} {Status(code)}" for code, count in counts.most_common())
+        warn(
+            f"{counts.total():,} of {len(status):,} {members} did not converge ({kinds}); see "
+            f".status. {Status(counts.most_common(1)[0][0]).message}",
+            ConvergenceWarning,
+        )
+
+
+def warn_of_open(is_open: np.ndarray, members: str) -> None:
+    if is_open.any():
+        warn(
+            f"In {is_open.sum():,} of {len(is_open):,} {members}, the data do not determine every "
+            "parameter. Those have infinite standard errors.",
+            IdentifiabilityWarning,
+        )
+
+
+def _fit_row(
+    problem: LeastSquares, cube: Any, row: Any, max_steps: Array
+) -> tuple[Array, Solution]:
+    solution = solve_from_starts(with_row(problem, row), cube, max_steps)
+    return solution.status, solution

@@ -1,0 +1,1 @@
+"""Intervals and predictions, written once against `Problem`."""

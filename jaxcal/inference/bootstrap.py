@@ -1,0 +1,88 @@
+"""Studentised bootstrap intervals."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxcal.execution.batches import Batch, solve_many
+from jaxcal.inference.wald import check_level
+from jaxcal.problem.arrays import as_count
+from jaxcal.problem.protocol import Problem, Solution, Target, standard_errors
+from jaxcal.status import ConvergenceWarning, Status, warn
+
+MAX_REPLICATIONS = 10**6
+
+
+def replicate(
+    problem: Problem,
+    solution: Solution,
+    target: Target | None,
+    max_steps: int,
+    replications: int,
+    seed: int,
+    progress: bool | None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The values and errors of `target`, or else of the free parameters, in the refits."""
+    count = as_count(replications, "replications", least=20, most=MAX_REPLICATIONS)
+    shared = solution, np.uint32(as_count(seed, "seed", least=0, most=2**32 - 1))
+    batch = Batch(
+        _refit, problem, shared, lambda indices: indices.astype(np.uint32), count, max_steps
+    )
+    status, refits = solve_many(batch, progress, "bootstrap")
+    if target is None:
+        values, errors = refits.theta, standard_errors(refits)
+    else:
+
+        def items(indices: np.ndarray) -> Any:
+            return indices.astype(np.uint32), jax.tree.map(lambda leaf: leaf[indices], refits)
+
+        _, (values, errors) = solve_many(
+            Batch(_measure, problem, (shared, target), items, count, 0)
+        )
+    good = status == Status.CONVERGED
+    if not good.all():
+        warn(
+            f"{count - good.sum()} of {count} bootstrap refits did not converge, and are left out. "
+            "The interval may be too narrow.",
+            ConvergenceWarning,
+        )
+    return values[good], errors[good]
+
+
+def studentised_interval(
+    value: np.ndarray, stderr: np.ndarray, values: np.ndarray, errors: np.ndarray, level: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The interval that the replicates' distribution of (value* - value) / error* implies."""
+    tail = (1 - check_level(level)) / 2
+    if (len(values) + 1) * tail < 1 - 1e-9:
+        raise ValueError(
+            f"A bootstrap interval at level {level} needs at least {np.ceil(1 / tail) - 1:.0f} "
+            f"converged replications, but there are {len(values)}."
+        )
+    with np.errstate(all="ignore"):
+        pivots = np.where(values == value, 0, (values - value) / errors)
+        low, high = np.quantile(pivots, [1 - tail, tail], axis=0, method="weibull")
+        limits = value - low * stderr, value - high * stderr
+    return tuple(  # type: ignore[return-value]
+        np.where(stderr == 0, value, np.where(np.isfinite(limit), limit, side))
+        for limit, side in zip(limits, (-np.inf, np.inf), strict=True)
+    )
+
+
+def _resampled(problem: Problem, shared: tuple[Solution, Array], index: Array) -> Problem:
+    solution, seed = shared
+    return problem.resample(solution, jax.random.fold_in(jax.random.key(seed), index))
+
+
+def _refit(problem: Problem, shared: Any, index: Array, max_steps: Array) -> tuple[Array, Solution]:
+    solution = _resampled(problem, shared, index).solve(max_steps)
+    return solution.status, solution
+
+
+def _measure(problem: Problem, shared: Any, item: Any, _: Array) -> tuple[Array, Any]:
+    (shared, target), (index, refit) = shared, item
+    return refit.status * 0, target.measure(_resampled(problem, shared, index), refit)

@@ -1,0 +1,138 @@
+"""Profiles: the least objective at each value of one parameter."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcal.execution.batches import Batch, solve_many
+from jaxcal.inference.wald import critical_value
+from jaxcal.problem.protocol import Problem, Solution, standard_errors
+from jaxcal.status import ConvergenceWarning, Status, warn
+
+_OPEN = 1e6  # a profile that is still below its limit this many standard errors out is open
+_ROUNDS = 80
+_TOLERANCE = 1e-6
+
+
+class Profiles:
+    """Walks outwards from the estimate, in both directions for every free parameter at once."""
+
+    def __init__(self, problem: Problem, solution: Solution, max_steps: int) -> None:
+        self.problem, self.solution, self.max_steps = problem, solution, max_steps
+        p = len(solution.theta)
+        self.index, self.sign = np.tile(np.arange(p), 2), np.repeat([-1.0, 1.0], p)
+        self.centre = solution.theta[self.index]
+        self.stderr = standard_errors(solution)[self.index]
+        self.known = np.isfinite(self.stderr) & (self.stderr > 0)
+        self.low, self.high = problem.bounds or (np.full(p, -np.inf), np.full(p, np.inf))
+        self.edge = np.concatenate([self.low, self.high])
+        self.room = np.abs(self.edge - self.centre)
+        # The path so far ends at `anchor`, and goes on along `slope`, at first the covariance's.
+        root = solution.basis * solution.determined
+        with np.errstate(all="ignore"):
+            slope = (root @ root.T / (root**2).sum(axis=1)[:, None])[self.index]
+        self.slope = np.nan_to_num(slope) * self.sign[:, None]
+        self.anchor, self.reached = np.tile(solution.theta, (2 * p, 1)), np.zeros(2 * p)
+
+    def height(self, distance: np.ndarray, active: np.ndarray, below: float) -> np.ndarray:
+        """The root of the scaled rise at `distance`, or NaN. The path follows heights `below`."""
+        along = self.anchor + (distance - self.reached)[:, None] * self.slope
+        # Of the two starts, the plain one is safer where the path bends.
+        starts = np.clip(np.stack([along, self.anchor], axis=1), self.low, self.high)
+        value = np.where(distance >= self.room, self.edge, self.centre + self.sign * distance)
+        parts = starts, self.index, value, active
+
+        def items(indices: np.ndarray) -> Any:
+            return parts[0][indices // 2, indices % 2], *(part[indices // 2] for part in parts[1:])
+
+        shared = self.solution, self.low, self.high
+        batch = Batch(_held, self.problem, shared, items, 2 * len(value), self.max_steps)
+        status, (theta, least) = solve_many(batch)
+        least = np.where(np.isfinite(least), least, np.inf).reshape(-1, 2)
+        best = 2 * np.arange(len(value)) + least.argmin(axis=1)
+        rise = 2 * (least.min(axis=1) - self.solution.value)
+        with np.errstate(all="ignore"):
+            height = np.sqrt(np.maximum(rise / self.solution.rise[self.index], 0))
+            self.sure = (status == Status.CONVERGED).reshape(-1, 2).any(axis=1)
+            follow = active & (height < below) & (distance > self.reached)
+            slope = (theta[best] - self.anchor) / (distance - self.reached)[:, None]
+        self.slope[follow], self.anchor[follow] = slope[follow], theta[best][follow]
+        self.reached[follow] = distance[follow]
+        return np.where(active, height, np.nan)
+
+
+def profile_interval(
+    problem: Problem, solution: Solution, max_steps: int, level: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Where each profile has risen by t² times its rise at one standard error."""
+    critical = critical_value(level, solution.dof)
+    walk = Profiles(problem, solution, max_steps)
+    size = len(walk.index)
+    active = walk.known & (walk.room > 0)
+    limit = np.where(walk.stderr == 0, 0.0, walk.room)
+    inner, outer = np.zeros(size), np.full(size, np.inf)
+    last, last_height = np.zeros(size), np.zeros(size)
+    distance = np.where(active, np.minimum(critical * walk.stderr, walk.room), 0)
+    doubtful = np.zeros(size, bool)
+    for _ in range(_ROUNDS):
+        if not active.any():
+            break
+        height = walk.height(distance, active, critical)
+        under = height < critical
+        inner, outer = np.where(under, distance, inner), np.where(active & ~under, distance, outer)
+        with np.errstate(all="ignore"):
+            secant = distance + (critical - height) * (distance - last) / (height - last_height)
+            usable = (secant > inner) & (secant < np.minimum(outer, 4 * distance))
+            fallback = np.where(np.isinf(outer), 4 * distance, (inner + outer) / 2)
+            proposal = np.where(usable, secant, fallback)
+            close = np.abs(height - critical) < _TOLERANCE * critical
+            found = active & (close | (outer - inner < _TOLERANCE * outer))
+        limit = np.where(found, np.where(usable, secant, distance), limit)
+        doubtful |= found & ~walk.sure & np.isfinite(height)
+        active &= ~found & ~(under & ((distance >= walk.room) | (distance > _OPEN * walk.stderr)))
+        last, last_height = distance, height
+        distance = np.where(active, np.minimum(proposal, walk.room), 0)
+    if (doubtful | active).any():
+        parameters = problem.model.parameters
+        names = sorted(
+            {parameters.names[parameters.free[i]] for i in walk.index[doubtful | active]}
+        )
+        warn(
+            f"The profile of {', '.join(names)} did not converge at a limit, which may be inexact.",
+            ConvergenceWarning,
+        )
+    ends = np.where(limit >= walk.room, walk.edge, walk.centre + walk.sign * limit)
+    return ends[: size // 2], ends[size // 2 :]
+
+
+def profile_curves(
+    problem: Problem, solution: Solution, max_steps: int, level: float, points: int = 12
+) -> tuple[np.ndarray, np.ndarray]:
+    """Values of each free parameter, a little past its interval, and the profile's height there."""
+    ends = np.concatenate(profile_interval(problem, solution, max_steps, level))
+    walk = Profiles(problem, solution, max_steps)
+    span = np.abs(ends - walk.centre)
+    span = np.where(np.isfinite(span), 1.25 * span, 10 * walk.stderr)
+    distances = np.linspace(0, np.where(walk.known, np.minimum(span, walk.room), 0), points + 1)
+    heights = np.array([walk.height(distance, walk.known, np.inf) for distance in distances[1:]])
+    heights = np.concatenate([np.where(walk.known, 0, np.nan)[None], heights])
+    p = len(solution.theta)
+    values = walk.centre + walk.sign * distances
+    return tuple(np.concatenate([a[:0:-1, :p], a[:, p:]]).T for a in (values, heights))  # type: ignore[return-value]
+
+
+def _held(problem: Problem, shared: Any, item: Any, max_steps: Array) -> tuple[Array, Any]:
+    """Minimise with one parameter held by its bounds, so that one program serves every profile."""
+    (solution, low, high), (start, index, value, active) = shared, item
+    held = jnp.arange(len(start)) == index
+    start, low, high = (jnp.where(held, value, part) for part in (start, low, high))
+    changes = {"start": problem.model.merged(problem.start, start), "bounds": (low, high)}
+    theta, status, _, least = dataclasses.replace(problem, **changes).descend(
+        solution, max_steps * active
+    )
+    return jnp.where(active, status, 0), (theta, least)

@@ -1,0 +1,57 @@
+"""Functions of the parameters, with errors by the delta method."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcal.problem.black_box import BlackBox
+from jaxcal.problem.model import Model, bind
+from jaxcal.problem.protocol import Problem, Solution, standard_errors
+
+
+class Start(NamedTuple):
+    """All that an `Output` needs of a problem: the values of the fixed parameters."""
+
+    start: Any
+
+
+class Output(NamedTuple):
+    """A model's output at `x`. Complex output has its two parts on a new first axis."""
+
+    model: Model
+    x: Any
+
+    def measure(self, problem: Problem | Start, solution: Solution) -> tuple[Array, Array]:
+        vector = self.model.merged(problem.start, solution.theta)
+        value, columns = self.model.linearised_safely(self.x, vector)
+        if jnp.iscomplexobj(value):
+            value = jnp.stack([value.real, value.imag])
+            columns = jnp.stack([columns.real, columns.imag], axis=1)
+        errors = standard_errors(solution, columns.reshape(len(columns), -1).T)
+        return value, errors.reshape(value.shape)
+
+
+def derived(g: Callable[[Any], Any], model: Model, vector: np.ndarray) -> Output:
+    """`g(theta)`, as a model that has no inputs."""
+    if not callable(g):
+        raise TypeError(f"derive needs a function of theta, not {type(g).__name__}.")
+    function: Any = functools.partial(_without_inputs, g)
+    if isinstance(g, BlackBox):
+        function = BlackBox(function, vectorized=False)
+    parameters = dataclasses.replace(model.parameters, call="theta")
+    return Output(bind(function, parameters, None, vector, model.dtype), None)
+
+
+def measure(target: Any, problem: Problem, solution: Solution) -> tuple[Array, Array]:
+    return target.measure(problem, solution)
+
+
+def _without_inputs(g: Callable[[Any], Any], x: None, theta: Any) -> Any:
+    return g(theta)

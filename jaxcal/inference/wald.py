@@ -1,0 +1,48 @@
+"""Covariances and intervals from the curvature at the estimate."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from jaxcal.problem.protocol import Solution, standard_errors
+
+
+def check_level(level: Any) -> float:
+    if not isinstance(level, numbers.Real) or not 0 < float(level) < 1:
+        raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level!r}.")
+    return float(level)
+
+
+def critical_value(level: float, dof: Any) -> Any:
+    """The two-sided quantile of Student's t: the normal one where `dof` is infinite."""
+    tail = (1 + check_level(level)) / 2
+    distinct, index = np.unique(dof, return_inverse=True)
+    values = np.where(np.isinf(distinct), special.ndtri(tail), special.stdtrit(distinct, tail))
+    return np.where(distinct > 0, values, np.inf)[index].reshape(np.shape(dof))[()]
+
+
+def wald_interval(value: Any, stderr: Any, level: float, dof: Any) -> tuple[Any, Any]:
+    """`dof` has the batch axes, which lead those of `value`."""
+    critical = critical_value(level, dof)
+    critical = np.reshape(critical, np.shape(dof) + (1,) * (np.ndim(value) - np.ndim(dof)))
+    with np.errstate(invalid="ignore"):
+        half = np.where(stderr == 0, 0, critical) * stderr
+        return value - half, value + half
+
+
+def covariance(solution: Solution) -> np.ndarray:
+    """Of the free parameters. One that is not determined has an infinite variance, and NaN beside it."""
+    root = solution.basis * solution.determined[..., None, :]
+    matrix = root @ root.swapaxes(-1, -2) * np.asarray(solution.noise)[..., None, None] ** 2
+    unknown = np.isinf(standard_errors(solution))
+    matrix[unknown[..., None] | unknown[..., None, :]] = np.nan
+    matrix[unknown[..., None] & np.eye(unknown.shape[-1], dtype=bool)] = np.inf
+    return matrix
+
+
+def inside(bounds: Any, *values: np.ndarray) -> tuple[np.ndarray, ...]:
+    return values if bounds is None else tuple(np.clip(value, *bounds) for value in values)

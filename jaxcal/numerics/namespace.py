@@ -1,0 +1,14 @@
+"""One formula for NumPy on the host and for JAX in compiled code."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def namespace(*arrays: Any) -> Any:
+    """`jax.numpy` if any of the arrays is JAX's, else `numpy`."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np

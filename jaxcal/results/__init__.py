@@ -1,0 +1,1 @@
+"""Results: what they hold, how they print and plot, and how they are stored."""

@@ -1,0 +1,262 @@
+"""The result of contrast estimation."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcal.contrasts import Exceedance, Quantile, Regression
+from jaxcal.execution.programs import run
+from jaxcal.inference import outputs, targets
+from jaxcal.inference.bootstrap import studentised_interval
+from jaxcal.inference.check import FitCheck
+from jaxcal.inference.features import Feature, in_own_units, pin_quantity, recorded_in_turn
+from jaxcal.inference.wald import check_level, critical_value, wald_interval
+from jaxcal.problem.arrays import as_array, as_count, as_tree, check_choice, one_row
+from jaxcal.problem.calibrating import bind_simulator, pin_contrast, read_contrast, repin_sampler
+from jaxcal.problem.contrast_problem import ContrastProblem
+from jaxcal.problem.inputs import Inputs
+from jaxcal.problem.model import Model, bind, in_use
+from jaxcal.problem.protocol import standard_errors
+from jaxcal.problem.simulation import Simulation
+from jaxcal.results.estimate import CHANGED, Estimate, same_values
+from jaxcal.results.prediction import Prediction, read_only
+
+MAX_SIMULATED = 10**8
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Calibration(Estimate):
+    """A simulator's parameters, with errors that count the data's noise and the simulation's.
+
+    Attributes:
+        contrast: The contrast that was minimised.
+        check: Whether the calibrated simulator reproduces the data.
+    """
+
+    contrast: Any
+    check: FitCheck
+    _simulation: Simulation  # the problem's own, but for `Regression`, where it only predicts
+    _inputs: Inputs
+
+    @property
+    def n(self) -> int:
+        """The number of observations."""
+        return len(self._y)
+
+    @property
+    def m(self) -> int:
+        """The number of draws."""
+        return self._simulation.draws.plan.m
+
+    @property
+    def simulation_share(self) -> Any:
+        """The part of each variance that a larger `m` would remove, shaped like `start`."""
+        return self._parameters.unpack(self._share)
+
+    @property
+    def enough_m(self) -> int:
+        """About the least `m` at which the simulation is at most 5% of every variance."""
+        share = min(float(self._share.max()), 0.9999)
+        needed = max(self.m * share / (1 - share) * 19, 1)
+        unit = 10 ** math.floor(math.log10(needed))
+        return math.ceil(needed / unit) * unit
+
+    def predict(
+        self,
+        quantity: Any,
+        level: float = 0.95,
+        at: Mapping[str, Any] | None = None,
+        method: str = "wald",
+        *,
+        replications: int = 1000,
+        seed: int = 0,
+        progress: bool | None = None,
+    ) -> Prediction:
+        """A feature of the output, with an interval that counts both noises.
+
+        Args:
+            quantity: `Mean()`, `Exceedance(s)`, `Quantile(level)` or `Moments(features)`.
+            level: The interval's level. That of a probability is formed on the logit scale.
+            at: Values for conditions, or for inputs to pin. Conditions that it leaves out vary as
+                they did in the data.
+            method: `"wald"` or `"bootstrap"`.
+            replications: As in `interval`.
+            seed: As in `interval`.
+            progress: As in `interval`.
+        """
+        check_choice(method, "method", ("wald", "bootstrap"))
+        check_level(level)
+        with in_use(self._function()):
+            problem, simulation = self._live(), self._under(at)
+            own = None if isinstance(problem, ContrastProblem) else simulation
+            target = Feature(pin_quantity(quantity, simulation.model), simulation.overrides, own)
+            if isinstance(quantity, Quantile) and self.m * quantity.tail < 0.5:
+                raise ValueError(
+                    f"{quantity!r} lies beyond the {self.m:,} draws. Calibrate with a larger m."
+                )
+            value, stderr = run(
+                targets.measure, simulation.model.dtype, target, problem, self._solution
+            )
+            if np.isnan(value).any():
+                raise ValueError(
+                    "The simulator is not finite for some draws at these values of at=."
+                )
+            if method == "wald":
+                limits = wald_interval(value, stderr, level, self._solution.dof)
+            else:
+                limits = studentised_interval(
+                    value, stderr, *self._replicate(target, replications, seed, progress), level
+                )
+            parts = in_own_units(quantity, value, stderr, limits, self.m, level)
+            if np.isinf(value).any():
+                parts = self._beyond_the_draws(quantity, simulation, parts, level)
+        return Prediction(parts[0], parts[1], parts[2], parts[3], level)
+
+    def density(self, points: Any, at: Mapping[str, Any] | None = None) -> np.ndarray:
+        """The density of the output at `points`: numbers, or rows of `d` for `d` outputs.
+
+        It is a kernel density of up to a million draws, free of the contrast's own smoothing.
+        """
+        points, d = as_array(points, "points"), self._y.shape[1]
+        if d > 1 and points.shape[-1:] != (d,):
+            raise ValueError(
+                f"points has shape {points.shape}, but needs {d} outputs on its last axis."
+            )
+        with in_use(self._function()):
+            values = outputs.density(self._under(at), self._theta, points.reshape(-1, d))
+        return values.reshape(points.shape[: -1 if d > 1 else None])[()]
+
+    def simulate(
+        self, size: int, at: Mapping[str, Any] | None = None, *, seed: int = 0
+    ) -> np.ndarray:
+        """`size` outputs from new draws, or from a random choice of ready ones."""
+        size = as_count(size, "size", most=MAX_SIMULATED)
+        with in_use(self._function()):
+            return outputs.simulate(
+                self._under(at), self._inputs, self._theta, size, as_count(seed, "seed", 0)
+            )
+
+    def risk(self, contrast: Any = None) -> np.float64:
+        """The mean of a contrast's published Ψ over the data, in `y`'s units; by default, its own."""
+        contrast = read_contrast(self.contrast if contrast is None else contrast)
+        with in_use(self._function()):
+            simulation = dataclasses.replace(self._simulation, model=self._bound())
+            if isinstance(contrast, Regression):
+                return self._regression_risk(contrast)
+            model, problem = simulation.model, self._problem
+            pinned = pin_contrast(contrast, model.traits.shape, model.dtype)
+            if not isinstance(problem, ContrastProblem):
+                group = np.zeros(self.n, np.int32)
+                problem = ContrastProblem(
+                    simulation, pinned, self._y, group, self._theta, None, None, self.n, False
+                )
+            simulation = repin_sampler(simulation, self._inputs)
+            problem = dataclasses.replace(
+                problem, simulation=simulation, contrast=pinned, start=self._theta, optimizer=None
+            )
+            return run(outputs.published_risk, model.dtype, problem)
+
+    @cached_property
+    def _y(self) -> np.ndarray:
+        """The observations (n, d), without those that were omitted."""
+        y = self._problem.y.reshape(len(self._problem.y), -1)
+        return y[np.isfinite(y).all(axis=1)]
+
+    @cached_property
+    def _share(self) -> np.ndarray:
+        solution = self._solution
+        if not isinstance(self._problem, ContrastProblem):
+            return read_only(np.zeros_like(self._theta))
+        with np.errstate(all="ignore"):
+            data = standard_errors(solution._replace(basis=solution.details.data_basis))
+            share = np.nan_to_num(1 - (data / standard_errors(solution)) ** 2)
+        return read_only(self._parameters.widen(np.clip(share, 0, 1)))
+
+    def _bound(self) -> Model:
+        if self._inputs.sampler is None and self._inputs.tree is None:
+            raise ValueError(
+                "This needs the inputs, which could not be saved. Load the result with "
+                "jc.load(path, model=..., inputs=...)."
+            )
+        conditions, dtype = self._simulation.conditions, self._problem.model.dtype
+        return bind_simulator(
+            self._function(), self._parameters, self._theta, self._inputs, conditions, dtype
+        )
+
+    def _under(self, at: Any) -> Simulation:
+        """The simulation as one group, whose draws take the recorded conditions or those in `at`."""
+        simulation = repin_sampler(self._simulation, self._inputs)
+        overrides = recorded_in_turn(self._problem) if simulation.conditions else {}
+        if at is not None:
+            overrides = {**overrides, **outputs.read_pins(at, simulation)}
+        return Simulation(self._bound(), simulation.draws, None, overrides or None)
+
+    def _live(self) -> Any:
+        problem, solution = self._problem, self._solution
+        if not isinstance(problem, ContrastProblem):
+            example = one_row(problem.x, len(problem.y), "x")
+            model = bind(
+                self._function(), self._parameters, example, self._theta, problem.model.dtype, True
+            )
+            return self._checked(dataclasses.replace(problem, model=model))
+        if problem.contrast.code is None:
+            raise ValueError(
+                "This needs the contrast's own code, which a saved result does not hold. Load it "
+                "with jc.load(path, model=..., contrast=...)."
+            )
+        model = self._bound()
+        simulation = dataclasses.replace(
+            repin_sampler(problem.simulation, self._inputs), model=model
+        )
+        contrast = pin_contrast(problem.contrast.code, model.traits.shape, model.dtype)
+        live = dataclasses.replace(problem, simulation=simulation, contrast=contrast)
+        if jax.tree.structure(live) != jax.tree.structure(problem):
+            value = run(outputs.value_at, model.dtype, live, solution)
+            if not same_values(np.atleast_1d(value), np.atleast_1d(solution.value), model.dtype):
+                raise ValueError(CHANGED)
+        return live
+
+    def _regression_risk(self, contrast: Regression) -> np.float64:
+        x, y = as_tree(contrast.x, "Regression's x"), self._problem.y
+        model = bind(
+            self._function(),
+            self._parameters,
+            one_row(x, len(y), "Regression's x"),
+            self._theta,
+            self._problem.model.dtype,
+            True,
+        )
+        squares = (
+            run(Model.__call__, model.dtype, model, x, self._theta).reshape(y.shape) - y
+        ) ** 2
+        return np.mean(squares[np.isfinite(y)]) * self._y.shape[1]
+
+    def _beyond_the_draws(
+        self, quantity: Exceedance, simulation: Simulation, parts: tuple[Any, ...], level: float
+    ) -> tuple[Any, ...]:
+        """Widen the interval of a probability of 0 or 1 by the draws that the errors could carry over."""
+        value, stderr, low, high = parts
+        drawn, errors = run(
+            outputs.with_errors, simulation.model.dtype, simulation, self._start, self._solution
+        )
+        reach, table = (
+            critical_value(level, self._solution.dof) * errors,
+            quantity.table(drawn.shape[1]),
+        )
+        least, most = (
+            np.mean((drawn + side)[:, None] >= table, axis=0).reshape(np.shape(value))
+            for side in (-reach, reach)
+        )
+        return (
+            value,
+            stderr,
+            np.where(value == 1, np.minimum(low, least), low),
+            np.where(value == 0, np.maximum(high, most), high),
+        )

@@ -1,0 +1,281 @@
+"""What fits and calibrations share."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxcal.execution.programs import run
+from jaxcal.inference import targets
+from jaxcal.inference.bootstrap import replicate, studentised_interval
+from jaxcal.inference.profile import profile_curves, profile_interval
+from jaxcal.inference.wald import check_level, covariance, inside, wald_interval
+from jaxcal.problem.arrays import check_choice
+from jaxcal.problem.least_squares import LeastSquares
+from jaxcal.problem.model import Model, in_use
+from jaxcal.problem.parameters import Parameters
+from jaxcal.problem.protocol import Solution, standard_errors
+from jaxcal.results.prediction import Prediction, prediction, read_only
+from jaxcal.results.presentation import Presentable
+from jaxcal.status import ConvergenceError, IdentifiabilityWarning, Status, warn
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Solved(Presentable):
+    """One solution, or a batch of them on the first axis."""
+
+    _problem: Any
+    _solution: Solution
+    _max_steps: int
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The parameters' names, in the order of `start`."""
+        return self._parameters.names
+
+    @property
+    def theta(self) -> Any:
+        """The estimate, shaped like `start`."""
+        return self._parameters.unpack(self._theta)
+
+    @property
+    def stderr(self) -> Any:
+        """Standard errors, shaped like `start`: 0 if fixed, infinite if not determined."""
+        return self._parameters.unpack(self._stderr)
+
+    @cached_property
+    def cov(self) -> np.ndarray:
+        """The covariance of the estimate, in the order of `names`."""
+        widen = self._parameters.widen
+        return read_only(widen(widen(covariance(self._solution)).swapaxes(-1, -2)))
+
+    @cached_property
+    def corr(self) -> np.ndarray:
+        """The correlations of the estimate. A fixed parameter has none with the others."""
+        spread = np.where(self._stderr == 0, 1, self._stderr)
+        with np.errstate(invalid="ignore"):
+            corr = self.cov / spread[..., None] / spread[..., None, :]
+        return read_only(np.where(np.eye(len(self.names), dtype=bool), 1.0, corr))
+
+    @property
+    def at_bound(self) -> Any:
+        """Whether each parameter ended on one of its bounds, shaped like `start`."""
+        return self._parameters.unpack(self._at_bound)
+
+    @property
+    def _parameters(self) -> Parameters:
+        return self._problem.model.parameters
+
+    @property
+    def _start(self) -> np.ndarray:
+        return self._problem.start
+
+    @cached_property
+    def _theta(self) -> np.ndarray:
+        (theta,) = inside(self._problem.bounds, self._solution.theta)
+        return read_only(self._parameters.widen(theta, self._start))
+
+    @cached_property
+    def _stderr(self) -> np.ndarray:
+        return read_only(self._parameters.widen(standard_errors(self._solution)))
+
+    @cached_property
+    def _at_bound(self) -> np.ndarray:
+        theta = self._solution.theta
+        limits = np.array(self._problem.bounds or (-np.inf, np.inf), self._problem.model.dtype)
+        return read_only(self._parameters.widen((theta <= limits[0]) | (theta >= limits[1]), False))
+
+    def _wald(self, level: float) -> tuple[np.ndarray, np.ndarray]:
+        solution = self._solution
+        return wald_interval(
+            solution.theta, self._problem.model.free_part(self._stderr), level, solution.dof
+        )
+
+    def _widened(self, limits: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """Limits for all parameters, inside the bounds, from those of the free ones."""
+        low, high = (
+            self._parameters.widen(a, self._start) for a in inside(self._problem.bounds, *limits)
+        )
+        return low, high
+
+    def _function(self) -> Callable[..., Any]:
+        function = self._problem.model.function
+        if function is None:
+            raise ValueError(
+                "This needs the model, which a saved result does not hold. Load it with "
+                "jc.load(path, model=...)."
+            )
+        return function
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Estimate(Solved):
+    """An estimate with its uncertainty: the base of `Fit` and `Calibration`."""
+
+    @property
+    def status(self) -> Status:
+        """How the solver ended. Its `message` gives advice."""
+        return Status(self._solution.status)
+
+    @property
+    def converged(self) -> bool:
+        """Whether the solver reached a stationary point."""
+        return bool(self._solution.status == Status.CONVERGED)
+
+    @property
+    def steps(self) -> int:
+        """The number of steps that the solver tried."""
+        return int(self._solution.steps)
+
+    def interval(
+        self,
+        level: float = 0.95,
+        method: str = "wald",
+        *,
+        replications: int = 1000,
+        seed: int = 0,
+        progress: bool | None = None,
+    ) -> tuple[Any, Any]:
+        """Confidence intervals `(low, high)`, each shaped like `start`, inside the bounds.
+
+        Args:
+            level: The share of such intervals that should hold the truth.
+            method: `"wald"` is the estimate ± t × its error. `"profile"` follows the objective,
+                so it may be lopsided or infinite. `"bootstrap"` is studentised.
+            replications: The number of bootstrap refits.
+            seed: Seeds the bootstrap.
+            progress: Whether to show a bar; by default, after two seconds.
+        """
+        check_choice(method, "method", ("wald", "profile", "bootstrap"))
+        check_level(level)
+        solution = self._solution
+        if method == "wald":
+            limits = self._wald(level)
+        elif method == "profile":
+            with in_use(self._function()):
+                limits = profile_interval(self._live(), solution, self._max_steps, level)
+        else:
+            refits = self._replicate(None, replications, seed, progress)
+            limits = studentised_interval(solution.theta, standard_errors(solution), *refits, level)
+        low, high = self._widened(limits)
+        return self._parameters.unpack(low), self._parameters.unpack(high)
+
+    def profile(self, level: float = 0.95) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """For each free parameter, values round its estimate and the profile's height at them.
+
+        The height is in standard errors: the profile interval ends where it reaches t.
+        """
+        with in_use(self._function()):
+            curves = profile_curves(self._live(), self._solution, self._max_steps, level)
+        names = (self.names[i] for i in self._parameters.free)
+        return dict(zip(names, zip(*curves, strict=True), strict=True))
+
+    def derive(
+        self,
+        g: Callable[[Any], Any],
+        level: float = 0.95,
+        method: str = "wald",
+        *,
+        replications: int = 1000,
+        seed: int = 0,
+        progress: bool | None = None,
+    ) -> Prediction:
+        """`g(theta)` with its error and interval. `g` is JAX code that returns a number or array.
+
+        `method` is `"wald"` (the delta method) or `"bootstrap"`, with options as in `interval`.
+        """
+        check_choice(method, "method", ("wald", "bootstrap"))
+        target = targets.derived(g, self._problem.model, self._theta)
+        return self._predict(target, level, method, (replications, seed, progress))
+
+    def _predict(
+        self,
+        target: targets.Output,
+        level: float,
+        method: str,
+        bootstrap: tuple[Any, ...],
+        noise: Any = 0.0,
+    ) -> Prediction:
+        """The target's prediction; with `noise`, that of a new observation of it."""
+        with target.model.in_use():
+            value, stderr = run(
+                targets.measure,
+                target.model.dtype,
+                target,
+                targets.Start(self._start),
+                self._solution._replace(details=None),
+            )
+            stderr = np.hypot(stderr, noise)
+            if method == "wald":
+                limits = wald_interval(value, stderr, level, self._solution.dof)
+            else:
+                values, errors = self._replicate(target, *bootstrap)
+                if np.any(noise):
+                    values = values + noise * np.random.default_rng(bootstrap[1]).normal(
+                        size=values.shape
+                    )
+                limits = studentised_interval(value, stderr, values, np.hypot(errors, noise), level)
+        return prediction(
+            (value, stderr, *limits), level, 0 if target.model.traits.is_complex else None
+        )
+
+    def _replicate(self, target: Any, *options: Any) -> tuple[np.ndarray, np.ndarray]:
+        with in_use(self._function()):
+            return replicate(self._live(), self._solution, target, self._max_steps, *options)
+
+    def _live(self) -> Any:
+        """The problem, ready to be solved again, once its code is known to give the same results."""
+        raise NotImplementedError
+
+    def _checked(self, problem: LeastSquares) -> LeastSquares:
+        """A least-squares problem whose model was bound anew, if it still gives the same curve."""
+        model = problem.model
+        if model.key != self._problem.model.key:
+            fitted = run(Model.__call__, model.dtype, model, problem.x, self._theta).ravel()
+            if not same_values(fitted, self._solution.details.curve.fitted, model.dtype):
+                raise ValueError(CHANGED)
+        return problem
+
+    def _vouch(self, advice: str) -> None:
+        """Raise unless the estimate converged, and warn of what the data leave open."""
+        solution = self._solution
+        if solution.status != Status.CONVERGED:
+            raise ConvergenceError(
+                f"No convergence after {self.steps} steps. {self.status.message} The last point is "
+                "this error's .result.",
+                self,
+            )
+        if solution.dof <= 0:
+            warn(
+                "There are no more observations than parameters, so the fit is exact and its errors "
+                "are unknown. Add data, or give the known noise as sigma.",
+                IdentifiabilityWarning,
+            )
+        elif not solution.determined.all():
+            names = [
+                n for n, error in zip(self.names, self._stderr, strict=True) if np.isinf(error)
+            ]
+            shown = ", ".join(names[:20]) + (
+                f" and {len(names) - 20} more" if len(names) > 20 else ""
+            )
+            warn(
+                f"The data do not determine {shown}: the standard errors are infinite. {advice}",
+                IdentifiabilityWarning,
+            )
+
+
+CHANGED = (
+    "The model no longer gives the values that it gave for this result. It may be another model, or "
+    "a value that it reads may have changed. Restore it, or estimate again."
+)
+
+
+def same_values(now: np.ndarray, then: np.ndarray, dtype: str) -> bool:
+    """Whether two evaluations of a model agree, allowing for another compiler's rounding."""
+    finite = np.isfinite(then)
+    tolerance = 10 * np.sqrt(np.finfo(dtype).eps) * np.abs(then[finite]).max(initial=0)
+    return now.size in (1, then.size) and bool((np.abs(now - then)[finite] <= tolerance).all())

@@ -1,0 +1,202 @@
+"""The result of least squares."""
+
+from __future__ import annotations
+
+import dataclasses
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from jaxcal.execution.programs import run
+from jaxcal.inference.targets import Output
+from jaxcal.inference.wald import check_level
+from jaxcal.problem.arrays import as_array, as_tree, check_choice, is_pandas
+from jaxcal.problem.least_squares import LeastSquares
+from jaxcal.problem.linear import design_like, linear_model
+from jaxcal.problem.model import Model, bind, in_use
+from jaxcal.problem.noise import repinned
+from jaxcal.problem.tracing import precision
+from jaxcal.results.estimate import Estimate
+from jaxcal.results.prediction import Prediction, read_only
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Fit(Estimate):
+    """A least-squares estimate with its inference.
+
+    Attributes:
+        groups: The labels of `noise_groups`, sorted, in the order of `sigma`.
+    """
+
+    _problem: LeastSquares
+    groups: tuple[Any, ...] = ()
+    _lost: np.ndarray | None = None  # the elements whose inputs are missing
+
+    @property
+    def sigma(self) -> Any:
+        """The noise level at unit weight; with `noise_groups`, one for each of `groups`.
+
+        With known `sigma`, the factor by which the residuals exceed it. With a robust loss, the
+        scale of the residuals that outliers do not move.
+        """
+        return self._solution.details.sigma
+
+    def sigma_interval(self, level: float = 0.95) -> tuple[Any, Any]:
+        """The χ² interval `(low, high)` of `sigma`."""
+        tail, dof = (1 - check_level(level)) / 2, self._solution.details.group_dof
+        form = self._problem.noise.form
+        if form.loss != "squares" and not form.known:
+            dof = 0.3675 * dof  # the efficiency of a median absolute residual
+        low, high = (self.sigma * np.sqrt(dof / special.chdtri(dof, p)) for p in (tail, 1 - tail))
+        return low, high
+
+    @property
+    def rss(self) -> np.float64:
+        """The weighted sum of squared residuals."""
+        return self._solution.details.rss
+
+    @property
+    def n(self) -> int:
+        """The number of observations used. A complex one counts twice."""
+        return int(self._solution.details.count)
+
+    @property
+    def dof(self) -> int:
+        """The observations used, less the number of parameters that they determine."""
+        return int(self._solution.details.dof)
+
+    @property
+    def loglik(self) -> np.float64:
+        """The Gaussian log-likelihood at the estimate."""
+        with np.errstate(divide="ignore"):
+            misfit = (
+                self.rss
+                if self._problem.noise.form.known
+                else self.n * (1 + np.log(self.rss / self.n))
+            )
+        return self._solution.details.log_det - (self.n * np.log(2 * np.pi) + misfit) / 2
+
+    @property
+    def aic(self) -> np.float64:
+        """Akaike's criterion. Each estimated noise level counts as a parameter."""
+        return 2 * self._estimated - 2 * self.loglik
+
+    @property
+    def bic(self) -> np.float64:
+        """The Bayesian criterion. Each estimated noise level counts as a parameter."""
+        return np.log(self.n) * self._estimated - 2 * self.loglik
+
+    @cached_property
+    def fitted(self) -> np.ndarray:
+        """The model at the estimate, shaped like `y`; NaN where `x` is missing."""
+        fitted = self._solution.details.curve.fitted.reshape(self._problem.y.shape)
+        return read_only(fitted if self._lost is None else np.where(self._lost, np.nan, fitted))
+
+    @cached_property
+    def residuals(self) -> np.ndarray:
+        """`y - fitted`; NaN where an observation was omitted."""
+        return read_only(self._problem.y - self.fitted)
+
+    @cached_property
+    def sensitivities(self) -> np.ndarray:
+        """The unweighted derivatives of the model: a row for each element of `y`.
+
+        The columns follow `names`, and those of fixed parameters are zero.
+        """
+        rows = self._parameters.widen(self._solution.details.curve.columns.T)
+        return read_only(
+            rows if self._lost is None else np.where(self._lost.reshape(-1, 1), np.nan, rows)
+        )
+
+    @cached_property
+    def leverage(self) -> np.ndarray:
+        """The diagonal of the weighted hat matrix, shaped like `y`. It sums to the rank."""
+        solution, y = self._solution, self._problem.y
+        columns = self._problem.whitener(solution.details.weighting)(solution.details.curve.columns)
+        rows = solution.basis[:, solution.determined].T @ columns
+        return read_only(np.einsum("ij,ij->j", rows, rows).reshape(-1, *y.shape).sum(axis=0))
+
+    def predict(
+        self,
+        x: Any,
+        level: float = 0.95,
+        noise: Any = False,
+        method: str = "wald",
+        *,
+        replications: int = 1000,
+        seed: int = 0,
+        progress: bool | None = None,
+    ) -> Prediction:
+        """The model at new inputs, with a pointwise band.
+
+        Args:
+            x: Inputs in the form that the model takes.
+            level: The band's level.
+            noise: `False` gives a band for the mean, and `True` one for new observations. Where
+                the noise is uneven, give the new observations' standard deviation instead.
+            method: `"wald"` or `"bootstrap"`.
+            replications: As in `interval`.
+            seed: As in `interval`.
+            progress: As in `interval`.
+        """
+        check_choice(method, "method", ("wald", "bootstrap"))
+        function = self._function()
+        inputs = design_like(x, self.names) if function is linear_model else self._like_x(x)
+        with in_use(function):
+            target = Output(self._bound(inputs), inputs)
+            spread = 0.0 if np.isscalar(noise) and not noise else self._new_noise(noise, target)
+            return self._predict(target, level, method, (replications, seed, progress), spread)
+
+    @property
+    def _estimated(self) -> int:
+        form = self._problem.noise.form
+        return self.n - self.dof + (0 if form.known else form.groups or 1)
+
+    def _like_x(self, x: Any) -> Any:
+        inputs = as_tree(x, "x")
+        if is_pandas(x) and isinstance(inputs, dict) and isinstance(self._problem.x, np.ndarray):
+            return as_array(x, "x")
+        return inputs
+
+    def _bound(self, x: Any) -> Model:
+        return bind(self._function(), self._parameters, x, self._theta, self._problem.model.dtype)
+
+    def _live(self) -> LeastSquares:
+        problem = self._problem
+        model = self._bound(problem.x)
+        noise = repinned(problem.noise, problem.y, model.dtype)
+        return self._checked(dataclasses.replace(problem, model=model, noise=noise))
+
+    def _new_noise(self, noise: Any, target: Output) -> np.ndarray:
+        """The standard deviation of new observations."""
+        if not isinstance(noise, bool | np.bool_):
+            spread = as_array(noise, "noise")
+            shape = target.model.traits.shape
+            fits = spread.ndim <= len(shape) and all(
+                own in (1, wanted)
+                for own, wanted in zip(spread.shape[::-1], shape[::-1], strict=False)
+            )
+            if not fits or not (np.isfinite(spread) & (spread >= 0)).all():
+                raise ValueError(
+                    f"noise must be True, False, or non-negative standard deviations that broadcast "
+                    f"to the prediction's shape {shape}."
+                )
+            return spread
+        form, values = self._problem.noise.form, self._problem.noise.values
+        level = np.nan_to_num(self.sigma, nan=np.inf)
+        if form.function is not None and not form.groups:
+            model = target.model
+            fitted = run(Model.__call__, model.dtype, model, target.x, self._theta)
+            with precision(model.dtype):
+                weights = repinned(self._problem.noise, self._problem.y, model.dtype).form.function
+                assert weights is not None
+                return level / np.sqrt(np.asarray(weights.code(fitted), float))
+        distinct = np.ones(1) if values is None else np.unique(values[values > 0])
+        if form.groups or form.matrix or len(distinct) > 1:
+            raise ValueError(
+                "The noise of this fit is uneven, so noise=True does not say how noisy a new "
+                "observation is. Pass its standard deviation as noise= instead."
+            )
+        return distinct[0] if form.known else level / np.sqrt(distinct[0])

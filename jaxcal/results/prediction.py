@@ -1,0 +1,62 @@
+"""A predicted quantity with its interval."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxcal.results.presentation import Presentable
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Prediction(Presentable):
+    """A value with its standard error and interval, each a number or an array.
+
+    For a complex value, the real and imaginary parts of `stderr`, `low` and `high` belong to those
+    of `value`.
+
+    Attributes:
+        value: The prediction at the estimate.
+        stderr: Its standard error; infinite where the data do not determine it.
+        low: The lower limit of the interval.
+        high: The upper limit.
+        level: The interval's level.
+        truth: In a study, the value that the intervals should hold.
+    """
+
+    value: Any
+    stderr: Any
+    low: Any
+    high: Any
+    level: float
+    truth: Any = None
+
+    def __post_init__(self) -> None:
+        for name in ("value", "stderr", "low", "high"):
+            object.__setattr__(self, name, read_only(getattr(self, name))[()])
+
+    @property
+    def coverage(self) -> Any:
+        """In a study, the share of replications whose interval holds `truth`."""
+        if self.truth is None:
+            return None
+        return np.mean((self.low <= self.truth) & (self.truth <= self.high), axis=0)
+
+
+def read_only(array: Any) -> np.ndarray:
+    view = np.asarray(array).view()
+    view.flags.writeable = False
+    return view
+
+
+def prediction(
+    parts: tuple[np.ndarray, ...], level: float, complex_axis: int | None = None
+) -> Prediction:
+    """From value, error and limits, whose `complex_axis` holds real and imaginary parts."""
+    if complex_axis is not None:
+        paired = (np.ascontiguousarray(np.moveaxis(part, complex_axis, -1)) for part in parts)
+        parts = tuple(part.view(complex)[..., 0] for part in paired)
+    value, stderr, low, high = parts
+    return Prediction(value, stderr, low, high, level)

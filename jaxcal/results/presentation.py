@@ -1,0 +1,7 @@
+"""What every result can do: print, show as HTML, become a table, plot and save."""
+
+from __future__ import annotations
+
+
+class Presentable:
+    pass

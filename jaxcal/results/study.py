@@ -1,0 +1,116 @@
+"""The result of a simulation study."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxcal.problem.parameters import Parameters
+from jaxcal.results.prediction import Prediction, read_only
+from jaxcal.results.presentation import Presentable
+from jaxcal.status import Status
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Study(Presentable):
+    """Many estimates, each from its own simulated data, on the first axis of every array.
+
+    A replication that failed has NaN for its estimate and errors. It counts as not covering, and
+    is left out of `bias` and `rmse`. Those three are None where there is no `truth`.
+
+    Attributes:
+        level: The level of the intervals.
+        status: How each replication ended, as integers that compare with `jc.Status`.
+        predictions: For each name in `predict=`, every replication's `Prediction`.
+    """
+
+    _parameters: Parameters
+    _theta: np.ndarray
+    _stderr: np.ndarray
+    _low: np.ndarray
+    _high: np.ndarray
+    _truth: np.ndarray | None
+    level: float
+    status: np.ndarray
+    predictions: Mapping[str, Prediction]
+
+    def __post_init__(self) -> None:
+        for name in ("_theta", "_stderr", "_low", "_high", "status"):
+            object.__setattr__(self, name, read_only(getattr(self, name)))
+
+    def __len__(self) -> int:
+        return len(self.status)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The parameters' names."""
+        return self._parameters.names
+
+    @property
+    def theta(self) -> Any:
+        """Each replication's estimate."""
+        return self._parameters.unpack(self._theta)
+
+    @property
+    def stderr(self) -> Any:
+        """Each replication's standard errors."""
+        return self._parameters.unpack(self._stderr)
+
+    @property
+    def truth(self) -> Any:
+        """What the estimates are judged against."""
+        return self._shaped(self._truth)
+
+    @property
+    def converged(self) -> np.ndarray:
+        """Whether each replication converged."""
+        return self.status == Status.CONVERGED
+
+    @property
+    def failures(self) -> int:
+        """The number of replications that did not converge."""
+        return int(np.sum(~self.converged))
+
+    @property
+    def coverage(self) -> Any:
+        """The share of replications whose Wald interval holds the truth, shaped like `truth`."""
+        return self._shaped(self._coverage)
+
+    @property
+    def coverage_stderr(self) -> Any:
+        """The Monte Carlo error of `coverage`."""
+        share = self._coverage
+        return self._shaped(None if share is None else np.sqrt(share * (1 - share) / len(self)))
+
+    @property
+    def bias(self) -> Any:
+        """The mean error of the estimates, shaped like `truth`."""
+        return self._shaped(self._mean_error(1))
+
+    @property
+    def rmse(self) -> Any:
+        """The root mean square error of the estimates, shaped like `truth`."""
+        squares = self._mean_error(2)
+        return self._shaped(None if squares is None else np.sqrt(squares))
+
+    def interval(self) -> tuple[Any, Any]:
+        """Each replication's Wald interval `(low, high)`, at `level`."""
+        return self._parameters.unpack(self._low), self._parameters.unpack(self._high)
+
+    @property
+    def _coverage(self) -> np.ndarray | None:
+        if self._truth is None:
+            return None
+        return np.mean((self._low <= self._truth) & (self._truth <= self._high), axis=0)
+
+    def _mean_error(self, power: int) -> np.ndarray | None:
+        if self._truth is None:
+            return None
+        errors = (self._theta[self.converged] - self._truth) ** power
+        return errors.mean(axis=0) if len(errors) else np.full_like(self._truth, np.nan)
+
+    def _shaped(self, vector: np.ndarray | None) -> Any:
+        return None if vector is None else self._parameters.unpack(vector)
