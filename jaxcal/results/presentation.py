@@ -2,6 +2,52 @@
 
 from __future__ import annotations
 
+import os
+from typing import TYPE_CHECKING
+
+from jaxcal.results import rendering
+from jaxcal.results.extras import require
+from jaxcal.results.tables import Report, as_frame
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
 
 class Presentable:
-    pass
+    """The base of every result. Reports, plots and storage know its subclasses, so load late."""
+
+    def __repr__(self) -> str:
+        return rendering.as_text(self._report())
+
+    def _repr_html_(self) -> str:
+        return rendering.as_html(self._report())
+
+    def to_frame(self) -> DataFrame:
+        """The report's table as a pandas DataFrame, with every row and every digit.
+
+        It has a row for each parameter; for `Fits`, a row for each fit.
+        """
+        return as_frame(self._report())
+
+    def plot(self, kind: str | None = None) -> Figure:
+        """Draw the result, and return the Matplotlib figure. This needs the `plot` extra.
+
+        Args:
+            kind: For a fit or calibration, `"profile"` draws each parameter's profile instead.
+        """
+        require("matplotlib")
+        from jaxcal.results import plots
+
+        return plots.draw(self, kind)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the result to a file that `jc.load` reads. The model is not part of it."""
+        from jaxcal.results import storage
+
+        storage.save(self, path)
+
+    def _report(self) -> Report:
+        from jaxcal.results import reports
+
+        return reports.describe(self)

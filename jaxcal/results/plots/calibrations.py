@@ -1,0 +1,72 @@
+"""A calibration: the data against the simulated density, and a quantile plot."""
+
+from __future__ import annotations
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from scipy import special
+
+from jaxcal.results.calibration import Calibration
+from jaxcal.results.digits import rounded
+from jaxcal.results.plots import canvas
+from jaxcal.results.plots.canvas import ALERT, MODEL, keyed, literal
+from jaxcal.results.plots.distributions import data_and_densities, extent
+from jaxcal.results.reports.estimates import contrast_name, verdict
+
+MOST_OUTPUTS = 4
+
+
+def of_calibration(calibration: Calibration) -> Figure:
+    y, check = calibration._y, calibration.check
+    outputs = min(y.shape[1], MOST_OUTPUTS)
+    figure = canvas.new_figure(9, 1.4 + 2.9 * outputs)
+    for k, (left, right) in enumerate(figure.subplots(outputs, 2, squeeze=False)):
+        data_and_densities(left, y[:, k], [("simulator", check.outputs[:, k])])
+        left.set_xlabel(output_name(k, y.shape[1]))
+        if calibration._simulation.conditions:
+            # Each observation has its own distribution, so only its rank there is comparable.
+            _quantiles(right, check.ranks[:, k], np.array([0.0, 1.0]))
+            right.set(xlabel="uniform quantile", ylabel="rank under own conditions")
+        else:
+            _quantiles(right, y[:, k], check.outputs[:, k])
+            right.set(xlabel="simulated quantile", ylabel="observed quantile")
+    title = f"{literal(contrast_name(calibration))}: {verdict(calibration)}"
+    if not calibration.converged:
+        title += f"\nNot converged ({calibration.status})"
+    if outputs < y.shape[1]:
+        title += f"\nOutputs{canvas.first_of(outputs, y.shape[1])}"
+    figure.suptitle(title, color=None if check.passed and calibration.converged else ALERT)
+    canvas.legend(figure, figure.axes)
+    return figure
+
+
+def output_name(k: int, count: int) -> str:
+    return "y" if count == 1 else f"y[:, {k}]"
+
+
+def _quantiles(axes: Axes, observed: np.ndarray, simulated: np.ndarray) -> None:
+    """Order statistics against the simulator's, in the band where each falls 95% of the time."""
+    simulated = simulated[np.isfinite(simulated)]
+    if not len(simulated):
+        return
+    n = len(observed)
+    rank = canvas.thinned(n) + 1
+    levels = special.betaincinv(rank, n + 1 - rank, np.array([[0.025], [0.5], [0.975]]))
+    low, middle, high = np.quantile(simulated, levels)
+    shown = np.sort(observed)[rank - 1]
+    axes.plot(middle, middle, color=MODEL)
+    canvas.band(axes, middle, low, high, **keyed("95% pointwise band"))
+    canvas.points(axes, middle, shown)
+    left, right = extent(middle, shown)
+    if max(np.ptp(middle), np.ptp(shown)) > 5 * (right - left):
+        _compress_tails(axes, (left + right) / 2, (right - left) / 4)
+
+
+def _compress_tails(axes: Axes, centre: float, scale: float) -> None:
+    """Linear near the centre and logarithmic far from it, so that both bulk and tails show."""
+    warp = (lambda y: np.arcsinh((y - centre) / scale), lambda z: centre + scale * np.sinh(z))
+    for axis, set_scale in ((axes.xaxis, axes.set_xscale), (axes.yaxis, axes.set_yscale)):
+        set_scale("function", functions=warp)
+        ticks = warp[1](np.linspace(*warp[0](axis.get_data_interval()), 5))
+        axis.set_ticks(ticks, [rounded(tick, max(abs(tick - centre), scale)) for tick in ticks])

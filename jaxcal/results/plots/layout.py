@@ -1,0 +1,89 @@
+"""What to draw a fit against, whatever the form of its inputs."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxcal.problem.linear import linear_model
+from jaxcal.results.fit import Fit
+
+MOST_OUTPUTS = 6
+_MOST_SERIES = 10
+_MOST_INPUTS = 32
+
+
+class Layout(NamedTuple):
+    """The elements of `y` as a table, with a row for each input and a column for each output."""
+
+    elements: np.ndarray  # positions in the flattened y
+    name: str = "fitted"
+    x: np.ndarray | None = None  # None where no single input orders the data
+    series: tuple[tuple[str, np.ndarray], ...] = ()  # labelled rows that make separate curves
+
+
+def layout_of(fit: Fit) -> Layout:
+    positions = np.atleast_1d(np.arange(fit.fitted.size).reshape(fit.fitted.shape).squeeze())
+    for axis in np.argsort(np.negative(positions.shape), kind="stable"):
+        elements = np.moveaxis(positions, axis, 0).reshape(positions.shape[axis], -1)
+        if elements.shape[1] > MOST_OUTPUTS:
+            break
+        # Missing inputs were filled with other rows' values, which must not count here.
+        present = np.isfinite(fit.fitted.ravel()[elements]).any(axis=1)
+        inputs = _varying_inputs(fit, present)
+        if inputs:
+            return _against_inputs(elements[present], inputs)
+    if positions.ndim == 2 and min(positions.shape) <= MOST_OUTPUTS:
+        return Layout(positions if len(positions) > MOST_OUTPUTS else positions.T)
+    return Layout(positions.reshape(-1, 1))
+
+
+def _varying_inputs(fit: Fit, present: np.ndarray) -> dict[str, np.ndarray]:
+    """The columns of `x` that the model reads, and that have a value for each row."""
+    problem, columns = fit._problem, {}
+    leaves = jax.tree.leaves_with_path(problem.x)
+    for (path, leaf), read in zip(leaves, problem.model.traits.reads, strict=True):
+        name, table = jax.tree_util.keystr(path, simple=True, separator="."), np.squeeze(leaf)
+        if not read or table.ndim > 2 or len(present) not in table.shape or np.iscomplexobj(table):
+            continue
+        name = f"x[{name}]" if name.isdigit() else name or "x"
+        if table.ndim == 1:
+            columns[name] = table
+            continue
+        by_rows = len(table) == len(present)
+        named = problem.model.function is linear_model and fit.names[0] != "theta[0]"
+        for k, column in enumerate(table.T if by_rows else table):
+            columns[fit.names[k] if named else f"{name}[{':, ' * by_rows}{k}]"] = column
+    kept = {name: column[present].astype(float) for name, column in columns.items()}
+    return {name: column for name, column in kept.items() if (column != column[:1]).any()}
+
+
+def _against_inputs(elements: np.ndarray, inputs: dict[str, np.ndarray]) -> Layout:
+    if len(inputs) > _MOST_INPUTS:
+        return Layout(elements)
+    levels = {name: np.unique(column) for name, column in inputs.items()}
+    few = min(_MOST_SERIES, len(elements) // 3)
+    labels = [name for name in inputs if len(levels[name]) <= few]
+    name = next((name for name in inputs if name not in labels), None)
+    name = name or max(inputs, key=lambda name: len(levels[name]))
+    x, others = inputs[name], [other for other in inputs if other != name]
+    splits = [other for other in others if other in labels]
+    series = [("", np.arange(len(x)))]
+    if splits:
+        key = max(splits, key=lambda name: len(levels[name]))
+        series = [(f"{key} = {v:g}", np.flatnonzero(inputs[key] == v)) for v in levels[key]]
+    series = [(label, rows[np.argsort(x[rows], kind="stable")]) for label, rows in series]
+    if all(_follows(inputs[other][rows], x[rows]) for other in others for _, rows in series):
+        return Layout(elements, name, x, tuple(series))
+    return Layout(elements)
+
+
+def _follows(column: np.ndarray, x: np.ndarray) -> bool:
+    """Whether a column is a smooth function of the sorted `x`, as a polynomial's terms are."""
+    change = np.diff(column)
+    if change[np.diff(x) == 0].any():
+        return False
+    turns = np.count_nonzero(np.diff(np.sign(change[change != 0])))
+    return turns <= len(x) // 5
