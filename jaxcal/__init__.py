@@ -16,6 +16,7 @@ from jaxcal.results.estimate import Estimate
 from jaxcal.results.fit import Fit
 from jaxcal.results.fits import Fits
 from jaxcal.results.prediction import Prediction
+from jaxcal.results.storage import load
 from jaxcal.results.study import Study
 from jaxcal.status import (
     ConvergenceError,
@@ -53,6 +54,7 @@ __all__ = [
     "fit_linear",
     "fit_many",
     "kde",
+    "load",
     "objective",
     "solver",
     "study_calibration",

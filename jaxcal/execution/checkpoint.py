@@ -11,10 +11,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcal.execution.archive import read_archive, write_archive
+from jaxcal.execution import devices
+from jaxcal.execution.archive import damaged, read_archive, write_archive
 from jaxcal.execution.batches import Batch, progress_bar, segments, store
+from jaxcal.status import Status
 
-_KIND = "checkpoint"
+CHECKPOINT = "checkpoint"
+_WITNESSES = 3  # converged replications that must come out again
 
 
 def solve_with_checkpoint(
@@ -25,12 +28,11 @@ def solve_with_checkpoint(
     Code cannot be compared across processes and versions, but its results can. So a checkpoint is
     taken as this study's if the `settings` agree, and its first replications come out again.
     """
-    path, settings = Path(path), json.loads(json.dumps(settings))
-    if not path.parent.is_dir():
-        raise ValueError(
-            f"checkpoint: the folder {str(path.parent)!r} does not exist. Create it first."
-        )
-    results, done = _resume(batch, path, settings) if path.exists() else (None, 0)
+    # As text, NaN equals itself and infinity is valid JSON.
+    path, settings = Path(path), {name: json.dumps(value) for name, value in settings.items()}
+    content = _content(path)
+    results, done = (None, 0) if content is None else _resume(batch, path, content, settings)
+    del content
     saved, next_save = done, 0.0
 
     def save() -> None:
@@ -40,7 +42,7 @@ def solve_with_checkpoint(
             arrays = {
                 name: values[:done] for name, values in {"status": results[0], **results[1]}.items()
             }
-            write_archive(path, {"kind": _KIND, "settings": settings}, arrays)
+            write_archive(path, {"kind": CHECKPOINT, "settings": settings}, arrays)
         # Each write is of everything so far, so writes thin out to a twentieth of the time.
         saved, next_save = done, began + 20 * (time.monotonic() - began)
 
@@ -60,8 +62,28 @@ def solve_with_checkpoint(
     return results
 
 
-def _resume(batch: Batch, path: Path, settings: dict[str, Any]) -> tuple[Any, int]:
-    header, arrays = read_archive(path)
+def _content(path: Path) -> bytes | None:
+    """The file, if there is one, as the first process sees it.
+
+    The others may have another disk, or an older view of it, and all must resume at one place.
+    """
+    fault, content = "", b""
+    if jax.process_index() == 0:
+        try:
+            if not path.parent.is_dir():
+                fault = f"the folder {str(path.parent)!r} does not exist. Create it first."
+            elif path.exists():
+                content = b"+" + path.read_bytes()  # the mark tells an empty file from none
+        except OSError as error:
+            fault = f"{str(path)!r} cannot be read: {error.strerror}."
+    if fault := devices.from_first(fault.encode()).decode():
+        raise ValueError(f"checkpoint: {fault}")
+    content = devices.from_first(content)
+    return content[1:] if content else None
+
+
+def _resume(batch: Batch, path: Path, content: bytes, settings: dict[str, str]) -> tuple[Any, int]:
+    header, arrays = read_archive(path, content)
 
     def refuse(reason: str) -> ValueError:
         return ValueError(
@@ -69,31 +91,51 @@ def _resume(batch: Batch, path: Path, settings: dict[str, Any]) -> tuple[Any, in
             "is. Give another path, or delete it to start again."
         )
 
-    if header.get("kind") != _KIND:
+    if header.get("kind") != CHECKPOINT:
         raise refuse("it is a saved result")
+    lengths = {array.shape[:1] for array in arrays.values()}
+    if "status" not in arrays or len(lengths) > 1 or not isinstance(header.get("settings"), dict):
+        raise damaged(path)
     for name, value in settings.items():
-        if header["settings"].get(name) != value:
-            raise refuse(f"its {name} differs")
+        # A setting that an earlier release did not record is left to the results to tell.
+        if header["settings"].get(name, value) != value:
+            raise refuse(f"it differs in {name}")
     stored = arrays.pop("status"), arrays
-    with contextlib.closing(segments(batch)) as parts:
-        _, again = next(parts)
-    if jax.tree.structure(again) != jax.tree.structure(stored) or not _agree(
-        again, stored, batch.problem.model.dtype
-    ):
+    if not _comes_out_again(batch, stored):
         raise refuse("its results are not those of this model, these inputs and these options")
     return store(None, stored, 0, batch.count), len(stored[0])
 
 
+def _comes_out_again(batch: Batch, stored: Any) -> bool:
+    """Repeat the first replications, and go on past failures, which look alike in any study."""
+    witnesses = 0
+    with contextlib.closing(segments(batch)) as parts:
+        for begin, part in parts:
+            end = min(begin + len(part[0]), len(stored[0]))
+            old = _rows(stored, slice(begin, end))
+            if not _agree(_rows(part, slice(end - begin)), old, batch.problem.model.dtype):
+                return False
+            witnesses += np.sum(old[0] == Status.CONVERGED)
+            if witnesses >= _WITNESSES or end == len(stored[0]):
+                break
+    return True
+
+
+def _rows(results: Any, rows: Any) -> Any:
+    return jax.tree.map(lambda array: array[rows], results)
+
+
 def _agree(again: Any, stored: Any, dtype: str) -> bool:
-    size = min(len(again[0]), len(stored[0]))
-    good = (again[0][:size] == 0) & (stored[0][:size] == 0)
-    if np.mean(again[0][:size] == stored[0][:size]) < 0.9:
+    if jax.tree.map(np.shape, again) != jax.tree.map(np.shape, stored):
         return False
-    for name, old in stored[1].items():
-        new, old = again[1][name][:size][good], old[:size][good]
-        # Rounding differs between machines, so estimates need agree only far within their errors.
-        errors = stored[1].get(name.replace("value", "stderr"), stored[1][name])[:size][good]
-        slack = (1e-6 if dtype == "float64" else 1e-1) * np.nan_to_num(np.abs(errors), posinf=0)
-        if new.shape != old.shape or not np.isclose(new, old, 1e-9, slack, equal_nan=True).all():
+    # Rounding differs between machines, and may tip a borderline replication.
+    if np.mean(again[0] == stored[0]) < 0.9:
+        return False
+    good = (again[0] == Status.CONVERGED) & (stored[0] == Status.CONVERGED)
+    new, old = _rows((again[1], stored[1]), good)
+    share = 1e-6 if dtype == "float64" else 1e-1  # of a standard error
+    for name in old:
+        errors = np.nan_to_num(np.abs(old[name.replace("value", "stderr")]), posinf=0)
+        if not np.isclose(new[name], old[name], 1e-9, share * errors, equal_nan=True).all():
             return False
     return True

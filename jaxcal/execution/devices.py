@@ -83,10 +83,20 @@ def undivided(tree: Any) -> Any:
 
 def on_host(leaf: Any) -> np.ndarray:
     """An array whole, even if other processes hold parts of it."""
-    if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
+    if isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated):
         with precision("float64"):
             return multihost_utils.process_allgather(leaf, tiled=True)
     return np.asarray(leaf)
+
+
+def from_first(content: bytes) -> bytes:
+    """The first process's `content`, in every process."""
+    if jax.process_count() == 1:
+        return content
+    with precision("float64"):
+        size = int(multihost_utils.broadcast_one_to_all(np.int64(len(content))))
+        padded = np.frombuffer(content[:size].ljust(size + 1), np.uint8)  # never empty
+        return multihost_utils.broadcast_one_to_all(padded).astype(np.uint8).tobytes()[:size]
 
 
 def spread(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:

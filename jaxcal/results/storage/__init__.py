@@ -1,0 +1,78 @@
+"""Saving and loading results.
+
+A result becomes a record: dicts and lists of plain values and arrays, under the names that
+docs/saving.md lists. Those names are a promise to later releases, and the classes' own are not.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from jaxcal.execution.archive import damaged, read_archive, write_archive
+from jaxcal.execution.checkpoint import CHECKPOINT
+from jaxcal.results.storage.reattach import Code, reattached
+from jaxcal.results.storage.records import KINDS
+from jaxcal.results.storage.values import join_arrays, split_arrays
+
+
+def save(result: Any, path: str | os.PathLike[str]) -> None:
+    """Write `result` to exactly `path`, all or nothing. Code, such as the model, is left out."""
+    for name, kind in KINDS.items():
+        if isinstance(result, kind.type):
+            arrays: dict[str, Any] = {}
+            record = split_arrays(kind.write(result), "result", arrays)
+            return write_archive(path, {"kind": name, "result": record}, arrays)
+    raise TypeError(f"Only jaxcal's results can be saved, not {type(result).__name__}.")
+
+
+def load(
+    path: str | os.PathLike[str],
+    model: Callable[..., Any] | None = None,
+    *,
+    weights: Callable[[Any], Any] | None = None,
+    inputs: Any = None,
+    contrast: Any = None,
+    start: Any = None,
+    x: Any = None,
+) -> Any:
+    """Read a result that `save` wrote. Nothing in the file is run.
+
+    Estimates, errors, Wald intervals, `derive` and the report need only the file. A file holds no
+    code, so the other arguments bring that back. Each is checked against the stored result.
+
+    Args:
+        path: The file.
+        model: The model or simulator, for `predict`, profiles, bootstraps and the like. The result
+            of `fit_linear` needs none.
+        weights: The function of the fitted values, if the fit had one.
+        inputs: The calibration's `inputs`, if they hold a sampler or a distribution that is not
+            one of SciPy's.
+        contrast: The calibration's contrast, if it is `Moments` or your own.
+        start: The original `start`, if it is built of your own classes. Only its structure is used.
+        x: Likewise, the original `x`.
+
+    Raises:
+        ValueError: If the file is damaged or of a newer format, or if the code that is given does
+            not reproduce the result.
+
+    Examples:
+        >>> import pathlib, tempfile, jaxcal as jc
+        >>> fit = jc.fit_linear([[1, 0], [1, 1], [1, 2], [1, 3]], [1.1, 2.9, 5.1, 6.9])
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     fit.save(pathlib.Path(folder, "line.jaxcal"))
+        ...     jc.load(pathlib.Path(folder, "line.jaxcal")).theta.round(2)
+        array([1.06, 1.96])
+    """
+    header, arrays = read_archive(path)
+    if header.get("kind") == CHECKPOINT:
+        raise ValueError(
+            f"{str(path)!r} is a study's checkpoint, not a saved result. Run the same study with "
+            "checkpoint= set to it, which finishes the study and returns its result."
+        )
+    try:
+        result = KINDS[header["kind"]].read(join_arrays(header["result"], arrays))
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise damaged(path) from error
+    return reattached(result, Code(model, weights, inputs, contrast, start, x))

@@ -1,0 +1,263 @@
+"""The records of problems and their solutions. What is read back has no code in it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+
+from jaxcal import contrasts
+from jaxcal.contrasts.protocol import Builtin, Sample
+from jaxcal.execution.devices import on_host
+from jaxcal.problem.calibrating import read_contrast as as_builtin
+from jaxcal.problem.contrast_problem import ContrastDetails, ContrastProblem
+from jaxcal.problem.draws import Draws, Plan
+from jaxcal.problem.fingerprint import Pinned, pin
+from jaxcal.problem.least_squares import Curve, FitDetails, LeastSquares, Weighting
+from jaxcal.problem.linear import linear_model
+from jaxcal.problem.model import Model, Traits
+from jaxcal.problem.noise import Noise, NoiseForm
+from jaxcal.problem.protocol import Solution
+from jaxcal.problem.simulation import Simulation
+from jaxcal.results.storage.values import (
+    Record,
+    read_parameters,
+    read_tree,
+    write_parameters,
+    write_tree,
+)
+
+ABSENT = Pinned(None, "absent")
+
+
+class Fields:
+    """The record of a class whose parts are stored as they are.
+
+    Each keyword is a name in the file. Its value is the attribute that holds that part today, or a
+    pair of the attribute and the `Fields` of a part that has parts.
+    """
+
+    def __init__(self, build: Callable[..., Any], /, **names: str | tuple[str, Fields]) -> None:
+        self.build = build
+        self.parts = {name: (to, None) if isinstance(to, str) else to for name, to in names.items()}
+
+    def write(self, value: Any) -> Record | None:
+        if value is None:
+            return None
+        return {
+            name: inner.write(getattr(value, to)) if inner else getattr(value, to)
+            for name, (to, inner) in self.parts.items()
+        }
+
+    def read(self, record: Record | None, **rest: Any) -> Any:
+        if record is None:
+            return None
+        for name, (to, inner) in self.parts.items():
+            rest[to] = inner.read(record[name]) if inner else record[name]
+        return self.build(**rest)
+
+
+def _solution(details: Fields) -> Fields:
+    return Fields(
+        Solution,
+        theta="theta",
+        status="status",
+        steps="steps",
+        objective="value",
+        basis="basis",
+        determined="determined",
+        scale="scale",
+        slack="slack",
+        noise="noise",
+        t_dof="dof",
+        rise="rise",
+        details=("details", details),
+    )
+
+
+FIT_SOLUTION = _solution(
+    Fields(
+        FitDetails,
+        rss="rss",
+        count="count",
+        dof="dof",
+        sigma="sigma",
+        group_dof="group_dof",
+        log_det="log_det",
+        weighting=(
+            "weighting",
+            Fields(Weighting, weights="weights", levels="levels", settled="settled"),
+        ),
+        curve=("curve", Fields(Curve, fitted="fitted", derivatives="columns")),
+    )
+)
+CONTRAST_SOLUTION = _solution(
+    Fields(
+        lambda **parts: ContrastDetails(**parts, extremes=None, probe=None),
+        anchor="anchor",
+        data_basis="data_basis",
+        inverse_hessian="inverse_hessian",
+        failed="failed",
+    )
+)
+_CONTRASTS = {
+    "log_density": Fields(contrasts.LogDensity, bandwidth="bandwidth", smoothing="smoothing"),
+    "l2_density": Fields(contrasts.L2Density, bandwidth="bandwidth", smoothing="smoothing"),
+    "mean": Fields(contrasts.Mean),
+    "exceedance": Fields(contrasts.Exceedance, threshold="threshold"),
+    "quantile": Fields(contrasts.Quantile, level="level"),
+}
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class AbsentContrast(Builtin):
+    """Stands for a contrast that is code, in a result that was loaded without it."""
+
+    label: str
+
+    def __repr__(self) -> str:
+        return self.label
+
+    def match(self, sample: Sample) -> NoReturn:
+        raise ValueError(
+            f"This needs the code of {self.label}, which a saved result does not hold. Load it "
+            "with jc.load(path, model=..., contrast=...)."
+        )
+
+
+def write_contrast(contrast: Any) -> Record:
+    for kind, fields in _CONTRASTS.items():
+        if type(contrast) is fields.build:
+            return {"kind": kind, **(fields.write(contrast) or {})}
+    return {"kind": "code", "label": repr(as_builtin(contrast))}
+
+
+def read_contrast(record: Record) -> Builtin:
+    if record["kind"] == "code":
+        return AbsentContrast(record["label"])
+    return _CONTRASTS[record["kind"]].read(record)
+
+
+def write_least_squares(problem: LeastSquares) -> Record:
+    noise, form = problem.noise, problem.noise.form
+    return {
+        "model": _write_model(problem.model),
+        "x": write_tree(problem.x),
+        "y": problem.y,
+        "start": problem.start,
+        "bounds": problem.bounds,
+        "omit": bool(problem.omit),
+        "noise": {
+            "known": form.known,
+            "matrix": form.matrix,
+            "function": form.function is not None,
+            "loss": form.loss,
+            "values": noise.values,
+            "group_count": form.groups,
+            "groups": noise.groups,
+        },
+    }
+
+
+def read_least_squares(record: Record, detailed: bool = True) -> LeastSquares:
+    noise = record["noise"]
+    form = NoiseForm(
+        known=noise["known"],
+        matrix=noise["matrix"],
+        function=ABSENT if noise["function"] else None,
+        groups=noise["group_count"],
+        loss=noise["loss"],
+    )
+    return LeastSquares(
+        model=_read_model(record["model"]),
+        x=read_tree(record["x"]),
+        y=record["y"],
+        noise=Noise(form, noise["values"], noise["groups"]),
+        start=record["start"],
+        bounds=record["bounds"],
+        omit=record["omit"],
+        detailed=detailed,
+    )
+
+
+def write_contrast_problem(problem: ContrastProblem) -> Record:
+    return {
+        "y": problem.y,
+        "group": problem.group,
+        "start": problem.start,
+        "bounds": problem.bounds,
+    }
+
+
+def read_contrast_problem(
+    record: Record, simulation: Simulation, contrast: Builtin
+) -> ContrastProblem:
+    return ContrastProblem(
+        simulation=simulation,
+        contrast=ABSENT if isinstance(contrast, AbsentContrast) else Pinned(contrast, contrast),
+        y=record["y"],
+        group=record["group"],
+        start=record["start"],
+        bounds=record["bounds"],
+        optimizer=None,
+        largest_group=int(np.bincount(record["group"]).max()),
+        detailed=True,
+    )
+
+
+def write_simulation(simulation: Simulation) -> Record:
+    plan = simulation.draws.plan
+    seed, stream = on_host(simulation.draws.stream).tolist()
+    return {
+        "model": _write_model(simulation.model),
+        "m": plan.m,
+        "block": plan.block,
+        "probe": plan.probe,
+        "sampler": plan.sampler is not None,
+        "seed": seed,
+        "stream": stream,
+        "conditions": write_tree(simulation.conditions),
+        "teams": simulation.teams,
+    }
+
+
+def read_simulation(record: Record) -> Simulation:
+    """With the plan of its draws. They are made only once there is a simulator to take them."""
+    plan = Plan(
+        m=record["m"],
+        block=record["block"],
+        probe=record["probe"],
+        sampler=ABSENT if record["sampler"] else None,
+    )
+    return Simulation(
+        model=_read_model(record["model"]),
+        draws=Draws(plan, None, None, np.array([record["seed"], record["stream"]], np.uint32)),
+        conditions=read_tree(record["conditions"]),
+        teams=record["teams"],
+    )
+
+
+def _write_model(model: Model) -> Record:
+    return {
+        "parameters": write_parameters(model.parameters),
+        "linear": model.function is linear_model,
+        "dtype": model.dtype,
+        "shape": model.traits.shape,
+        "complex": model.traits.is_complex,
+        "reads": model.traits.reads,
+        "each_draw": model.each_draw,
+    }
+
+
+def _read_model(record: Record) -> Model:
+    code = pin(linear_model, None, None, record["dtype"]) if record["linear"] else ABSENT
+    return Model(
+        function=code.code,
+        key=code.key,
+        parameters=read_parameters(record["parameters"]),
+        dtype=record["dtype"],
+        traits=Traits(record["shape"], record["complex"], None, record["reads"]),
+        each_draw=record["each_draw"],
+    )

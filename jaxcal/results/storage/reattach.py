@@ -1,0 +1,239 @@
+"""Giving a loaded result its code back, once that is seen to reproduce it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxcal.contrasts import Regression
+from jaxcal.execution import devices
+from jaxcal.execution.programs import run
+from jaxcal.inference import outputs
+from jaxcal.problem.arrays import as_tree
+from jaxcal.problem.calibrating import pin_contrast, read_contrast, repin_sampler
+from jaxcal.problem.draws import make_draws
+from jaxcal.problem.fingerprint import Pinned
+from jaxcal.problem.inputs import read_inputs
+from jaxcal.problem.least_squares import LeastSquares
+from jaxcal.problem.model import Model, bind, in_use
+from jaxcal.problem.noise import repinned
+from jaxcal.problem.parameters import Parameters, read_start
+from jaxcal.problem.simulation import Simulation
+from jaxcal.results.calibration import Calibration
+from jaxcal.results.estimate import same_values
+from jaxcal.results.fit import Fit
+from jaxcal.results.fits import Fits
+from jaxcal.results.storage.problems import AbsentContrast, write_contrast
+from jaxcal.results.study import Study
+
+_ADVICE = {
+    "model": "Pass the one that it was estimated with, and restore any values that it reads. If "
+    "start or x were built of your own classes, pass them too, as start= and x=.",
+    "simulator, with these inputs,": "Pass those that it was calibrated with, and restore any "
+    "values that they read. If start or inputs were built of your own classes, pass them too. A "
+    "release of SciPy or JAX that draws other random numbers has this effect as well.",
+}
+
+
+class Code(NamedTuple):
+    model: Any
+    weights: Any
+    inputs: Any
+    contrast: Any
+    start: Any
+    x: Any
+
+
+def reattached(result: Any, code: Code) -> Any:
+    if code.model is not None and not callable(code.model):
+        raise TypeError(f"model must be a function, not {type(code.model).__name__}.")
+    for name in ("weights", "inputs", "contrast", "start", "x"):
+        if getattr(code, name) is not None and not _has_use_for(result, name):
+            raise ValueError(f"The saved {type(result).__name__} has no use for {name}=.")
+    if isinstance(result, Study):
+        return replace(result, _parameters=_restructured(result._parameters, code.start))
+    with in_use(code.model):
+        if isinstance(result, Fit):
+            return _fit(result, code)
+        if isinstance(result, Fits):
+            return _fits(result, code)
+        return _calibration(result, code) if isinstance(result, Calibration) else result
+
+
+def _has_use_for(result: Any, name: str) -> bool:
+    problem = getattr(result, "_problem", None)
+    if name == "weights":
+        return isinstance(problem, LeastSquares) and problem.noise.form.function is not None
+    if name == "x":
+        return isinstance(problem, LeastSquares)
+    return hasattr(result, "names") if name == "start" else isinstance(result, Calibration)
+
+
+def _fit(fit: Fit, code: Code) -> Fit:
+    fit = replace(fit, _problem=_least_squares(fit._problem, code))
+    problem, details = fit._problem, fit._solution.details
+    if code.weights is not None and fit.converged:
+        with _reproducing("weights function"):
+            # Only the function is run, so it does not matter that the model is not bound yet.
+            now = run(LeastSquares.weights_at, problem.model.dtype, problem, details.curve.fitted)
+            used = np.isfinite(problem.y).ravel()
+            # The stored weights are those of the last round, a little short of the fixed point.
+            _require(np.allclose(now[used], details.weighting.weights[used], 1e-2, 0))
+    if code.model is None:
+        return fit
+    with _reproducing("model"):
+        return replace(fit, _problem=fit._checked(replace(problem, model=fit._bound(problem.x))))
+
+
+def _fits(fits: Fits, code: Code) -> Fits:
+    problem, own = _least_squares(fits._problem, code), dict(fits._rows.own)
+    if "x" in own:
+        own["x"] = _in_classes_of(code.x, own["x"])
+    if code.model is not None:
+        with _reproducing("model"):
+            model = problem.model
+            model = bind(code.model, model.parameters, problem.x, problem.start, model.dtype)
+        problem = replace(problem, model=model)
+    fits = replace(fits, _problem=problem, _rows=replace(fits._rows, problem=problem, own=own))
+    lacks_weights = problem.noise.form.function is not None and code.weights is None
+    if code.model is not None and fits.converged.any() and not lacks_weights:
+        with _reproducing("model" if code.weights is None else "model or weights function"):
+            fits[int(np.argmax(fits.converged))]  # a row checks itself as it is rebuilt
+    return fits
+
+
+def _least_squares(problem: LeastSquares, code: Code) -> LeastSquares:
+    noise = problem.noise
+    if code.weights is not None:
+        if not callable(code.weights):
+            raise TypeError("weights must be the function of the fitted values that the fit had.")
+        noise = replace(noise, form=noise.form._replace(function=Pinned(code.weights, None)))
+        noise = repinned(noise, problem.y, problem.model.dtype)
+    x = _in_classes_of(code.x, problem.x)
+    return replace(problem, model=_unbound(problem.model, code), x=x, noise=noise)
+
+
+def _calibration(result: Calibration, code: Code) -> Calibration:
+    problem, contrast, inputs = result._problem, result.contrast, result._inputs
+    simulation = replace(result._simulation, model=_unbound(result._simulation.model, code))
+    regression = isinstance(contrast, Regression)
+    if code.contrast is not None and not isinstance(contrast, AbsentContrast):
+        if write_contrast(code.contrast) != write_contrast(contrast):
+            raise ValueError(f"The result was calibrated with {contrast!r}, not {code.contrast!r}.")
+    elif code.contrast is not None:
+        contrast, model = code.contrast, simulation.model
+        pinned = pin_contrast(read_contrast(contrast), model.traits.shape, model.dtype)  # type: ignore[arg-type]
+        problem = replace(problem, contrast=pinned)
+    if regression:
+        if jax.tree.structure(inputs.tree) == jax.tree.structure(problem.x):
+            inputs = replace(inputs, tree=_in_classes_of(code.x, inputs.tree))
+        problem = _least_squares(problem, code)
+        contrast = Regression(problem.x)
+    if code.inputs is not None:
+        inputs = read_inputs(code.inputs)
+        if (inputs.sampler is None) != (simulation.draws.plan.sampler is None):
+            had = "distributions or arrays" if inputs.sampler else "a sampler"
+            raise ValueError(f"inputs must be those that the result was calibrated with: {had}.")
+
+    def rebuilt(simulation: Simulation) -> Calibration:
+        own = problem if regression else replace(problem, simulation=simulation)
+        return replace(
+            result, _problem=own, contrast=contrast, _simulation=simulation, _inputs=inputs
+        )
+
+    result = rebuilt(simulation)
+    if code.model is None:
+        return result
+    if regression:
+        with _reproducing("model"):
+            problem = result._live()
+    if inputs.sampler is None and inputs.tree is None:
+        return rebuilt(simulation)
+    with _reproducing("simulator, with these inputs,"):
+        result = rebuilt(_with_draws(result, spread=not regression))
+        _require(_gives_stored_outputs(result))
+    if not regression and code.contrast is not None:
+        with _reproducing("contrast"):
+            dtype, solution = simulation.model.dtype, result._solution
+            value = run(outputs.value_at, dtype, result._problem, solution)
+            # The objective may be zero, and one standard error raises it by about ½.
+            slack = 100 * np.sqrt(np.finfo(dtype).eps)
+            _require(np.isclose(value, solution.value, slack, slack, equal_nan=True))
+    return result
+
+
+def _with_draws(result: Calibration, spread: bool) -> Simulation:
+    """The stored plan keeps its blocks, so these are the same draws on any number of devices."""
+    model = result._bound()
+    simulation = repin_sampler(replace(result._simulation, model=model), result._inputs)
+    plan = simulation.draws.plan
+    if spread and devices.count() > 1 and plan.m > plan.block and not model.is_black_box:
+        plan = plan._replace(mesh=devices.mesh())
+    draws = make_draws(result._inputs, plan, *simulation.draws.stream.tolist())
+    return replace(simulation, draws=devices.divided(draws, model.dtype))
+
+
+def _gives_stored_outputs(result: Calibration) -> bool:
+    """Whether each output that the check of fit kept is its draw's, under one of the conditions."""
+    dtype = result._simulation.model.dtype
+    probe = run(outputs.probe_outputs, dtype, result._simulation, result._theta)
+    stored = result.check.outputs[: probe.shape[1]]
+    probe = probe[:, : len(stored)]
+    nearest = np.nan_to_num(np.abs(probe - stored), nan=np.inf).sum(axis=2).argmin(axis=0)
+    found = probe[nearest, np.arange(len(stored))]
+    return all(same_values(now, then, dtype) for now, then in zip(found.T, stored.T, strict=True))
+
+
+def _unbound(model: Model, code: Code) -> Model:
+    function = code.model if model.function is None else model.function
+    return replace(model, function=function, parameters=_restructured(model.parameters, code.start))
+
+
+def _restructured(parameters: Parameters, start: Any) -> Parameters:
+    """`parameters` in the user's own classes, which `start` shows."""
+    if start is None:
+        return parameters
+    for batched in (False, True):
+        with contextlib.suppress(ValueError):
+            tree = read_start(start, None, batched=batched)[0].tree
+            if _layout(tree) == _layout(parameters.tree):
+                return replace(parameters, tree=tree)
+    raise ValueError(
+        f"start must have the structure and order of the original, whose parameters are "
+        f"{', '.join(parameters.names[:20])}."
+    )
+
+
+def _layout(node: Any) -> Any:
+    return node.kind, node.shape, list(map(str, node.keys)), list(map(_layout, node.children))
+
+
+def _in_classes_of(given: Any, stored: Any) -> Any:
+    if given is None:
+        return stored
+    structure, leaves = jax.tree.structure(as_tree(given, "x")), jax.tree.leaves(stored)
+    if structure.num_leaves != len(leaves):
+        raise ValueError(
+            f"x has {structure.num_leaves} arrays, but the original had {len(leaves)}."
+        )
+    return structure.unflatten(leaves)
+
+
+def _require(agrees: Any) -> None:
+    if not agrees:
+        raise ValueError("Its values differ from the stored ones.")
+
+
+@contextlib.contextmanager
+def _reproducing(subject: str) -> Iterator[None]:
+    """Other code may fail on this result's inputs as well as differ, and both mean the same."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        advice = _ADVICE.get(subject, "Pass the one that it was estimated with.")
+        raise ValueError(f"This {subject} does not reproduce the saved result. {advice}") from error

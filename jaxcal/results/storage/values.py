@@ -1,0 +1,152 @@
+"""Users' own structures as records, and records as JSON plus arrays."""
+
+from __future__ import annotations
+
+import collections
+import datetime
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcal.problem.parameters import Node, Parameters
+from jaxcal.results.prediction import read_only
+
+Record = dict[str, Any]
+
+
+def split_arrays(value: Any, place: str, arrays: dict[str, np.ndarray]) -> Any:
+    """`value` as JSON. Its arrays move to `arrays`, each named by its place in the record."""
+    if isinstance(value, dict):
+        return {key: split_arrays(part, f"{place}.{key}", arrays) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [split_arrays(part, f"{place}.{i}", arrays) for i, part in enumerate(value)]
+    if value is None or isinstance(value, int | str):
+        return value
+    if type(value) is float and np.isfinite(value):
+        return value
+    arrays[place] = np.asarray(value)
+    return {"$scalar" if np.isscalar(value) else "$array": place}
+
+
+def join_arrays(value: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+    """The inverse of `split_arrays`, with tuples for lists."""
+    if isinstance(value, list):
+        return tuple(join_arrays(part, arrays) for part in value)
+    if not isinstance(value, dict):
+        return value
+    if "$array" in value:
+        return read_only(arrays[value["$array"]])
+    if "$scalar" in value:
+        return arrays[value["$scalar"]][()]
+    return {key: join_arrays(part, arrays) for key, part in value.items()}
+
+
+def write_label(label: Any) -> Any:
+    """A dict's key or a group's label. One of a class that is not listed here becomes its text."""
+    if isinstance(label, np.generic):
+        label = label.item()
+    if label is None or isinstance(label, int | float | str):
+        return label
+    if isinstance(label, tuple):
+        return [write_label(part) for part in label]
+    if isinstance(label, bytes):
+        return {"bytes": label.hex()}
+    if isinstance(label, datetime.date):
+        return {"datetime" if isinstance(label, datetime.datetime) else "date": label.isoformat()}
+    return str(label)
+
+
+_LABELS: dict[str, Callable[[str], Any]] = {
+    "bytes": bytes.fromhex,
+    "date": datetime.date.fromisoformat,
+    "datetime": datetime.datetime.fromisoformat,
+}
+
+
+def read_label(record: Any) -> Any:
+    if isinstance(record, tuple):
+        return tuple(map(read_label, record))
+    if isinstance(record, dict):
+        ((kind, text),) = record.items()
+        return _LABELS[kind](text)
+    return record
+
+
+def write_tree(tree: Any, write_leaf: Callable[[Any], Record] | None = None) -> Record | None:
+    """A pytree of arrays, and of whatever else `write_leaf` can write."""
+    if tree is None:
+        return None
+    if isinstance(tree, np.ndarray | np.generic):
+        return {"kind": "array", "values": np.asarray(tree)}
+    if write_leaf is not None and jax.tree_util.all_leaves([tree]):
+        return write_leaf(tree)
+    if isinstance(tree, dict):
+        kind, keys, parts = "dict", list(tree), list(tree.values())
+    else:
+        pairs, _ = jax.tree.flatten_with_path(tree, is_leaf=lambda part: part is not tree)
+        kind = type(tree).__name__ if type(tree) in (list, tuple) else "object"
+        keys = [jax.tree_util.keystr(path, simple=True) for path, _ in pairs]
+        parts = [part for _, part in pairs]
+    return _branch(kind, keys, [write_tree(part, write_leaf) for part in parts])
+
+
+def read_tree(record: Record | None, read_leaf: Callable[[Record], Any] | None = None) -> Any:
+    if record is None:
+        return None
+    kind = record["kind"]
+    if kind == "array":
+        return record["values"]
+    if read_leaf is not None and "children" not in record:
+        return read_leaf(record)
+    parts = [read_tree(child, read_leaf) for child in record["children"]]
+    if kind == "dict":
+        return dict(zip(read_label(record["keys"]), parts, strict=True))
+    if kind == "object":
+        return _stand_in(record["keys"]).unflatten(parts)
+    return {"list": list, "tuple": tuple}[kind](parts)
+
+
+def write_parameters(parameters: Parameters) -> Record:
+    return {
+        "structure": write_structure(parameters.tree),
+        "names": parameters.names,
+        "call": parameters.call,
+        "free": parameters.free,
+    }
+
+
+def read_parameters(record: Record) -> Parameters:
+    structure = _read_structure(record["structure"])
+    return Parameters(structure, record["names"], record["call"], record["free"])
+
+
+def write_structure(node: Node) -> Record:
+    if node.kind == "array":
+        return {"kind": "array", "shape": node.shape}
+    return _branch(node.kind, node.keys, [write_structure(child) for child in node.children])
+
+
+def _read_structure(record: Record) -> Node:
+    kind = record["kind"]
+    if kind == "array":
+        return Node(kind, record["shape"])
+    children = tuple(map(_read_structure, record["children"]))
+    keys = tuple(range(len(children))) if kind in ("list", "tuple") else read_label(record["keys"])
+    return Node(kind, (), keys, children, _stand_in(keys) if kind == "object" else None)
+
+
+def _branch(kind: str, keys: Sequence[Any], children: list[Any]) -> Record:
+    if kind in ("list", "tuple"):
+        return {"kind": kind, "children": children}
+    return {"kind": kind, "keys": [write_label(key) for key in keys], "children": children}
+
+
+@functools.cache  # one class for equal fields, so that programs compile once
+def _stand_in(fields: tuple[str, ...]) -> Any:
+    """The structure that replaces a user's own pytree class: a named tuple with its fields."""
+    usable = [field if str.isidentifier(field) else "_" for field in fields]
+    kind = collections.namedtuple("Saved", usable, rename=True)  # type: ignore[misc]
+    return jax.tree.structure(kind(*[0] * len(fields)))
