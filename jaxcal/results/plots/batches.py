@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from jaxcal.results.fits import Fits
 from jaxcal.results.plots import canvas
 from jaxcal.results.plots.canvas import ALERT, MODEL, keyed, literal
-from jaxcal.results.plots.distributions import extent, histogram
+from jaxcal.results.plots.distributions import histogram
 from jaxcal.results.reports.batches import Replicated, parameters_of, predictions_of
 from jaxcal.results.study import Study
 
@@ -40,13 +40,13 @@ def _estimates(axes: Axes, name: str, values: np.ndarray, *marks: np.ndarray) ->
     axes.set(xlabel=literal(name), yticks=[])
     values = values[np.isfinite(values)]
     if len(values):
-        histogram(axes, values, extent(values, *marks), "estimates")
+        histogram(axes, values, "estimates", *marks)
     else:
         canvas.remark(axes, "no estimates")
 
 
 def _against_normal(axes: Axes, row: Replicated) -> None:
-    """The law that the reported errors claim: centred on the truth, so that a bias shows."""
+    """The law that the median error claims, centred on the truth so that a bias shows."""
     judged = np.isfinite(row.truth)
     _estimates(axes, row.name, row.values, *[np.array([row.truth])] * int(judged))
     if judged:
@@ -57,4 +57,4 @@ def _against_normal(axes: Axes, row: Replicated) -> None:
         z = np.linspace(-5, 5, 201)
         x = (row.truth if judged else np.median(row.values)) + spread * z
         density = np.exp(-(z**2) / 2) / (spread * np.sqrt(2 * np.pi))
-        axes.plot(x, density, color=MODEL, **keyed("normal, of the median stderr"))
+        axes.plot(x, density, color=MODEL, **keyed("normal approximation"))

@@ -68,5 +68,6 @@ def _compress_tails(axes: Axes, centre: float, scale: float) -> None:
     warp = (lambda y: np.arcsinh((y - centre) / scale), lambda z: centre + scale * np.sinh(z))
     for axis, set_scale in ((axes.xaxis, axes.set_xscale), (axes.yaxis, axes.set_yscale)):
         set_scale("function", functions=warp)
-        ticks = warp[1](np.linspace(*warp[0](axis.get_data_interval()), 5))
+        low, high = warp[0](axis.get_data_interval())
+        ticks = warp[1](np.linspace(low, high, 5))
         axis.set_ticks(ticks, [rounded(tick, max(abs(tick - centre), scale)) for tick in ticks])

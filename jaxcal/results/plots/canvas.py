@@ -61,7 +61,7 @@ def legend(figure: Figure, every: Sequence[Axes]) -> None:
     if not entries:
         return
     longest = max(len(str(label)) for label in entries)
-    columns = max(1, int(figure.get_figwidth() / (0.075 * longest + 0.7)))
+    columns = max(1, int(figure.get_figwidth() / (0.07 * longest + 0.3)))
     # Labels are set afterwards, since `legend` drops those with a leading underscore.
     box = figure.legend(
         entries.values(), [""] * len(entries), loc="outside lower center", ncols=columns

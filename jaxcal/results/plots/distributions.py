@@ -13,7 +13,7 @@ from jaxcal.results.plots.canvas import keyed, remark
 _CELLS = 1024
 
 
-def extent(*samples: np.ndarray) -> tuple[float, float]:
+def extent(*samples: np.ndarray, margin: float = 0.05) -> tuple[float, float]:
     """Limits that hold the bulk of every sample, so that no outlier squeezes the rest."""
     ends = []
     for sample in samples:
@@ -21,15 +21,15 @@ def extent(*samples: np.ndarray) -> tuple[float, float]:
         reach = 1.5 * (upper - lower) or np.inf
         ends += [max(least, lower - reach), min(most, upper + reach)]
     low, high = min(ends), max(ends)
-    margin = max(0.05 * (high - low), 1e-13 * abs(high)) if high > low else 0.05 * abs(high) or 1
-    return low - margin, high + margin
+    # Even equal values need bins that are wider than their rounding.
+    room = max(margin * (high - low), 1e-12 * abs(high)) if high > low else 0.05 * abs(high) or 1
+    return low - room, high + room
 
 
-def histogram(axes: Axes, sample: np.ndarray, limits: tuple[float, float], label: str) -> None:
-    """On the scale of a density, with a count of the values beyond `limits`."""
-    low, high = extent(sample)
-    low, high = max(low, limits[0]), min(high, limits[1])
-    edges = np.linspace(low, high, int(np.clip(2.5 * len(sample) ** (1 / 3), 5, 80)) + 1)
+def histogram(axes: Axes, sample: np.ndarray, label: str, *others: np.ndarray) -> None:
+    """On the scale of a density, with a count of what is left out, and room for `others`."""
+    bins = int(np.clip(2.5 * len(sample) ** (1 / 3), 5, 80))
+    edges = np.linspace(*extent(sample, margin=0), bins + 1)
     counts, _ = np.histogram(sample, edges)
     density = counts / (len(sample) * np.diff(edges))
     axes.stairs(density, edges, fill=True, color="0.8", **keyed(label))
@@ -37,7 +37,7 @@ def histogram(axes: Axes, sample: np.ndarray, limits: tuple[float, float], label
         axes.plot(sample, np.zeros(len(sample)), "|", color="0.25", markersize=12)
     if counts.sum() < len(sample):
         remark(axes, f"{len(sample) - counts.sum():,} not shown")
-    axes.set_xlim(limits)
+    axes.set_xlim(extent(sample, *others))
 
 
 def data_and_densities(
@@ -45,8 +45,8 @@ def data_and_densities(
 ) -> None:
     """A histogram of the data, under the density of each labelled sample of simulated outputs."""
     finite = [(label, s[np.isfinite(s)]) for label, s in samples if np.isfinite(s).any()]
-    limits = extent(data, *(sample for _, sample in finite))
-    histogram(axes, data, limits, "data")
+    histogram(axes, data, "data", *(sample for _, sample in finite))
+    limits = axes.get_xlim()
     for i, (label, sample) in enumerate(finite):
         axes.plot(*_density(sample, *limits), color=f"C{i}", **keyed(label))
     axes.set_ylim(bottom=0)

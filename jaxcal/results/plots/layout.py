@@ -35,6 +35,9 @@ def layout_of(fit: Fit) -> Layout:
         inputs = _varying_inputs(fit, present)
         if inputs:
             return _against_inputs(elements[present], inputs)
+    if len(np.unique(fit.fitted)) == 1:  # a constant, which would put every point on one spot
+        rows = positions.ravel()
+        return Layout(rows[:, None], "observation", rows.astype(float), (("", rows),))
     if positions.ndim == 2 and min(positions.shape) <= MOST_OUTPUTS:
         return Layout(positions if len(positions) > MOST_OUTPUTS else positions.T)
     return Layout(positions.reshape(-1, 1))
@@ -69,14 +72,16 @@ def _against_inputs(elements: np.ndarray, inputs: dict[str, np.ndarray]) -> Layo
     name = next((name for name in inputs if name not in labels), None)
     name = name or max(inputs, key=lambda name: len(levels[name]))
     x, others = inputs[name], [other for other in inputs if other != name]
-    splits = [other for other in others if other in labels]
-    series = [("", np.arange(len(x)))]
-    if splits:
-        key = max(splits, key=lambda name: len(levels[name]))
-        series = [(f"{key} = {v:g}", np.flatnonzero(inputs[key] == v)) for v in levels[key]]
-    series = [(label, rows[np.argsort(x[rows], kind="stable")]) for label, rows in series]
-    if all(_follows(inputs[other][rows], x[rows]) for other in others for _, rows in series):
-        return Layout(elements, name, x, tuple(series))
+    # One curve if that will do, else one for each value of an input that labels experiments.
+    ways = [{"": np.arange(len(x))}] + [
+        {f"{key} = {level:.12g}": np.flatnonzero(inputs[key] == level) for level in levels[key]}
+        for key in others
+        if key in labels
+    ]
+    for way in ways:
+        series = {label: rows[np.argsort(x[rows], kind="stable")] for label, rows in way.items()}
+        if all(_follows(inputs[key][rows], x[rows]) for key in others for rows in series.values()):
+            return Layout(elements, name, x, tuple(series.items()))
     return Layout(elements)
 
 
@@ -86,4 +91,4 @@ def _follows(column: np.ndarray, x: np.ndarray) -> bool:
     if change[np.diff(x) == 0].any():
         return False
     turns = np.count_nonzero(np.diff(np.sign(change[change != 0])))
-    return turns <= len(x) // 5
+    return bool(turns <= len(x) // 5)

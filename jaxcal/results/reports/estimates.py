@@ -77,7 +77,7 @@ def contrast_name(calibration: Calibration) -> str:
 def verdict(calibration: Calibration) -> str:
     """The check of fit in a few words. Only a density contrast can be said to fail it."""
     if calibration.check.passed:
-        return "the output's distribution is consistent with the data"
+        return "no misfit detected"
     if isinstance(calibration.contrast, Density):
         return "the simulator does not reproduce the data"
     return "the output's distribution differs from the data's"
