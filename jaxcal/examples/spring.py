@@ -15,7 +15,7 @@ STIFFNESS, DAMPING, NOISE = 20.5, 1.5, 0.1
 TIMES = np.linspace(0, 5, 501)
 
 
-def displacement(t: ArrayLike, C: ArrayLike) -> Array:
+def displacement(t: ArrayLike, C: Array | float) -> Array:
     return 2 * jnp.exp(-C * t / 2) * jnp.cos(t * jnp.sqrt(STIFFNESS - C**2 / 4))
 
 
