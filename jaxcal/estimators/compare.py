@@ -90,7 +90,15 @@ def _same_noise(a: Fit, b: Fit) -> bool:
     first, second = a._problem, b._problem
     if first.reweights or second.reweights or first.noise.form.known != second.noise.form.known:
         return False
-    values = [np.ones(()) if p.noise.values is None else p.noise.values for p in (first, second)]
-    return first.noise.form.matrix == second.noise.form.matrix and bool(
-        np.all(np.isclose(*map(np.squeeze, values), 1e-12, 0, True))
+    if first.noise.form.matrix != second.noise.form.matrix:
+        return False
+    return bool(np.allclose(_weighted_data(a), _weighted_data(b), rtol=1e-9, atol=0))
+
+
+def _weighted_data(fit: Fit) -> np.ndarray:
+    """A mark of the weights, which neither the rows' order nor omitted rows affect."""
+    problem = fit._problem
+    white = problem.whitener(None)
+    return np.array(
+        [np.sum(white(problem.y.ravel()) ** 2), np.exp(white.log_det(problem.y.size) / fit.n)]
     )

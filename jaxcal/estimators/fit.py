@@ -152,5 +152,6 @@ def check_start(problem: LeastSquares, solution: Solution) -> None:
                 "where it is defined and does not overflow."
             )
     raise ValueError(
-        "The sum of squares overflows at the start. Choose a nearer start, or smaller units."
+        "The sum of squares overflows or underflows at the start. Choose a nearer start, or units "
+        "in which y is nearer to 1."
     )

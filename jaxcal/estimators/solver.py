@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,12 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcal.problem.arrays import as_tree, inexact
+from jaxcal.numerics.derivatives import central, forward_columns, suited_steps
+from jaxcal.numerics.lanes import replace_if
+from jaxcal.problem.arrays import as_tree, check_indexes, has_mask, inexact
 from jaxcal.problem.bounds import constrain
 from jaxcal.problem.fitting import FitOptions, check_common, check_output, read_options
-from jaxcal.problem.least_squares import LeastSquares, Weighting
+from jaxcal.problem.least_squares import Curve, LeastSquares, Weighting
 from jaxcal.problem.model import bind_traced
 from jaxcal.problem.noise import read_noise
+from jaxcal.problem.observations import filled, on_y
 from jaxcal.problem.parameters import read_start, read_traced
 from jaxcal.problem.starts import scatter, solve_from_starts
 
@@ -45,6 +49,7 @@ def solver(
         raise TypeError("solver takes no dtype: it runs in the precision that JAX is set to.")
     settings = read_options(FitOptions, options, "solver")
     max_steps = check_common(settings)
+    first: Any
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(start)):
         parameters, first = read_traced(start, model, "start")
         known = np.full(first.shape, np.nan)
@@ -55,16 +60,18 @@ def solver(
     cube = scatter(settings.starts, len(parameters.free), settings.seed)
 
     def solve(x: Any, y: Any) -> tuple[Any, Array]:
+        check_indexes(x=x, y=y, sigma=settings.sigma, weights=settings.weights)
+        omit = settings.nan_policy == "omit" or any(map(has_mask, jax.tree.leaves((x, y))))
         vector = jnp.array(first, float)
         x = jax.tree.map(inexact, x if _is_traced(x) else as_tree(x, "x"))
         y = inexact(y if _is_traced(y) else as_tree(y, "y"))
         bound = bind_traced(model, parameters, x, vector)
         check_output(bound, y.shape, jnp.iscomplexobj(y))
+        if omit:
+            x, y = _omit_inputs(x, y, bound.traits.reads)
         noise, _ = read_noise(y, None, None, *settings[:4])
         noise, limits = jax.tree.map(jnp.array, (noise, box))
-        problem = LeastSquares(
-            bound, x, y, noise, vector, limits, settings.nan_policy == "omit", detailed=False
-        )
+        problem = LeastSquares(bound, x, y, noise, vector, limits, omit, detailed=False)
         theta, status = _implicit(problem, cube, max_steps)
         return parameters.unpack(bound.merged(vector, theta)), status
 
@@ -73,49 +80,95 @@ def solver(
 
 def _implicit(problem: LeastSquares, cube: Any, max_steps: int) -> tuple[Array, Array]:
     """Solve, and differentiate the equations that hold at the solution."""
-    model, p = problem.model, len(problem.model.parameters.free)
+    p, equations = len(problem.model.parameters.free), functools.partial(_equations, problem)
 
     def find(_: Any, guess: Array) -> tuple[Array, Array]:
         solution = solve_from_starts(problem, cube, jnp.int32(max_steps))
         levels = jnp.atleast_1d(solution.details.sigma)[: problem.level_count]
         return jnp.concatenate([solution.theta, levels]), solution.status.astype(guess.dtype)
 
-    def equations(point: Array) -> Array:
-        theta, levels = point[:p], point[p:] if problem.level_count else None
-
-        def fitted(theta: Array) -> Array:
-            return problem.flat(model(problem.x, model.merged(problem.start, theta)))
-
-        values, pullback = jax.vjp(fitted, theta)
-        weighting = Weighting(problem.weights_at(values), levels, jnp.bool_(True))
-        white = problem.whitener(weighting)
-
-        def loss(values: Array) -> Array:
-            residuals = white(values - jnp.nan_to_num(problem.y.ravel()))
-            if problem.noise.form.loss == "squares":
-                return residuals @ residuals / 2
-            return problem.robust_terms(residuals, weighting)[0].sum()
-
-        (gradient,) = pullback(jax.grad(loss)(values))
-        if problem.bounds is not None:
-            low, high = problem.bounds
-            gradient = jnp.where(
-                theta <= low, theta - low, jnp.where(theta >= high, theta - high, gradient)
-            )
-        if levels is None:
-            return gradient
-        return jnp.concatenate(
-            [gradient, levels - problem.refresh(problem.curve(theta), weighting).levels]
-        )
+    # With trivial equations, this keeps derivatives out of the loop, closed-over values included.
+    guess = jnp.zeros(p + problem.level_count, problem.start.dtype)
+    found, status = lax.custom_root(lambda z: z, guess, find, lambda _, v: v, has_aux=True)
 
     def solve_linear(apply: Callable[[Array], Array], vector: Array) -> Array:
-        return jnp.linalg.solve(
-            jax.vmap(apply, out_axes=1)(jnp.eye(len(vector), dtype=vector.dtype)), vector
-        )
+        unit = jnp.eye(len(vector), dtype=vector.dtype)
+        columns = jax.vmap(apply)(unit) if _has_forward_mode(problem) else jnp.nan * unit
+        broken = ~jnp.isfinite(columns).all()
+        columns = replace_if(broken, lambda: _differenced(problem, found), columns)
+        return jnp.linalg.solve(columns.T, vector)
 
-    guess = jnp.zeros(p + problem.level_count, problem.start.dtype)
-    point, status = lax.custom_root(equations, guess, find, solve_linear, has_aux=True)
+    point = lax.custom_root(equations, found, lambda _, point: point, solve_linear)
     return point[:p], status.astype(jnp.int32)
+
+
+def _equations(problem: LeastSquares, point: Array) -> Array:
+    """Zero at a solution, which is the free parameters followed by any estimated noise levels."""
+    p = len(problem.model.parameters.free)
+    theta, levels = point[:p], point[p:] if problem.level_count else None
+    curve = _curve(problem, theta)
+    weighting = Weighting(problem.weights_at(curve.fitted), levels, jnp.bool_(True))
+    white = problem.whitener(weighting)
+    residuals = white(curve.fitted - jnp.nan_to_num(problem.y.ravel()))
+    if problem.noise.form.loss != "squares":
+        residuals = residuals * problem.robust_terms(residuals, weighting)[1]
+    gradient = white(curve.columns) @ residuals
+    if problem.bounds is not None:
+        low, high = problem.bounds
+        gradient = jnp.where(
+            theta <= low, theta - low, jnp.where(theta >= high, theta - high, gradient)
+        )
+    if levels is None:
+        return gradient
+    return jnp.concatenate([gradient, levels - problem.refresh(curve, weighting).levels])
+
+
+def _curve(problem: LeastSquares, theta: Array) -> Curve:
+    """The curve, in a form that can be differentiated once more."""
+    if _has_forward_mode(problem):
+        return problem.curve(theta)
+
+    def fitted(theta: Array) -> Array:
+        return problem.flat(problem.model(problem.x, problem.model.merged(problem.start, theta)))
+
+    value = fitted(theta)
+    rough = central(fitted, theta, suited_steps(theta, value, jnp.zeros_like(theta)))
+    return Curve(value, central(fitted, theta, suited_steps(theta, value, rough)))
+
+
+def _differenced(problem: LeastSquares, point: Array) -> Array:
+    """The derivatives of the equations, where JAX has none or gives 0 × ∞."""
+    p = len(problem.model.parameters.free)
+    curve = _curve(problem, point[:p])
+    steps = jnp.concatenate(
+        [
+            suited_steps(point[:p], curve.fitted, curve.columns),
+            jnp.finfo(point.dtype).eps ** (1 / 3) * point[p:],
+        ]
+    )
+    columns = central(functools.partial(_equations, problem), point, steps)
+    if problem.bounds is None:
+        return columns
+    # A step off a bound changes which equation holds, so those rows are written out.
+    held = jnp.pad(
+        (point[:p] <= problem.bounds[0]) | (point[:p] >= problem.bounds[1]), (0, len(point) - p)
+    )
+    return jnp.where(held, jnp.eye(len(point), dtype=point.dtype), columns)
+
+
+def _has_forward_mode(problem: LeastSquares) -> bool:
+    return problem.model.traits.columns is forward_columns
+
+
+def _omit_inputs(x: Any, y: Array, reads: tuple[bool, ...]) -> tuple[Any, Array]:
+    """`x` with its gaps filled, and `y` without the elements that they take with them."""
+    leaves, structure = jax.tree.flatten(x)
+    for i in np.flatnonzero(reads):
+        gaps = ~jnp.isfinite(leaves[i])
+        lost = on_y(gaps, y.shape)
+        if lost is not None:
+            leaves[i], y = filled(leaves[i], gaps), jnp.where(lost, jnp.nan, y)
+    return jax.tree.unflatten(structure, leaves), y
 
 
 def _is_traced(tree: Any) -> bool:

@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxcal.execution.batches import Batch, solve_many
 from jaxcal.inference.wald import critical_value
+from jaxcal.problem.bounds import Box
 from jaxcal.problem.protocol import Problem, Solution, standard_errors
 from jaxcal.status import ConvergenceWarning, Status, warn
 
@@ -29,7 +30,8 @@ class Profiles:
         self.centre = solution.theta[self.index]
         self.stderr = standard_errors(solution)[self.index]
         self.known = np.isfinite(self.stderr) & (self.stderr > 0)
-        self.low, self.high = problem.bounds or (np.full(p, -np.inf), np.full(p, np.inf))
+        box: Box = problem.bounds or (np.full(p, -np.inf), np.full(p, np.inf))
+        self.low, self.high = box
         self.edge = np.concatenate([self.low, self.high])
         self.room = np.abs(self.edge - self.centre)
         # The path so far ends at `anchor`, and goes on along `slope`, at first the covariance's.

@@ -17,9 +17,10 @@ from jaxcal.problem.protocol import Problem, Solution, standard_errors
 
 
 class Start(NamedTuple):
-    """All that an `Output` needs of a problem: the values of the fixed parameters."""
+    """All that an `Output` needs of a problem: the fixed parameters' values, and the bounds."""
 
     start: Any
+    bounds: Any = None
 
 
 class Output(NamedTuple):
@@ -30,7 +31,7 @@ class Output(NamedTuple):
 
     def measure(self, problem: Problem | Start, solution: Solution) -> tuple[Array, Array]:
         vector = self.model.merged(problem.start, solution.theta)
-        value, columns = self.model.linearised_safely(self.x, vector)
+        value, columns = self.model.linearised_safely(self.x, vector, problem.bounds)
         if jnp.iscomplexobj(value):
             value = jnp.stack([value.real, value.imag])
             columns = jnp.stack([columns.real, columns.imag], axis=1)

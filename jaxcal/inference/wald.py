@@ -35,7 +35,7 @@ def wald_interval(value: Any, stderr: Any, level: float, dof: Any) -> tuple[Any,
 
 
 def covariance(solution: Solution) -> np.ndarray:
-    """Of the free parameters. One that is not determined has an infinite variance, and NaN beside it."""
+    """Of the free parameters. An undetermined one has infinite variance, and NaN beside it."""
     root = solution.basis * solution.determined[..., None, :]
     matrix = root @ root.swapaxes(-1, -2) * np.asarray(solution.noise)[..., None, None] ** 2
     unknown = np.isinf(standard_errors(solution))

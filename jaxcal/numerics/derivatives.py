@@ -33,9 +33,9 @@ def reverse_rows(function: Function, theta: Array) -> tuple[Array, Array]:
     value, pullback = jax.vjp(function, theta)
 
     def row(index: Array) -> Array:
-        return pullback((jnp.arange(value.size) == index).astype(value.dtype).reshape(value.shape))[
-            0
-        ]
+        unit = (jnp.arange(value.size) == index).astype(value.dtype).reshape(value.shape)
+        real = pullback(unit)[0]
+        return real + 1j * pullback(-1j * unit)[0] if jnp.iscomplexobj(value) else real
 
     blocks = -(-value.size // 256)
     indices = jnp.arange(blocks * -(-value.size // blocks)).reshape(blocks, -1)
@@ -43,20 +43,40 @@ def reverse_rows(function: Function, theta: Array) -> tuple[Array, Array]:
     return value, rows.T.reshape(len(theta), *value.shape)
 
 
-def mend_columns(function: Function, theta: Array, columns: Array) -> Array:
+def mend_columns(function: Function, theta: Array, value: Array, columns: Array) -> Array:
     """Replace derivatives that are not finite by differences.
 
     Automatic differentiation gives NaN for 0 × ∞, as in `sqrt(D * t)` at `t = 0`, and the NaN
     spreads to the other parameters, whose derivatives are not zero.
     """
+    steps = suited_steps(theta, value, columns)
+    return jnp.where(jnp.isfinite(columns), columns, central(function, theta, steps))
+
+
+def central(function: Function, theta: Array, steps: Array) -> Array:
+    """Central differences in each parameter, along a new first axis."""
     p = len(theta)
-    relative = float(jnp.finfo(theta.dtype).eps) ** (1 / 3)
-    steps = relative * jnp.where(theta == 0, 1, jnp.abs(theta))
     shifts = jnp.concatenate([jnp.diag(steps), -jnp.diag(steps), jnp.zeros((1, p), theta.dtype)])
     values = lax.map(function, theta + shifts)
     up, down, here = values[:p], values[p:-1], values[-1]
     # At the edge of the function's domain, one side has to do.
     sides = jnp.isfinite(up).astype(theta.dtype) + jnp.isfinite(down)
     rise = jnp.where(jnp.isfinite(up), up, here) - jnp.where(jnp.isfinite(down), down, here)
-    differences = rise / (sides * steps.reshape(p, *[1] * here.ndim))
-    return jnp.where(jnp.isfinite(columns), columns, differences)
+    return rise / (sides * steps.reshape(p, *[1] * here.ndim))
+
+
+def suited_steps(theta: Array, value: Array, columns: Array) -> Array:
+    """Steps for differences, from what is known of the derivatives: the finite `columns`.
+
+    A parameter's own size is no guide where it is near zero, or a position far from the origin.
+    """
+    theta, value, columns = lax.stop_gradient((theta, value, columns))
+    eps, size = float(jnp.finfo(theta.dtype).eps), jnp.abs(theta)
+    height = jnp.max(jnp.abs(value), where=jnp.isfinite(value), initial=0)
+    columns = columns.reshape(len(theta), -1)
+    reach = height / jnp.max(jnp.abs(columns), axis=1, where=jnp.isfinite(columns), initial=0)
+    suited = jnp.clip(eps ** (1 / 3) * size, eps**0.5 * reach, eps ** (1 / 3) * reach)
+    suited = jnp.clip(suited, 4 * eps * size, 0.01 * jnp.maximum(size, 1))
+    plain = eps ** (1 / 3) * jnp.where(size == 0, 1, size)
+    steps = jnp.where(jnp.isfinite(reach) & (reach > 0), suited, plain)
+    return lax.optimization_barrier(size + steps) - size  # a step that can be taken exactly

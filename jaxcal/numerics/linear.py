@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import scipy.linalg
 
@@ -27,7 +29,8 @@ def solve_linear(
             basis = vectors / np.sqrt(values) / scale[:, None]
             theta = basis @ (basis.T @ (y @ matrix))
             theta += basis @ (basis.T @ ((y - matrix @ theta) @ matrix))
-            return theta, y - matrix @ theta, Root(basis, np.ones(len(scale), bool)), scale
+            every: Any = np.ones(len(scale), bool)
+            return theta, y - matrix @ theta, Root(basis, every), scale
     # Powers of two scale the columns without rounding them.
     exact = np.exp2(np.round(np.log2(scale)))
     scaled = matrix / exact
@@ -48,7 +51,7 @@ def _blocks(matrix: np.ndarray) -> list[slice]:
 def _triangle(matrix: np.ndarray) -> np.ndarray:
     """R of a QR factorisation, from those of blocks of rows."""
     parts = [np.linalg.qr(matrix[rows], mode="r") for rows in _blocks(matrix)]
-    return np.linalg.qr(np.concatenate(parts), mode="r")
+    return np.asarray(np.linalg.qr(np.concatenate(parts), mode="r"))
 
 
 def _refine(
@@ -80,7 +83,8 @@ def _defects(
     matrix: np.ndarray, y: np.ndarray, theta: np.ndarray, residuals: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """`y - r - Xθ` and `Xᵀr`, as if in twice the precision."""
-    misfit, slopes = np.empty_like(y), []
+    misfit = np.empty_like(y)
+    slopes: list[np.ndarray] = []
     for rows in _blocks(matrix):
         block, r = matrix[rows], residuals[rows]
         product, error = _exact_product(block.T, theta[:, None])

@@ -23,7 +23,7 @@ def as_array(value: Any, name: str, *, allow_complex: bool = False) -> np.ndarra
     try:
         if is_pandas(value):
             value = value.to_numpy(na_value=np.nan) if value.isna().any(axis=None) else value
-        array = np.ma.asarray(value) if np.ma.isMaskedArray(value) else np.asarray(value)
+        array = np.ma.asarray(value) if has_mask(value) else np.asarray(value)
         if array.dtype.kind in "mM":
             raise ValueError("it holds dates or durations; subtract an origin and divide by a unit")
         if array.dtype.kind in "US" or value is None or isinstance(value, Mapping):
@@ -47,10 +47,11 @@ def as_tree(value: Any, name: str) -> Any:
     if isinstance(value, Mapping):
         return {key: as_tree(part, f"{name}[{key!r}]") for key, part in value.items()}
     if type(value) in (list, tuple) and is_rectangular(value, arrays=type(value) is list):
-        value = np.array(value)
+        value = np.ma.asarray(value) if has_mask(value) else np.array(value)
     if not jax.tree_util.all_leaves([value]):
         parts, structure = jax.tree.flatten(value, is_leaf=lambda part: part is not value)
-        return structure.unflatten(as_tree(part, f"{name}[{i}]") for i, part in enumerate(parts))
+        parts = [as_tree(part, f"{name}[{i}]") for i, part in enumerate(parts)]
+        return jax.tree.unflatten(structure, parts)
     if getattr(value, "dtype", None) == np.bool_ and not np.ma.is_masked(value):
         return np.array(value)
     return as_array(value, name, allow_complex=True)
@@ -59,7 +60,7 @@ def as_tree(value: Any, name: str) -> Any:
 def is_rectangular(sequence: Any, arrays: bool = False) -> bool:
     """Whether a sequence spells one array: of numbers, of lists or, if allowed, of arrays."""
     first = sequence[0] if len(sequence) else 0
-    if isinstance(first, Mapping) or (getattr(first, "ndim", 0) and not arrays):
+    if isinstance(first, Mapping) or (getattr(first, "shape", ()) and not arrays):
         return False
     try:
         array = np.array(sequence)
@@ -103,7 +104,8 @@ def check_indexes(**arguments: Any) -> None:
             if not is_pandas(part):
                 continue
             other, index = seen.setdefault(len(part), (name, part.index))
-            if other != name and not index.equals(part.index):
+            # Parts of one argument may be separate experiments, with labels of their own.
+            if not index.equals(part.index) and (other != name or _shuffled(index, part.index)):
                 raise ValueError(
                     f"The indexes of {other} and {name} differ, or are in different orders, so "
                     f"their rows do not match. Align them ({name}.loc[{other}.index]), or pass "
@@ -111,9 +113,26 @@ def check_indexes(**arguments: Any) -> None:
                 )
 
 
+def check_columns(y: Any, **arguments: Any) -> None:
+    """Refuse pandas arguments that list the columns of a DataFrame `y` in another order."""
+    for name, argument in arguments.items():
+        if is_pandas(argument) and any(_shuffled(y.columns, axis) for axis in argument.axes):
+            raise ValueError(
+                f"{name} has the labels of the data's columns, but in a different order. Reorder it, "
+                "or pass .to_numpy() to pair them by position."
+            )
+
+
+def has_mask(value: Any) -> bool:
+    """Whether `value` is a masked array or a list of them, whose masks `np.array` would drop."""
+    if type(value) in (list, tuple) and value and hasattr(value[0], "__len__"):
+        return any(isinstance(part, np.ma.MaskedArray) for part in value)
+    return isinstance(value, np.ma.MaskedArray)
+
+
 def masked(value: Any) -> np.ndarray | bool:
     """Where the user has masked `value`."""
-    return np.ma.getmaskarray(value) if isinstance(value, np.ma.MaskedArray) else False
+    return np.ma.getmaskarray(np.ma.asarray(value)) if has_mask(value) else False
 
 
 def first_position(flags: np.ndarray) -> str:
@@ -137,6 +156,10 @@ def as_count(value: Any, name: str, least: int = 1, most: int = 2**31 - 1) -> in
     if not whole or not least <= value <= most:
         raise ValueError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}.")
     return int(value)
+
+
+def _shuffled(first: Any, second: Any) -> bool:
+    return len(first) == len(second) and not first.equals(second) and set(first) == set(second)
 
 
 def _is_list_of_numbers(value: Any) -> bool:

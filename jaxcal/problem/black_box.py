@@ -66,7 +66,7 @@ class BlackBox:
             if draws and not self.vectorized:
                 leaves, structure = jax.tree.flatten(x)
                 rows = zip(*leaves, strict=True)
-                output = np.array([call(structure.unflatten(row)) for row in rows])
+                output = np.array([call(jax.tree.unflatten(structure, row)) for row in rows])
             else:
                 output = call(x)
             while len(self._memory) * (output.nbytes + 200) > _REMEMBERED_BYTES:
@@ -83,13 +83,14 @@ class BlackBox:
         *,
         derivatives: bool,
         draws: bool,
+        bounds: Any = None,
     ) -> Array:
         """The output, followed on the first axis by its derivatives if they are wanted."""
         rows = 1 + derivatives * len(parameters.free)
-        dtype, layout = output.dtype, jax.eval_shape(lambda: (x, theta))
+        dtype, layout = output.dtype, jax.eval_shape(lambda: (x, theta, bounds))
 
         def callback(words: Any) -> np.ndarray:
-            x, theta = jax.tree.map(_from_words, words, layout)
+            x, theta, bounds = jax.tree.map(_from_words, words, layout)
             result = np.full((rows, *output.shape), np.nan, dtype)
 
             def run(point: np.ndarray) -> np.ndarray:
@@ -98,7 +99,7 @@ class BlackBox:
             try:
                 if self._error is None:
                     free = parameters.free[: rows - 1]
-                    result[...] = _with_differences(run, theta.astype(float), free)
+                    result[...] = _with_differences(run, theta.astype(float), free, bounds)
             except BaseException as error:  # it cannot cross compiled code; `in_use` raises it
                 self._error = error
             return result.reshape(-1).view(np.uint8)
@@ -107,7 +108,7 @@ class BlackBox:
         words = jax.pure_callback(
             callback,
             jax.ShapeDtypeStruct((size,), jnp.uint8),
-            jax.tree.map(_to_words, lax.stop_gradient((x, theta))),
+            jax.tree.map(_to_words, lax.stop_gradient((x, theta, bounds))),
             vmap_method="sequential",
         )
         real = jnp.finfo(dtype).dtype
@@ -141,7 +142,7 @@ def black_box(function: Callable[..., Any], vectorized: bool = False) -> BlackBo
 
 
 def _with_differences(
-    run: Callable[[np.ndarray], np.ndarray], theta: np.ndarray, free: tuple[int, ...]
+    run: Callable[[np.ndarray], np.ndarray], theta: np.ndarray, free: tuple[int, ...], bounds: Any
 ) -> np.ndarray:
     value = run(theta)
     rows = np.full((1 + len(free), *value.shape), np.nan, np.result_type(value, float))
@@ -152,9 +153,14 @@ def _with_differences(
     wanted = np.sqrt(resolution) * size  # the change that balances rounding against curvature
     for row, index in enumerate(free, start=1):
         step = np.sqrt(resolution) * (abs(theta[index]) or 1.0)
+        low, high = (-np.inf, np.inf) if bounds is None else (side[row - 1] for side in bounds)
+        if low == high:  # held, in a profile
+            rows[row] = 0
+            continue
         for _ in range(4):
             moved = theta.copy()
-            moved[index] += step
+            ends = np.clip(theta[index] + np.array([step, -step]), low, high)
+            moved[index] = max(ends, key=lambda end: min(abs(end - theta[index]), abs(step) / 2))
             with np.errstate(all="ignore"):
                 change = run(moved) - rows[0]
                 rows[row] = change / (moved[index] - theta[index])

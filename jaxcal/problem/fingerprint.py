@@ -72,7 +72,7 @@ class _Identity:
         )
 
 
-def _walk(value: Any, path: list[int]) -> Hashable:
+def _walk(value: Any, path: list[int]) -> Any:
     kind = type(value)
     if kind in _ATOMS:
         return kind, value
@@ -109,6 +109,9 @@ def _walk(value: Any, path: list[int]) -> Hashable:
         return _Identity(value)
     if kind is _JITTED:
         return kind, _walk(value.__wrapped__, path)
+    if kind is jax.custom_jvp or kind is jax.custom_vjp:
+        # The lowered program would show the function, but not its rule.
+        return kind, _walk(vars(value), path)
     if dataclasses.is_dataclass(value) and _is_library(kind):
         return kind, _walk([getattr(value, f.name) for f in dataclasses.fields(value)], path)
     raise _Opaque

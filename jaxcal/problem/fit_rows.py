@@ -9,13 +9,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcal.problem.arrays import as_array, as_tree, check_indexes, is_pandas
+from jaxcal.problem.arrays import (
+    as_array,
+    as_tree,
+    check_columns,
+    check_indexes,
+    has_mask,
+    is_pandas,
+)
 from jaxcal.problem.bounds import constrain
 from jaxcal.problem.fitting import FitOptions, check_count, check_output
 from jaxcal.problem.least_squares import LeastSquares
 from jaxcal.problem.model import bind
 from jaxcal.problem.noise import read_noise
-from jaxcal.problem.observations import missing_inputs
+from jaxcal.problem.observations import filled, missing_inputs, on_y, unmasked_gaps
 from jaxcal.problem.parameters import read_start
 
 
@@ -30,6 +37,10 @@ class Rows:
     nan_policy: str
 
     def __call__(self, indices: np.ndarray) -> dict[str, Any]:
+        return self.read(indices)[0]
+
+    def read(self, indices: np.ndarray) -> tuple[dict[str, Any], np.ndarray | None]:
+        """The rows' own parts, and the elements of each whose inputs are missing, if any are."""
         given = self.ys[indices]
         y = (
             given
@@ -41,30 +52,24 @@ class Rows:
             row["noise"] = row["noise"].astype(float, copy=False)
         # The rows may be gappy by a mask while NaN is still a fault: such a row loses all its data.
         if self.problem.omit and self.nan_policy == "raise":
-            faulty = ~np.isfinite(y) & ~np.ma.getmaskarray(given)
-            y[faulty.reshape(len(y), -1).any(axis=1)] = np.nan
-        if self.lost is not None:
-            y[:, self.lost] = np.nan
+            y[_any_in_row(~np.isfinite(y) & ~np.ma.getmaskarray(given))] = np.nan
+        lost = None if self.lost is None else np.broadcast_to(self.lost, y.shape)
         if "x" in row:
-            row["x"] = self._omit_inputs(row["x"], y)
-        return {**row, "y": y}
+            row["x"], lost = self._omit_inputs(row["x"], y.shape)
+        if lost is not None:
+            y[lost] = np.nan
+        return {**row, "y": y}, lost
 
-    def _omit_inputs(self, x: Any, y: np.ndarray) -> Any:
-        leaves, structure = jax.tree.flatten(x)
-        reads = self.problem.model.traits.reads
-        gappy = np.zeros(len(y), bool)
-        for leaf, read in zip(leaves, reads, strict=True):
-            gappy |= read & ~np.isfinite(leaf).reshape(len(y), -1).all(axis=1)
-        for i in np.flatnonzero(gappy):
-            parts = [leaf[i] for leaf in leaves]
-            if self.nan_policy == "raise" or not all(np.isfinite(part).any() for part in parts):
-                y[i] = np.nan
-                continue
-            filled, lost = missing_inputs(parts, parts, reads, y.shape[1:], "omit")
-            y[i][lost] = np.nan
-            for leaf, part in zip(leaves, filled, strict=True):
-                leaf[i] = part
-        return structure.unflatten(leaves)
+    def _omit_inputs(self, x: Any, shape: tuple[int, ...]) -> tuple[Any, np.ndarray | None]:
+        lost = None
+        for leaf, read in zip(jax.tree.leaves(x), self.problem.model.traits.reads, strict=True):
+            gaps = read & ~np.isfinite(leaf)
+            for i in np.flatnonzero(_any_in_row(gaps)):
+                lost = np.zeros(shape, bool) if lost is None else lost
+                own = on_y(gaps[i], shape[1:])
+                lost[i] |= True if own is None else own
+                leaf[i] = filled(leaf[i], gaps[i])
+        return x, lost
 
 
 def with_row(problem: LeastSquares, row: dict[str, Any]) -> LeastSquares:
@@ -89,6 +94,10 @@ def build_rows(
     check_indexes(
         **{name: given[name] for name in ("x", "sigma", "weights") if name not in per_fit}
     )
+    if is_pandas(ys) and ys.ndim == 2:
+        check_columns(ys, **{name: given[name] for name in ("x", "sigma", "weights")})
+    if has_mask(ys):
+        ys = np.ma.asarray(ys)
     if not isinstance(ys, np.ndarray) or ys.dtype.kind not in "fiuc":
         ys = as_array(ys, "ys", allow_complex=True)
     if ys.ndim < 2 or not ys.size:
@@ -100,31 +109,48 @@ def build_rows(
     parameters, vector = read_start(start, function, batched="start" in per_fit)
     parameters, box = constrain(parameters, vector, options.bounds, options.fixed)
     own_noise = bool(per_fit & {"sigma", "weights"})
-    noise, labels = read_noise(first, None, options.dtype, *options[:4], per_fit=own_noise)
-    parts = {"x": inputs, "start": vector, "noise": noise.values}
     own = {}
-    for name in sorted(per_fit):
-        field = name if name in parts else "noise"
-        own[field] = parts[field]
-        for leaf in jax.tree.leaves(parts[field]):
+
+    def first_of(name: str, field: str, value: Any) -> Any:
+        """`value` for the first fit. If each has its own, they are kept under `field`."""
+        if name not in per_fit:
+            return value
+        for leaf in jax.tree.leaves(value):
             if leaf.shape[:1] != (len(ys),):
                 raise ValueError(
                     f"{name} is in per_fit, so it needs the {len(ys):,} fits on its first axis, but "
                     f"it has shape {leaf.shape}."
                 )
-        parts[field] = jax.tree.map(lambda leaf: np.array(leaf[0]), parts[field])
-    model = bind(function, parameters, parts["x"], parts["start"], options.dtype)
+        own[field] = value
+        return jax.tree.map(lambda leaf: np.array(leaf[0]), value)
+
+    inputs, vector = first_of("x", "x", inputs), first_of("start", "start", vector)
+    model = bind(function, parameters, inputs, vector, options.dtype)
     check_output(model, first.shape, first.dtype.kind == "c")
-    lost = None
+    lost, reads = None, model.traits.reads
     if "x" not in own:
-        parts["x"], lost = missing_inputs(
-            inputs, x, model.traits.reads, first.shape, options.nan_policy
-        )
-    noise = dataclasses.replace(noise, values=parts["noise"])
-    problem = LeastSquares(
-        model, parts["x"], first, noise, parts["start"], box, omit=False, detailed=False
-    )
+        inputs, lost = missing_inputs(inputs, x, reads, first.shape, options.nan_policy)
+    elif options.nan_policy == "raise":
+        _spoil_rows(own["x"], x, reads)
+    present = None if lost is None else ~lost
+    noise, labels = read_noise(first, present, options.dtype, *options[:4], per_fit=own_noise)
+    values = first_of("sigma" if noise.form.known else "weights", "noise", noise.values)
+    noise = dataclasses.replace(noise, values=values)
+    problem = LeastSquares(model, inputs, first, noise, vector, box, omit=False, detailed=False)
     if not own_noise:
         check_count(problem)
-    omit = options.nan_policy == "omit" or lost is not None or np.ma.isMaskedArray(ys)
+    omit = options.nan_policy == "omit" or lost is not None or has_mask(ys)
+    omit = omit or ("x" in own and any(map(has_mask, jax.tree.leaves(x))))
     return Rows(dataclasses.replace(problem, omit=omit), ys, own, lost, options.nan_policy), labels
+
+
+def _spoil_rows(inputs: Any, given: Any, reads: tuple[bool, ...]) -> None:
+    """Where a fit's own inputs have a gap that is not masked, make them all missing, so it fails."""
+    leaves = jax.tree.leaves(inputs)
+    for leaf, gaps, read in zip(leaves, unmasked_gaps(inputs, given), reads, strict=True):
+        if read and gaps.any():
+            leaf[_any_in_row(gaps)] = np.nan
+
+
+def _any_in_row(flags: np.ndarray) -> np.ndarray:
+    return flags.reshape(len(flags), -1).any(axis=1)

@@ -13,6 +13,7 @@ from jaxcal.problem.arrays import (
     as_count,
     as_tree,
     check_choice,
+    check_columns,
     check_indexes,
     one_row,
     squeezed,
@@ -73,6 +74,10 @@ def build_fit(
     check_indexes(
         x=x, y=y, sigma=options.sigma, weights=options.weights, noise_groups=options.noise_groups
     )
+    if type(y) is not np.ndarray and hasattr(y, "columns"):
+        check_columns(
+            y, sigma=options.sigma, weights=options.weights, noise_groups=options.noise_groups
+        )
     inputs, data = as_tree(x, "x"), as_array(y, "y", allow_complex=True)
     parameters, vector = read_start(start, function)
     parameters, box = constrain(parameters, vector, options.bounds, options.fixed)

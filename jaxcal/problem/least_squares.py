@@ -174,7 +174,8 @@ class LeastSquares:
         return jnp.broadcast_to(output, (*output.shape[:lead], self.y.size))
 
     def curve(self, theta: Array) -> Curve:
-        fitted, columns = self.model.linearised(self.x, self.model.merged(self.start, theta))
+        vector = self.model.merged(self.start, theta)
+        fitted, columns = self.model.linearised_safely(self.x, vector, self.bounds)
         return Curve(self.flat(fitted), self.flat(columns, 1))
 
     def robust_terms(self, residuals: Array, weighting: Weighting | None) -> tuple[Array, Array]:
@@ -236,8 +237,13 @@ class LeastSquares:
     def _group_dof(self, curve: Curve, weighting: Weighting) -> Array:
         """Each group's size less its share of the leverage, which makes its variance unbiased."""
         white = self.whitener(weighting)
-        orthonormal, _ = jnp.linalg.qr(white(curve.columns).T)
-        spare = 1 - jnp.sum(orthonormal**2, axis=1)
+        columns = white(curve.columns)
+        scale = jnp.linalg.norm(jax.lax.stop_gradient(columns), axis=1)
+        orthonormal, triangle = jnp.linalg.qr(columns.T / jnp.where(scale > 0, scale, 1))
+        # Directions that the data leave open take no leverage.
+        left, values, _ = jnp.linalg.svd(jax.lax.stop_gradient(triangle))
+        determined = values > self.accuracy.cutoff * values[0]
+        spare = 1 - jnp.sum((orthonormal @ (left * determined)) ** 2, axis=1)
         return jnp.sum(jnp.where(self._members(white), spare, 0), axis=1)
 
     def _used(self, white: Whitener) -> Array:
@@ -265,7 +271,9 @@ class LeastSquares:
 
         def linearise(theta: Array, dead: Array) -> tuple[Local, Curve | None]:
             vector = self.model.merged(self.start, theta)
-            fitted, raw = jax.lax.optimization_barrier(self.model.linearised(self.x, vector))
+            fitted, raw = jax.lax.optimization_barrier(
+                self.model.linearised(self.x, vector, self.bounds)
+            )
             residuals = white(self.flat(fitted) - y)
             root_weights: Any = 1
             if robust:
@@ -281,7 +289,7 @@ class LeastSquares:
             _, (gram, _, squares) = usual = summed(raw)
             broken = jnp.isfinite(squares) & ~jnp.isfinite(add_up(diagonal(gram)))
             raw, (gram, gradient, squares) = replace_if(
-                broken, lambda: summed(self.model.mended(self.x, vector, raw)), usual
+                broken, lambda: summed(self.model.mended(self.x, vector, raw, fitted)), usual
             )
             curvature = curvature_of(lambda: weighted(raw), gram, self.accuracy.cutoff)
             # Rounding follows the size of the terms that the model adds, not only of their sum.
@@ -307,7 +315,7 @@ class LeastSquares:
             curvature = curvature_of(lambda: columns, gram, self.accuracy.cutoff)
         dof = count - add_up(curvature.root.determined.astype(count.dtype))
         sigma = jnp.where(dof > 0, jnp.sqrt(rss / dof), jnp.nan)
-        noise, bend = (jnp.ones_like(sigma) if form.known else sigma), 1.0
+        noise, bend = (jnp.ones_like(sigma) if form.known else sigma), jnp.ones_like(sigma)
         group_dof, t_dof = dof, jnp.full_like(dof, math.inf) if form.known else dof
         if form.loss != "squares":
             noise, bend = effective_noise(ROBUST[form.loss], residuals, self._used(white), dof)
@@ -347,7 +355,13 @@ class LeastSquares:
         return jnp.asarray(white.log_det(self.y.size) * (1 + jnp.iscomplexobj(self.y)), float)
 
     def _status(self, status: Array, count: Array, white: Whitener) -> Array:
-        faults = [(count < len(self.model.parameters.free), Status.TOO_FEW_POINTS)]
+        # Where squares underflow, every point looks stationary.
+        limits, largest = jnp.finfo(count.dtype), jnp.max(jnp.abs(white(self.y.ravel())))
+        faint = (largest > 0) & (largest < math.sqrt(limits.tiny / limits.eps))
+        faults = [
+            (faint, Status.NOT_FINITE),
+            (count < len(self.model.parameters.free), Status.TOO_FEW_POINTS),
+        ]
         if self.noise.values is not None:
             faults.append((~jnp.isfinite(self._log_det(white)), Status.BAD_WEIGHTS))
         if not self.omit and not self.detailed:

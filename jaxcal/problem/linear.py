@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import scipy.linalg
 
 from jaxcal.numerics.derivatives import forward_columns
 from jaxcal.numerics.linear import solve_linear
@@ -81,10 +82,13 @@ def solve_directly(problem: LeastSquares) -> Solution:
     white, y, cutoff = problem.whitener(None), problem.y.ravel(), problem.accuracy.cutoff
     theta, residuals, root, scale = solve_linear(white(problem.x.T).T, white(y), cutoff)
     count = np.float64(len(y) if white.used is None else white.used.sum())
-    rss, dof = residuals @ residuals, count - root.determined.sum()
-    sigma = np.sqrt(rss / dof) if dof else np.float64(np.nan)
+    # BLAS scales as it sums, so the errors are right even where the squares overflow or underflow.
+    length, dof = np.float64(scipy.linalg.blas.dnrm2(residuals)), count - root.determined.sum()
+    sigma = length / np.sqrt(dof) if dof else np.float64(np.nan)
     known = problem.noise.form.known
     noise = np.float64(1) if known else sigma
+    with np.errstate(over="ignore"):
+        rss, rise = length**2, np.full(len(theta), noise**2)
     curve = Curve(problem.x @ theta, problem.x.T)
     return Solution(
         theta=theta,
@@ -97,7 +101,7 @@ def solve_directly(problem: LeastSquares) -> Solution:
         slack=np.sqrt(cutoff),
         noise=noise,
         dof=np.float64(math.inf) if known else dof,
-        rise=np.full(len(theta), noise**2),
+        rise=rise,
         details=FitDetails(rss, count, dof, sigma, dof, white.log_det(len(y)), None, curve),
     )
 

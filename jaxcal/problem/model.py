@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from jaxcal.numerics import derivatives
 from jaxcal.numerics.lanes import replace_if
 from jaxcal.problem.black_box import BlackBox
 from jaxcal.problem.fingerprint import pin
-from jaxcal.problem.parameters import Parameters
+from jaxcal.problem.parameters import Parameters, signature_of
 from jaxcal.problem.tracing import with_trace
 
 _NOT_JAX = (
@@ -71,10 +72,13 @@ class Model:
         call = functools.partial(_evaluate, self.function, self.parameters)
         return (jax.vmap(call, (0, None)) if self.each_draw else call)(x, vector)
 
-    def linearised(self, x: Any, vector: Array) -> tuple[Array, Array]:
-        """The output, and its derivative in each free parameter on a new first axis."""
+    def linearised(self, x: Any, vector: Array, bounds: Any = None) -> tuple[Array, Array]:
+        """The output, and its derivative in each free parameter on a new first axis.
+
+        The differences of a black box stay within the free parameters' `bounds`.
+        """
         if self.is_black_box:
-            rows = self._on_host(x, vector, derivatives=True)
+            rows = self._on_host(x, vector, derivatives=True, bounds=bounds)
             return rows[0], rows[1:]
 
         def columns(x: Any) -> tuple[Array, Array]:
@@ -85,26 +89,33 @@ class Model:
 
         return (jax.vmap(columns, out_axes=(0, 1)) if self.each_draw else columns)(x)
 
-    def linearised_safely(self, x: Any, vector: Array) -> tuple[Array, Array]:
+    def linearised_safely(self, x: Any, vector: Array, bounds: Any = None) -> tuple[Array, Array]:
         """As `linearised`, mended where it must be."""
-        value, columns = self.linearised(x, vector)
+        value, columns = self.linearised(x, vector, bounds)
         broken = jnp.any(jnp.isfinite(value) & ~jnp.isfinite(columns))
-        return value, replace_if(broken, lambda: self.mended(x, vector, columns), columns)
+        return value, replace_if(broken, lambda: self.mended(x, vector, columns, value), columns)
 
-    def mended(self, x: Any, vector: Array, columns: Array) -> Array:
+    def mended(self, x: Any, vector: Array, columns: Array, value: Array | None = None) -> Array:
         """`columns`, with differences in place of derivatives that are not finite."""
         if self.is_black_box:
             return columns
+        value = self(x, vector) if value is None else value
         return derivatives.mend_columns(
-            lambda t: self(x, self.merged(vector, t)), self.free_part(vector), columns
+            lambda t: self(x, self.merged(vector, t)), self.free_part(vector), value, columns
         )
 
-    def _on_host(self, x: Any, vector: Array, derivatives: bool) -> Array:
+    def _on_host(self, x: Any, vector: Array, derivatives: bool, bounds: Any = None) -> Array:
         dtype = jnp.result_type(complex if self.traits.is_complex else float)
         lead = jax.tree.leaves(x)[0].shape[:1] if self.each_draw else ()
         output = jax.ShapeDtypeStruct(lead + self.traits.shape, dtype)
         return self.function.traced(
-            self.parameters, x, vector, output, derivatives=derivatives, draws=self.each_draw
+            self.parameters,
+            x,
+            vector,
+            output,
+            derivatives=derivatives,
+            draws=self.each_draw,
+            bounds=bounds,
         )
 
 
@@ -142,6 +153,7 @@ def bind(
         traits = _TRAITS.get(lookup) or _remember(lookup, _trace_traits(call, x, vector, dtype))
     except (TypeError, IndexError, ValueError) as error:
         explain(error)
+        _note_whole_call(error, function, parameters)
         raise
     return Model(function, key, parameters, dtype, traits, each_draw)
 
@@ -158,7 +170,7 @@ def bind_traced(
         raise TypeError("A black_box is not pure JAX. Use jc.fit or jc.calibrate with it.")
     call = functools.partial(_evaluate, function, parameters)
     try:
-        traits = _traits(call, x, vector)
+        traits = _traits(call, x, vector)._replace(reads=_reads(jax.make_jaxpr(call)(x, vector)))
     except (TypeError, IndexError, ValueError) as error:
         explain(error)
         raise
@@ -186,19 +198,29 @@ def _trace_traits(call: Callable[..., Array], x: Any, vector: np.ndarray, dtype:
         found.append(_traits(call, x, vector))
         return call(x, vector)
 
-    def reads(traced: Any) -> tuple[bool, ...]:
-        jaxpr = traced.jaxpr.jaxpr
-        used = {id(v) for part in (jaxpr.outvars, *(e.invars for e in jaxpr.eqns)) for v in part}
-        return tuple(id(variable) in used for variable in jaxpr.invars[:-1])
+    reads = with_trace(probe, (x, vector), dtype, lambda traced: _reads(traced.jaxpr))
+    return found[-1]._replace(reads=reads)
 
-    used = with_trace(probe, (x, vector), dtype, reads)
-    return found[-1]._replace(reads=used)
+
+def _reads(closed: Any) -> tuple[bool, ...]:
+    """Whether the program `call(x, vector)` uses each leaf of `x`, also inside jitted helpers."""
+
+    def used(jaxpr: Any) -> list[bool]:
+        live = set(map(id, jaxpr.outvars))
+        for equation in jaxpr.eqns:
+            inputs = equation.invars
+            if equation.primitive.name == "jit":
+                inputs = itertools.compress(inputs, used(equation.params["jaxpr"].jaxpr))
+            live.update(map(id, inputs))
+        return [id(variable) in live for variable in jaxpr.invars]
+
+    return tuple(used(closed.jaxpr)[:-1])
 
 
 def _traits(call: Callable[..., Array], x: Any, vector: Array) -> Traits:
     output = jax.eval_shape(lambda t: call(x, t), vector)
     ways = [derivatives.forward_columns, derivatives.reverse_columns, derivatives.reverse_rows]
-    if math.prod(output.shape) * 4 < len(vector) and output.dtype.kind != "c":
+    if 0 < math.prod(output.shape) * 4 < len(vector) and output.dtype.kind != "c":
         ways.insert(0, derivatives.reverse_rows)
     for columns in ways:
         try:
@@ -212,6 +234,18 @@ def _traits(call: Callable[..., Array], x: Any, vector: Array) -> Traits:
     ) from failure
 
 
+def _note_whole_call(
+    error: Exception, function: Callable[..., Any], parameters: Parameters
+) -> None:
+    """`f(x, a, b=1)` and `f(x, theta, scale=1)` look alike, so say which was assumed."""
+    arguments = signature_of(function).positional
+    if parameters.call == "theta" and parameters.tree.kind == "array" and len(arguments) > 1:
+        error.add_note(
+            f"The model got all of start as its argument {arguments[0]}, since the others have "
+            "defaults. To fit those too, give start as a dict with the arguments' names as keys."
+        )
+
+
 def explain(error: Exception, subject: str = "model") -> None:
     """Raise a clearer error, where the cause is code that is not written for JAX."""
     cause: BaseException | None = error
@@ -219,9 +253,9 @@ def explain(error: Exception, subject: str = "model") -> None:
         cause = cause.__cause__ or cause.__context__
     if cause is not None or "item assignment" in str(error):
         raise TypeError(
-            f"The {subject} is not written in JAX. Use jax.numpy in place of numpy or math (jnp.exp for "
-            "np.exp), jnp.where(condition, a, b) in place of a Python `if` or a boolean index, and "
-            "a.at[i].set(v) in place of a[i] = v."
+            f"The {subject} is not written in JAX. Use jax.numpy in place of numpy or math (jnp.exp "
+            "for np.exp), jnp.where(condition, a, b) in place of a Python `if` or a boolean index, "
+            "and a.at[i].set(v) in place of a[i] = v."
             + " Or keep the code as it is and pass jc.black_box(model)."
             * (subject == "model")
         ) from error

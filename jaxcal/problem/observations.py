@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxcal.numerics.namespace import namespace
 from jaxcal.problem.arrays import first_position, masked, squeezed
 
 
@@ -33,10 +34,7 @@ def missing_inputs(
     nan_policy: str,
     name: str = "x",
 ) -> tuple[Any, np.ndarray | None]:
-    """`x` with its gaps filled, and the elements of `y` that they take with them.
-
-    A gap is filled with a value from elsewhere in the array, so that no NaN enters a derivative.
-    """
+    """`x` with its gaps filled, and the elements of `y` that they take with them."""
     leaves, structure = jax.tree.flatten(x)
     lost = None
     for i, leaf in enumerate(leaves):
@@ -48,9 +46,30 @@ def missing_inputs(
         assert gaps is not None
         if gaps.all():
             raise ValueError(f"{label} has no finite value.")
-        leaves[i] = np.where(gaps, leaf[~gaps][0], leaf)
-        lost = _on_y(gaps, shape, label) | (False if lost is None else lost)
-    return (x, None) if lost is None else (structure.unflatten(leaves), lost)
+        own = on_y(gaps, shape)
+        if own is None:
+            raise ValueError(
+                f"{label} has missing values, but its shape {gaps.shape} does not say which elements "
+                f"of y {shape} they belong to. Remove them yourself."
+            )
+        leaves[i], lost = filled(leaf, gaps), own | (False if lost is None else lost)
+    return (x, None) if lost is None else (jax.tree.unflatten(structure, leaves), lost)
+
+
+def unmasked_gaps(x: Any, given: Any) -> list[np.ndarray]:
+    """For each leaf of `x`, where it is not finite although the user has not masked it."""
+    return [
+        ~np.isfinite(leaf) & ~np.asarray(masked(_follow(given, path)))
+        for path, leaf in jax.tree.leaves_with_path(x)
+    ]
+
+
+def filled(array: Any, gaps: Any) -> Any:
+    """`array` with a neighbour in each gap: no NaN enters a derivative, and times stay in order."""
+    xp = namespace(array)
+    present = ~gaps.ravel()
+    positions = xp.where(present, xp.arange(array.size), xp.argmax(present))
+    return array.ravel()[xp.maximum.accumulate(positions)].reshape(array.shape)
 
 
 def _follow(given: Any, path: Sequence[Any]) -> Any:
@@ -60,20 +79,21 @@ def _follow(given: Any, path: Sequence[Any]) -> Any:
     return given
 
 
-def _on_y(gaps: np.ndarray, shape: tuple[int, ...], name: str) -> np.ndarray:
+def on_y(gaps: Any, shape: tuple[int, ...]) -> Any:
+    """The elements of `y` that gaps in an input take with them; None if its shape does not say."""
+    xp = namespace(gaps)
     if squeezed(gaps.shape) == squeezed(shape):
         return gaps.reshape(shape)
     rank = len(shape)
+    if not rank or not gaps.ndim:
+        return None
     if gaps.shape[:rank] == shape:
         return gaps.reshape(*shape, -1).any(axis=-1)
     if gaps.shape[-rank:] == shape:
         return gaps.reshape(-1, *shape).any(axis=0)
     if len(gaps) == shape[0]:
         rows = gaps.reshape(len(gaps), -1).any(axis=1)
-        return np.broadcast_to(rows.reshape(-1, *[1] * (rank - 1)), shape)
+        return xp.broadcast_to(rows.reshape(-1, *[1] * (rank - 1)), shape)
     if gaps.shape == shape[-gaps.ndim :]:
-        return np.broadcast_to(gaps, shape)
-    raise ValueError(
-        f"{name} has missing values, but its shape {gaps.shape} does not say which elements of y "
-        f"{shape} they belong to. Remove them yourself."
-    )
+        return xp.broadcast_to(gaps, shape)
+    return None

@@ -95,7 +95,7 @@ def read_start(
     if batched and len({leaf.shape[:1] for leaf in leaves}) > 1:
         raise ValueError(f"{name} is in per_fit, so each part needs the fits on its first axis.")
     vector = np.concatenate([leaf.reshape(*leaf.shape[:batched], -1) for leaf in leaves], axis=-1)
-    parameters = _name(tree, _signature(function))
+    parameters = _name(tree, signature_of(function))
     if not batched and not np.isfinite(vector).all():
         bad = parameters.names[int(np.argmin(np.isfinite(vector)))]
         raise ValueError(f"{name} is not finite for {bad}. Give it a finite value.")
@@ -154,7 +154,7 @@ class _Signature(NamedTuple):
 _SIGNATURES: dict[Any, _Signature] = {}
 
 
-def _signature(function: Callable[..., Any] | None) -> _Signature:
+def signature_of(function: Callable[..., Any] | None) -> _Signature:
     function = getattr(function, "__wrapped__", function)
     if function is None:
         return _Signature()
@@ -205,9 +205,8 @@ def _name(tree: Node, signature: _Signature) -> Parameters:
             pairs = zip(parts, labels, strict=False)
             names = tuple(name for part, label in pairs for name in _paths(part, label))
             call = "positions"
-    elif tree.kind == "array" and arguments and arguments[0] not in ("p", "theta", "params"):
-        if tree.shape == ():
-            names = arguments[:1]
+    elif tree == Node("array") and arguments and arguments[0] not in ("p", "theta", "params"):
+        names = arguments[:1]
     if len(set(names)) < len(names):
         raise ValueError(f"Two parameters have the same name, among {', '.join(names)}.")
     return Parameters(tree, names, call, tuple(range(len(names))))

@@ -42,7 +42,7 @@ def with_trace(
                 raise _OtherPrecision
             return use(traced), [weakref.ref(array) for array in captured]
 
-    if jax.config.jax_enable_x64 == (dtype == "float64"):
+    if jax.enable_x64.value == (dtype == "float64"):
         return attempt(wary=False)[0]
     try:
         result, captured = attempt(wary=True)

@@ -51,7 +51,7 @@ class Fits(Solved):
         """Row `index` as a `Fit`. Its curve is computed now, from the model and that row of `ys`."""
         index = range(len(self))[operator.index(index)]
         solution = jax.tree.map(lambda leaf: leaf[index], self._solution)
-        row = jax.tree.map(lambda leaf: leaf[0], self._rows(np.array([index])))
+        row, lost = jax.tree.map(lambda leaf: leaf[0], self._rows.read(np.array([index])))
         problem, converged = with_row(self._problem, row), solution.status == Status.CONVERGED
         theta = np.where(np.isnan(self._theta[index]), problem.start, self._theta[index])
         with in_use(self._function()):
@@ -73,13 +73,7 @@ class Fits(Solved):
         details = solution.details._replace(
             weighting=again.details.weighting, curve=again.details.curve
         )
-        return Fit(
-            problem,
-            solution._replace(details=details),
-            self._max_steps,
-            self.groups,
-            self._rows.lost,
-        )
+        return Fit(problem, solution._replace(details=details), self._max_steps, self.groups, lost)
 
     @property
     def status(self) -> np.ndarray:
