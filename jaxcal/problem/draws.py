@@ -57,7 +57,8 @@ class Draws:
     def total(self, of: Callable[[Block], T], merge: Callable[[T, T], T] | None = None) -> T:
         """`of(block)`, summed or else merged over all blocks."""
         merge = merge or (lambda a, b: jax.tree.map(jnp.add, a, b))
-        mesh = self.plan.mesh
+        # The blocks beyond these only even out the devices, so they must not touch the result.
+        mesh, filled = self.plan.mesh, self.plan._replace(mesh=None).blocks
 
         def fold(indices: Array, stored: Any) -> T:
             @jax.jit
@@ -72,11 +73,13 @@ class Draws:
             @jax.checkpoint  # so that a gradient needs no more memory than a value
             def step(so_far: T, part: Any) -> tuple[T, None]:
                 new = one(*part)
-                return select(part[0] == indices[0], new, merge(so_far, new)), None
+                merged = merge(so_far, new)
+                if filled % len(indices):
+                    merged = select(part[0] < filled, merged, so_far)
+                return select(part[0] == indices[0], new, merged), None
 
-            return lax.scan(step, jax.tree.map(jnp.zeros_like, jax.eval_shape(one, *first)), parts)[
-                0
-            ]
+            blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(one, *first))
+            return lax.scan(step, blank, parts)[0]
 
         indices = jnp.arange(self.plan.blocks, dtype=jnp.int32)
         if mesh is None:
@@ -85,9 +88,8 @@ class Draws:
         def on_device(indices: Array, stored: Any) -> T:
             # Every device merges the same parts in the same order, so all take the same steps.
             parts = lax.all_gather(fold(indices, stored), mesh.axis_names[0])
-            first, rest = (
-                jax.tree.map(lambda leaf, s=s: leaf[s], parts) for s in (0, slice(1, None))
-            )
+            others = slice(1, -(-filled // len(indices)))
+            first, rest = (jax.tree.map(lambda leaf, s=s: leaf[s], parts) for s in (0, others))
             return lax.scan(lambda a, b: (merge(a, b), None), first, rest)[0]
 
         split = P(mesh.axis_names[0])
@@ -173,4 +175,4 @@ def make_draws(inputs: Inputs, plan: Plan, seed: int, stream: int = 0) -> Draws:
         leaves[i] = np.concatenate([leaf, padding]).reshape(
             plan.blocks, plan.block, *leaf.shape[1:]
         )
-    return Draws(plan, structure.unflatten(leaves), chosen, numbers)
+    return Draws(plan, jax.tree.unflatten(structure, leaves), chosen, numbers)
