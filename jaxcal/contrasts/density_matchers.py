@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from jax import Array
 from jaxcal.contrasts.protocol import Matcher, Sample, total
 from jaxcal.contrasts.scales import centre_and_scale, finest_scale, rounding_step, silverman
 from jaxcal.numerics import grid
+from jaxcal.numerics.asinh import asinh
 from jaxcal.numerics.kernel_sum import log_kernel_sum
 
 _FARTHEST = 30.0  # in warped scales: a million scales from the centre
@@ -40,7 +42,7 @@ def _standardise(sample: Sample) -> tuple[Array, Array, Array]:
 
 
 def _warp(u: Array) -> Array:
-    return 2 * jnp.arcsinh(u / 2)
+    return 2 * asinh(u / 2)
 
 
 class _OnGrid(Matcher):
@@ -95,12 +97,26 @@ class _OnGrid(Matcher):
         self.data = self._observed(jnp.ones(n, scale.dtype))
 
     def summarise(self, frame: _Frame, outputs: Array, weights: Array) -> Array:
-        positions = self._positions(frame, outputs)
-        if len(self.axes) == 1:
-            return grid.spread(positions, weights, self.cells)[None]
-        return jax.vmap(lambda pair: grid.spread(pair, weights, self.cells), 1)(
-            positions[:, self.axes]
+        return self._by_pair(
+            lambda pair: grid.spread(pair, weights, self.cells)[0], self._positions(frame, outputs)
         )
+
+    def linearise(
+        self, frame: _Frame, outputs: Array, columns: Array, weights: Array
+    ) -> tuple[Array, Array]:
+        positions, along = jax.linearize(lambda outputs: self._positions(frame, outputs), outputs)
+        both = self._by_pair(
+            lambda pair, moves: grid.spread_linearised(pair, moves, weights, self.cells),
+            positions,
+            jax.vmap(along, out_axes=1)(columns),
+        )
+        return both[:, 0], both[:, 1:].swapaxes(0, 1)
+
+    def _by_pair(self, function: Callable[..., Array], *arrays: Array) -> Array:
+        """Map over the pairs of outputs, which are on the last axis of `arrays`."""
+        if len(self.axes) == 1:
+            return function(*arrays)[None]
+        return jax.vmap(function, -2)(*(array[..., self.axes] for array in arrays))
 
     def smooth(self, summaries: Array) -> Array:
         """The kernel density's mass in each cell: (groups, pairs, cells)."""
@@ -118,9 +134,9 @@ class _OnGrid(Matcher):
         groups = len(self.sample.pilot)
 
         def pair(positions: Array) -> Array:
-            return grid.spread_by_group(positions, weights, self.cells, self.sample.group, groups)
+            return grid.spread(positions, weights, self.cells, self.sample.group, groups)
 
-        masses = jax.vmap(pair, 1, 1)(self.positions[:, self.axes])
+        masses = self._by_pair(pair, self.positions).swapaxes(0, 1)
         if not self.published:
             return self.smooth(masses)
         return jax.vmap(jax.vmap(lambda own: grid.sharpen(grid.without_overflow(own)).ravel()))(

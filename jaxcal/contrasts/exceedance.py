@@ -11,7 +11,15 @@ import numpy as np
 from jax import Array
 
 from jaxcal.contrasts.matching import Matching
-from jaxcal.contrasts.protocol import Estimator, Fault, Matcher, Quantity, Sample, as_numbers
+from jaxcal.contrasts.protocol import (
+    Estimator,
+    Fault,
+    Matcher,
+    Quantity,
+    Sample,
+    Summary,
+    as_numbers,
+)
 from jaxcal.contrasts.scales import smoothing_width
 
 EMPTY_TAIL = "Calibrate with LogDensity, then use predict for this quantity."
@@ -39,8 +47,16 @@ class _Tail(Estimator):
     def estimate(self, frame: Array, summary: Array) -> Array:
         return summary
 
-    def exact(self, frame: Array, outputs: Array, weights: Array) -> Array:
-        return weights @ self.reached(outputs)
+    def exact(self) -> Summary:
+        return _Count(self)
+
+
+class _Count(Summary):
+    def __init__(self, tail: _Tail) -> None:
+        self.tail, self.frames = tail, tail.frames
+
+    def summarise(self, frame: Array, outputs: Array, weights: Array) -> Array:
+        return weights @ self.tail.reached(outputs)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +88,7 @@ class Exceedance(Quantity):
 
     def match(self, sample: Sample) -> Matcher:
         tail = self.estimator(sample)
-        return Matching(sample, tail, tail.reached(sample.y))
+        return Matching(sample, tail, tail.reached, counted=True)
 
     def shape(self, output: tuple[int, ...]) -> tuple[int, ...]:
         self.table(int(np.prod(output)))

@@ -11,6 +11,8 @@ from jax import Array
 
 from jaxcal.contrasts.protocol import Estimator, Matcher, Sample, total
 
+_BY_GROUP = 20  # up to this many features, each group has weights of its own
+
 
 class FeatureMatcher(Matcher):
     """A matcher that compares one `Estimator`'s features, in each group, with the observations."""
@@ -22,6 +24,11 @@ class FeatureMatcher(Matcher):
 
     def summarise(self, frame: Any, outputs: Array, weights: Array) -> Array:
         return self.estimator.summarise(frame, outputs, weights)
+
+    def linearise(
+        self, frame: Any, outputs: Array, columns: Array, weights: Array
+    ) -> tuple[Array, Array]:
+        return self.estimator.linearise(frame, outputs, columns, weights)
 
     def features(self, summaries: Array) -> Array:
         return jax.vmap(self.estimator.estimate)(self.frames, summaries)
@@ -40,31 +47,47 @@ class FeatureMatcher(Matcher):
 
 
 class Matching(FeatureMatcher):
-    """Squared distances between features, weighted by the inverse of the data's covariance."""
+    """Squared distances between features, weighted by the inverse of their covariance."""
 
     def __init__(
         self,
         sample: Sample,
         estimator: Estimator,
-        observed: Array,
+        features: Callable[[Array], Array],
         psi: Callable[[Array], Array] | None = None,
+        counted: bool = False,
     ) -> None:
-        super().__init__(sample, estimator, psi or (lambda features: (observed - features) ** 2))
+        """`features` maps outputs (size, d) to (size, k). `counted` ones are indicators."""
+        observed = self.observed = features(sample.y)
+        super().__init__(sample, estimator, psi or (lambda simulated: (observed - simulated) ** 2))
         n, k = observed.shape
-        centred = observed - observed.mean(axis=0)
-        spread = jnp.sqrt(jnp.mean(centred**2, axis=0))
+        centres = observed.mean(axis=0)
+        if sample.conditional:
+            simulated = jax.vmap(features)(sample.pilot)
+            centres = simulated.mean(axis=1)[sample.group]
+        covariance = ((observed - centres).T @ (observed - centres) / n)[None]
+        if sample.conditional and k <= _BY_GROUP:
+            # Groups may be too small to have a covariance, so the simulator lends its own.
+            centred = simulated - simulated.mean(axis=1, keepdims=True)
+            covariance = 0.05 * covariance + 0.95 * centred.mT @ centred / centred.shape[1]
+        spread = jnp.sqrt(jnp.diagonal(covariance, axis1=1, axis2=2))[..., None]
         spread = jnp.where(spread > 0, spread, 1)
         # Shrinking the correlations keeps few observations from making any feature look exact.
-        shrinkage = (k / n) ** 2 + 1e3 * jnp.finfo(observed.dtype).eps
-        correlation = (centred / spread).T @ (centred / spread) / n + shrinkage * jnp.eye(k)
-        self.observed = observed
-        self.whiten = jnp.linalg.inv(jnp.linalg.cholesky(correlation)).T / spread[:, None]
+        # Indicators need more of it: a chance gap in the data makes two of them equal.
+        shrinkage = (4 * k / n if counted else (k / n) ** 2) + 1e3 * jnp.finfo(spread.dtype).eps
+        correlation = covariance / spread / spread.mT + shrinkage * jnp.eye(k)
+        self.whiten = jnp.linalg.inv(jnp.linalg.cholesky(correlation)).mT / spread
 
     def risk(self, summaries: Array, weights: Array | None) -> Array:
-        gaps = (self.features(summaries)[self.sample.group] - self.observed) @ self.whiten
+        group = self.sample.group
+        gaps = self._whitened(self.features(summaries)[group] - self.observed, group)
         return total(jnp.sum(gaps**2, axis=1), weights) / 2
 
     def rows(self, summaries: Array, change: Array, expected: bool) -> Array:
-        return (
-            jnp.sqrt(self.sample.counts)[:, None] * self.change(summaries, change) @ self.whiten
-        ).ravel()
+        changes = self._whitened(self.change(summaries, change), slice(None))
+        return (jnp.sqrt(self.sample.counts)[:, None] * changes).ravel()
+
+    def _whitened(self, values: Array, group: Any) -> Array:
+        if len(self.whiten) == 1:
+            return values @ self.whiten[0]
+        return jnp.sum(values[..., None] * self.whiten[group], axis=1)

@@ -72,7 +72,7 @@ class Moments(Quantity):
 
     def match(self, sample: Sample) -> Matcher:
         average = self.estimator(sample)
-        return Matching(sample, average, average.of(sample.y))
+        return Matching(sample, average, average.of)
 
     def shape(self, output: tuple[int, ...]) -> tuple[int, ...]:
         return feature_shape(self.features, output)

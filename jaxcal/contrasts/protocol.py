@@ -38,14 +38,26 @@ class Sample(NamedTuple):
         return self.by_group(jnp.ones(len(self.y), self.y.dtype))
 
 
-class Matcher(abc.ABC):
+class Summary(abc.ABC):
     frames: Any  # what `summarise` needs to know of each group
     logarithmic = False  # summaries are logs, and curvature is too rough to differentiate
-    sees_whole_law = False
 
     @abc.abstractmethod
     def summarise(self, frame: Any, outputs: Array, weights: Array) -> Array:
         """One group's summary of outputs (draws, d): a weighted sum, or the log of one."""
+
+    def linearise(
+        self, frame: Any, outputs: Array, columns: Array, weights: Array
+    ) -> tuple[Array, Array]:
+        """The summary, and its derivative along each of `columns` (p, draws, d)."""
+        summary, along = jax.linearize(
+            lambda outputs: self.summarise(frame, outputs, weights), outputs
+        )
+        return summary, jax.vmap(along)(columns)
+
+
+class Matcher(Summary):
+    sees_whole_law = False
 
     @abc.abstractmethod
     def risk(self, summaries: Array, weights: Array | None) -> Array:
@@ -64,13 +76,8 @@ class Matcher(abc.ABC):
         return self.mean_risk(summaries)
 
 
-class Estimator(abc.ABC):
+class Estimator(Summary):
     """A feature of the output, such as its mean, from summaries."""
-
-    frames: Any
-
-    @abc.abstractmethod
-    def summarise(self, frame: Any, outputs: Array, weights: Array) -> Array: ...
 
     @abc.abstractmethod
     def estimate(self, frame: Any, summary: Array) -> Array:
@@ -80,7 +87,7 @@ class Estimator(abc.ABC):
         """A frame that resolves the feature better, given a first summary; or None."""
         return None
 
-    def exact(self, frame: Any, outputs: Array, weights: Array) -> Array | None:
+    def exact(self) -> Summary | None:
         """A summary without smoothing, where the smoothing is there only for the gradient."""
         return None
 

@@ -10,17 +10,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.stats import norm
 
 from jaxcal.contrasts.exceedance import EMPTY_TAIL
 from jaxcal.contrasts.matching import FeatureMatcher, Matching
 from jaxcal.contrasts.moments import no_spread
 from jaxcal.contrasts.protocol import Estimator, Fault, Matcher, Quantity, Sample, as_numbers, total
 from jaxcal.contrasts.scales import centre_and_scale, quantile, smoothing_width, sparsity
-from jaxcal.numerics.grid import SPLINE_VARIANCE, spread
+from jaxcal.numerics import grid
+from jaxcal.numerics.asinh import asinh
 
 _CELLS, _STEP = 128, 0.2
-_BLUR = _STEP * math.sqrt(1 + SPLINE_VARIANCE)  # of the distribution function, in asinh units
+_LOGISTIC = math.pi / math.sqrt(3)  # the slope that gives a logistic law a variance of one cell
+_BLUR = _STEP * math.sqrt(1 + grid.SPLINE_VARIANCE)  # of the distribution function, in asinh units
 
 
 class _Inverse(Estimator):
@@ -40,19 +41,33 @@ class _Inverse(Estimator):
         self.frames = jax.vmap(frame)(sample.pilot)
 
     def summarise(self, frame: Any, outputs: Array, weights: Array) -> Array:
-        anchor, width = frame
-        outputs = jnp.tile(outputs, len(anchor) // outputs.shape[1])
-        positions = jnp.arcsinh((outputs - anchor) / width) / _STEP + _CELLS / 2
-        return jax.vmap(lambda own: spread(own[:, None], weights, _CELLS), 1)(positions)
+        positions = self._positions(frame, outputs)
+        return jax.vmap(lambda own: grid.spread(own, weights, _CELLS)[0])(positions)
+
+    def linearise(
+        self, frame: Any, outputs: Array, columns: Array, weights: Array
+    ) -> tuple[Array, Array]:
+        positions, along = jax.linearize(lambda outputs: self._positions(frame, outputs), outputs)
+        moves = jax.vmap(along, out_axes=2)(columns)
+        both = lax.map(
+            lambda own: grid.spread_linearised(*own, weights, _CELLS), (positions, moves)
+        )
+        return both[:, 0], both[:, 1:].swapaxes(0, 1)
+
+    def _positions(self, frame: Any, outputs: Array) -> Array:
+        """(quantiles, draws, 1)."""
+        anchor, width = (part[:, None, None] for part in frame)
+        outputs = jnp.tile(outputs.T, (len(anchor) // outputs.shape[1], 1))[..., None]
+        return asinh((outputs - anchor) / width) / _STEP + _CELLS / 2
 
     def estimate(self, frame: Any, summary: Array) -> Array:
         anchor, width = frame
         nodes = jnp.arange(_CELLS, dtype=summary.dtype)
 
         def newton(position: Array, masses: Array) -> Array:
-            gaps = position[:, None] - nodes
-            excess = jnp.sum(masses * norm.cdf(gaps), axis=1) - self.levels
-            slope = jnp.sum(masses * norm.pdf(gaps), axis=1)
+            below = jax.nn.sigmoid(_LOGISTIC * (position[:, None] - nodes))
+            excess = jnp.sum(masses * below, axis=1) - self.levels
+            slope = _LOGISTIC * jnp.sum(masses * below * (1 - below), axis=1)
             return position - jnp.clip(excess / jnp.maximum(slope, 1e-12), -1, 1)
 
         fixed = lax.stop_gradient(summary)
@@ -128,10 +143,13 @@ class Quantile(Quantity):
         # Each observation stands in as the quantile plus its own influence on it.
         ordered = jnp.sort(y, axis=0)
         quantiles = quantile(ordered, levels)
-        below = (y[:, None] <= quantiles).astype(y.dtype)
         slopes = jnp.maximum(sparsity(ordered, levels), 1e-3 * centre_and_scale(ordered)[1])
-        observed = quantiles + slopes * (below.mean(axis=0) - below)
-        return Matching(sample, inverse, observed.reshape(len(y), -1), psi)
+
+        def features(y: Array) -> Array:
+            below = (y[:, None] <= quantiles).astype(y.dtype)
+            return (quantiles + slopes * (below.mean(axis=0) - below)).reshape(len(y), -1)
+
+        return Matching(sample, inverse, features, psi, counted=True)
 
     def shape(self, output: tuple[int, ...]) -> tuple[int, ...]:
         return np.shape(self.level) + output

@@ -197,7 +197,7 @@ def build_regression(
 
 
 def _not_finite(problem: ContrastProblem) -> str:
-    count, draw = run(outputs.failures, problem.model.dtype, problem.simulation, problem.start)
+    count, draw = run(Simulation.failures, problem.model.dtype, problem.simulation, problem.start)
     if not count:
         return (
             "The contrast or its derivative is not finite at the start, though the simulator is. "

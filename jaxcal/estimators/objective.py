@@ -72,7 +72,7 @@ def objective(
         )
         matcher = chosen.match(sample)
         totals = simulation.summarise(matcher, vector, derivatives=False)
-        return jnp.where(totals.failed > 0, jnp.nan, matcher.minimised(totals.summaries))
+        return matcher.minimised(totals.summaries) + totals.failed
 
     return risk
 

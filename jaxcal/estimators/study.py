@@ -339,6 +339,8 @@ def _settings(problem: Any, design: Design, truths: dict[str, Any], run: _Run) -
         "bounds": problem.bounds,
         "predict": list(truths.items()),
         "max_steps": run.max_steps,
+        "noise": design.noise,
+        "n": problem.y.shape,
         **{
             name: getattr(options, name, None)
             for name in ("seed", "starts", "dtype", "nan_policy", "loss", "m")

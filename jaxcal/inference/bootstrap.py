@@ -73,6 +73,25 @@ def studentised_interval(
     )
 
 
+def uncensored(
+    limits: Any, wald: Any, values: np.ndarray, bounds: Any, level: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Fall back on Wald's limit where a bound hides the quantile that the bootstrap needs.
+
+    Refits that pile up on the upper bound cannot show how far above the truth an estimate may
+    fall, which is what sets the lower limit; and likewise the other way round.
+    """
+    if bounds is None:
+        return limits
+    on_low, on_high = (
+        np.isclose(values, side, 1e-7, 0).mean(axis=0) > (1 - level) / 2 for side in bounds
+    )
+    return (
+        np.where(on_high, np.minimum(limits[0], wald[0]), limits[0]),
+        np.where(on_low, np.maximum(limits[1], wald[1]), limits[1]),
+    )
+
+
 def _resampled(problem: Problem, shared: tuple[Solution, Array], index: Array) -> Problem:
     solution, seed = shared
     return problem.resample(solution, jax.random.fold_in(jax.random.key(seed), index))

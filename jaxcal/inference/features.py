@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import types
 from typing import Any, NamedTuple
 
 import jax
@@ -32,7 +31,7 @@ class Feature(NamedTuple):
 
     def measure(self, problem: Any, solution: Solution) -> tuple[Array, Array]:
         own = self.simulation or problem.simulation
-        plain = Simulation(own.model, own.draws, None, self.overrides)
+        plain = Simulation(own.model, own.draws, None, self.overrides, bounds=problem.bounds)
         vector = own.model.merged(problem.start, solution.theta)
         pilot = plain.on_probe(
             lambda x: plain.outputs(x, vector), max(1024, own.draws.plan.m // 256)
@@ -53,8 +52,7 @@ class Feature(NamedTuple):
         gradients = (
             cotangents.reshape(len(value), -1) @ totals.tangents.reshape(len(solution.theta), -1).T
         )
-        if estimator.exact(frame, pilot[0], pilot[0, :, 0]) is not None:
-            exact = types.SimpleNamespace(frames=estimator.frames, summarise=estimator.exact)
+        if (exact := estimator.exact()) is not None:
             value = plain.summarise(exact, vector, False).summaries[0]
 
         # The same draws made the estimate, so their two effects are correlated, and may cancel.
@@ -62,7 +60,6 @@ class Feature(NamedTuple):
 
         def sums(block: Block) -> Any:
             outputs = plain.outputs(plain.inputs(block.x, block.numbers), vector)
-            outputs = jnp.where(block.weights[:, None] > 0, outputs, outputs[0])
             influence = parts_of(estimator, frame, cotangents, outputs) / totals.weight[0]
             return own.scatter(
                 influence + (0 if moves is None else moves(block) @ gradients.T), block.weights
@@ -71,7 +68,7 @@ class Feature(NamedTuple):
         variance = jnp.maximum(jnp.diag(own.variance(own.draws.total(sums))), 0)
         data = solution if moves is None else solution._replace(basis=solution.details.data_basis)
         stderr = jnp.sqrt(standard_errors(data, gradients) ** 2 + variance)
-        value = jnp.where(totals.failed > 0, jnp.nan, value)
+        value = value + totals.failed
         if isinstance(self.quantity.code, Exceedance):
             value = jnp.clip(value, 0, 1)
             value, stderr = jnp.log(value / (1 - value)), stderr / (value * (1 - value))
@@ -113,13 +110,11 @@ def recorded_in_turn(problem: ContrastProblem) -> Any:
 
 def _moves_of_estimate(problem: ContrastProblem, solution: Solution, vector: Array) -> Any:
     """A function that gives, for a block, how each draw's weight moves the estimate."""
-    simulation, matcher = problem.simulation, problem.matcher(solution.details.anchor)
+    simulation, matcher = problem.bounded, problem.matcher(solution.details.anchor)
     pulls = pulls_on(matcher, simulation.summarise(matcher, vector, derivatives=True))
 
     def group(x: Any, weights: Array, own: Any) -> tuple[None, Array]:
-        return None, draw_influence(
-            matcher, own, *simulation.linearised_where(x, vector, weights), weights
-        )
+        return None, draw_influence(matcher, own, *simulation.linearised(x, vector), weights)
 
     return lambda block: (
         -simulation.each_group(group, block, pulls)[1] @ solution.details.inverse_hessian

@@ -16,7 +16,7 @@ from jaxcal.execution.programs import run
 from jaxcal.inference.targets import Output, Start
 from jaxcal.problem.arrays import as_tree
 from jaxcal.problem.contrast_problem import ContrastProblem
-from jaxcal.problem.draws import Block, Draws
+from jaxcal.problem.draws import Draws
 from jaxcal.problem.inputs import Inputs
 from jaxcal.problem.protocol import Solution
 from jaxcal.problem.simulation import Simulation
@@ -74,9 +74,16 @@ def simulate(
     return np.array(outputs).reshape(size, *simulation.model.traits.shape)
 
 
-def density(simulation: Simulation, vector: np.ndarray, points: np.ndarray) -> np.ndarray:
+def density(
+    simulation: Simulation, inputs: Inputs, vector: np.ndarray, points: np.ndarray
+) -> np.ndarray:
     dtype = simulation.model.dtype
-    outputs = run(_first_outputs, dtype, simulation, vector)
+    if inputs.ready or simulation.model.is_black_box:
+        outputs = run(_first_outputs, dtype, simulation, vector)
+    else:
+        # Draws are cheap here, and more of them allow a narrower kernel.
+        size = min(max(simulation.draws.plan.m, _DENSITY_DRAWS // 8), _DENSITY_DRAWS)
+        outputs = simulate(simulation, inputs, vector, size, seed=0).reshape(size, -1)
     if not np.isfinite(outputs).all():
         raise ValueError("The simulator is not finite for some draws at these values of at=.")
     ordered = np.sort(outputs, axis=0)
@@ -94,7 +101,7 @@ def published_risk(problem: ContrastProblem) -> Array:
 
 
 def value_at(problem: ContrastProblem, solution: Solution) -> Array:
-    return problem.objective(problem.matcher(solution.details.anchor), solution.theta)[0]
+    return problem.objective(problem.matcher(solution.details.anchor), solution.theta)
 
 
 def with_errors(simulation: Simulation, start: Array, solution: Solution) -> tuple[Array, Array]:
@@ -107,23 +114,6 @@ def with_errors(simulation: Simulation, start: Array, solution: Solution) -> tup
 
 def probe_outputs(simulation: Simulation, vector: Array) -> Array:
     return simulation.on_probe(lambda x: simulation.outputs(x, vector))
-
-
-def failures(simulation: Simulation, vector: Array) -> tuple[Array, Any]:
-    """How many outputs are not finite, and the inputs of one of them."""
-
-    def group(x: Any, weights: Array, _: None) -> tuple[Any, None]:
-        failed = ~jnp.isfinite(simulation.outputs(x, vector)).all(axis=1) & (weights > 0)
-        return (failed.sum(), jax.tree.map(lambda leaf: leaf[jnp.argmax(failed)], x)), None
-
-    def in_block(block: Block) -> Any:
-        counts, examples = simulation.each_group(group, block, None)[0]
-        return counts.sum(), jax.tree.map(lambda leaf: leaf[jnp.argmax(counts)], examples)
-
-    def merge(a: Any, b: Any) -> Any:
-        return a[0] + b[0], jax.tree.map(lambda u, v: jnp.where(a[0] > 0, u, v), a[1], b[1])
-
-    return simulation.draws.total(in_block, merge)
 
 
 def _first_outputs(simulation: Simulation, vector: Array) -> Array:

@@ -2,46 +2,66 @@
 
 from __future__ import annotations
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+from jaxcal.numerics.scatter import sum_by_cell
 
 SPLINE_VARIANCE = 1 / 3  # in cells²: how much spreading a sample blurs it
 # Row k: the coefficient of offset**k in the cubic B-spline's weight on each of four nodes.
 _SPLINE = ((1, 4, 1, 0), (-3, 0, 3, 0), (3, -6, 3, 0), (-1, 3, -3, 1))
 
 
-def spread(positions: Array, weights: Array, cells: int) -> Array:
+def spread(
+    positions: Array, weights: Array, cells: int, group: Array | int = 0, groups: int = 1
+) -> Array:
     """Spread weighted samples, of shape (size, d) and in units of cells, with a cubic B-spline.
 
-    Samples beyond the grid pile up on the three outermost nodes.
+    Each of `groups` has its own grid, on the first axis. Samples beyond the grid pile up on the
+    three outermost nodes.
     """
-    return spread_by_group(positions, weights, cells, 0, 1)[0]
+    index, moments = _moments(positions, weights, cells)
+    index = index + group * (cells - 3) ** positions.shape[1]
+    return _collect(index, moments[:, None], cells, positions.shape[1], groups)[0]
 
 
-def spread_by_group(
-    positions: Array, weights: Array, cells: int, group: Array | int, groups: int
-) -> Array:
-    """As `spread`, on a grid for each group."""
+def spread_linearised(positions: Array, moves: Array, weights: Array, cells: int) -> Array:
+    """One grid's masses, followed by their derivative along each of `moves` (size, p, d).
+
+    Differentiating `spread` gives the same, but with a scatter and a transpose for each.
+    """
+    moments, along, index = jax.linearize(
+        lambda positions: _moments(positions, weights, cells)[::-1], positions, has_aux=True
+    )
+    rows = jnp.concatenate([moments[:, None], jax.vmap(along, 1, 1)(moves)], axis=1)
+    return _collect(index, rows, cells, positions.shape[1], 1)[:, 0]
+
+
+def _moments(positions: Array, weights: Array, cells: int) -> tuple[Array, Array]:
+    """Each sample's cell, and the weighted powers of its offset there: (size, 4**d)."""
     size, d = positions.shape
     positions = jnp.clip(positions, 1, cells - 2)
-    corner = jnp.clip(jnp.floor(positions), 1, cells - 3)
+    corner = jnp.minimum(jnp.floor(positions), cells - 3)
     offset, power = (positions - corner)[..., None], jnp.arange(4)
     powers = jnp.where(power % 2 == 1, offset, 1) * jnp.where(power >= 2, offset**2, 1)
     corner = jnp.clip(corner.astype(jnp.int32), 1, cells - 3) - 1  # a NaN must stay in bounds too
-    rows, index = weights[:, None] * powers[:, 0], group * (cells - 3) + corner[:, 0]
+    moments, index = weights[:, None] * powers[:, 0], corner[:, 0]
     for axis in range(1, d):
-        rows = (rows[:, :, None] * powers[:, axis, None]).reshape(size, -1)
+        moments = (moments[:, :, None] * powers[:, axis, None]).reshape(size, -1)
         index = index * (cells - 3) + corner[:, axis]
+    return index, moments
+
+
+def _collect(index: Array, rows: Array, cells: int, d: int, groups: int) -> Array:
+    """From rows of moments (size, k, 4**d) to masses (k, groups, cells, ...)."""
     # One scatter of each sample's moments is far cheaper than one for each node.
-    table = jnp.zeros((groups * (cells - 3) ** d, 4**d), rows.dtype)
-    table = (
-        table.at[index]
-        .add(rows, mode="promise_in_bounds")
-        .reshape((groups,) + (cells - 3,) * d + (4,) * d)
-    )
-    for axis in reversed(range(d)):
+    table = sum_by_cell(index, rows, groups * (cells - 3) ** d)
+    table = table.swapaxes(0, 1).reshape((-1, groups) + (cells - 3,) * d + (4,) * d)
+    for axis in reversed(range(2, 2 + d)):
         nodes = table @ (jnp.array(_SPLINE, table.dtype) / 6)
-        table = sum(_pad(nodes[..., k], 1 + axis, k, 3 - k) for k in range(4))  # type: ignore[assignment]
+        first, *rest = (_pad(nodes[..., k], axis, k, 3 - k) for k in range(4))
+        table = sum(rest, first)
     return table
 
 

@@ -35,6 +35,15 @@ class ContrastDetails(NamedTuple):
     probe: Any  # (groups, draws, d): some outputs, if `detailed`
 
 
+class _Stage(NamedTuple):
+    theta: Array
+    anchor: Array
+    pilot: Array  # some outputs at `anchor`
+    steps: Array
+    status: Array
+    totals: Totals  # at `theta`
+
+
 class _Slopes(NamedTuple):
     value: Array
     gradient: Array
@@ -61,6 +70,10 @@ class ContrastProblem:
         return self.simulation.model
 
     @property
+    def bounded(self) -> Simulation:
+        return dataclasses.replace(self.simulation, bounds=self.bounds)
+
+    @property
     def lanes(self) -> int:
         return 1  # the draws already fill the vector units
 
@@ -76,39 +89,41 @@ class ContrastProblem:
         rounds = 2 if self.simulation.conditions else 1
         pilots = 0 if self.contrast.code.pilot_levels(self.y) is None else rounds
 
-        def stage(carry: Any, index: Array) -> tuple[Any, Outcome]:
-            anchor, steps, failed = carry
-            piloting = index < pilots
+        failures = self.simulation.failures(self.start)[0]
+
+        def stage(index: Array, last: _Stage) -> _Stage:
+            piloting, anchor = index < pilots, last.theta
             sample = self.sample(anchor)
             matcher = self.contrast.code.match(sample)
             theta = anchor
             if pilots:
-                theta, failed = lax.cond(
+                theta = lax.cond(
                     index == pilots,
-                    lambda: self._better(matcher, start, anchor),
-                    lambda: (anchor, failed),
+                    lambda: self._better(matcher, sample, start, anchor),
+                    lambda: anchor,
                 )
             limit = jnp.where(piloting, jnp.minimum(_PILOT_STEPS, max_steps), max_steps)
+            search = Search(theta, self.bounds, jnp.where(failures > 0, 0, limit))
             outcome = self._minimise(
-                sample, matcher, piloting if pilots else None, Search(theta, self.bounds, limit)
+                sample, matcher, piloting if pilots else None, search, last.totals
             )
             end = jnp.where(piloting, self._off_the_bounds(outcome.theta, start), outcome.theta)
-            steps = steps + jnp.where(piloting, 0, outcome.steps)
-            return (end, steps, failed), (anchor, outcome.status, outcome.local.value)
+            steps = last.steps + jnp.where(piloting, 0, outcome.steps)
+            return _Stage(end, anchor, sample.pilot, steps, outcome.status, outcome.kept)
 
-        first = start, jnp.int32(0), jnp.zeros((), start.dtype)
-        (theta, steps, failed), history = lax.scan(stage, first, jnp.arange(pilots + rounds))
-        anchor, status, value = (part[-1] for part in history)
-        status = jnp.where(failed > 0, jnp.int32(Status.NOT_FINITE), status)
+        first = self._first_stage(start)
+        theta, anchor, pilot, steps, status, totals = lax.fori_loop(
+            0, pilots + rounds, stage, first
+        )
+        status = jnp.where(failures > 0, jnp.int32(Status.NOT_FINITE), status)
         for found, _ in [*self.contrast.code.faults(self.y), (~jnp.isfinite(self.y).all(), "")]:
             status = jnp.where(found, jnp.int32(Status.BAD_DATA), status)
 
-        matcher, vector = self.matcher(anchor), self.vector(theta)
-        totals = self.simulation.summarise(matcher, vector, derivatives=True)
-        slopes = self._slopes(matcher, totals, self.sample(anchor))
-        influences = measure_influences(
-            self.simulation, matcher, self.sample(anchor), vector, totals
-        )
+        sample, vector = self.sample_with(pilot), self.vector(theta)
+        matcher = self.contrast.code.match(sample)
+        slopes = self._slopes(matcher, totals, sample)
+        value, failed = slopes.value, failures.astype(slopes.value.dtype)
+        influences = measure_influences(self.bounded, matcher, sample, vector, totals)
         spread = sandwich(
             influences,
             slopes.rows,
@@ -199,12 +214,10 @@ class ContrastProblem:
     def matcher(self, theta: Array) -> Matcher:
         return self.contrast.code.match(self.sample(theta))
 
-    def objective(self, matcher: Matcher, theta: Array) -> tuple[Array, Array]:
-        """The risk, which is NaN if any draw fails, and the number that fail."""
+    def objective(self, matcher: Matcher, theta: Array) -> Array:
+        """The risk, which is NaN if any draw fails."""
         totals = self.simulation.summarise(matcher, self.vector(theta), derivatives=False)
-        return jnp.where(
-            totals.failed > 0, jnp.nan, matcher.risk(totals.summaries, None)
-        ), totals.failed
+        return matcher.risk(totals.summaries, None) + totals.failed
 
     @property
     def _pilot_size(self) -> int:
@@ -213,12 +226,26 @@ class ContrastProblem:
             plan.probe, max(128, min(max(512, plan.m // 256), 2**15 // self.simulation.groups))
         )
 
-    def _better(self, matcher: Matcher, start: Array, piloted: Array) -> tuple[Array, Array]:
-        """The pilot's estimate unless the start is better, and the draws that fail at the start."""
-        values, failed = lax.map(
-            lambda theta: self.objective(matcher, theta), jnp.stack([start, piloted])
+    def _first_stage(self, start: Array) -> _Stage:
+        def shapes() -> tuple[Array, Array]:
+            sample = self.sample(start)
+            return sample.pilot, _on_pilot(self.contrast.code.match(sample), sample.pilot)
+
+        pilot, summaries = jax.tree.map(jnp.zeros_like, jax.eval_shape(shapes))
+        p, zero = len(start), jnp.zeros((), start.dtype)
+        tangents, effect = (
+            jnp.zeros((p, *summaries.shape), zero.dtype),
+            jnp.zeros((p, self.y.shape[1]), zero.dtype),
         )
-        return jnp.where((values[1] <= values[0]) & (failed[0] == 0), piloted, start), failed[0]
+        totals = Totals(summaries, tangents, jnp.zeros(len(pilot), zero.dtype), zero, effect)
+        return _Stage(start, start, pilot, jnp.int32(0), jnp.int32(0), totals)
+
+    def _better(self, matcher: Matcher, sample: Sample, start: Array, piloted: Array) -> Array:
+        """The pilot's estimate, unless the start is better or some draw fails there."""
+        both = jnp.stack([self.sample(start).pilot, sample.pilot])
+        risks = lax.map(lambda outputs: matcher.risk(_on_pilot(matcher, outputs), None), both)
+        failures, _ = self.simulation.failures(self.vector(piloted))
+        return jnp.where((risks[1] <= risks[0]) & (failures == 0), piloted, start)
 
     def _off_the_bounds(self, theta: Array, start: Array) -> Array:
         """Step back from a bound, where a width of zero would leave the contrast no slope."""
@@ -237,11 +264,11 @@ class ContrastProblem:
             if matcher.sees_whole_law
             else _scale_by_effect(rows, totals.effect, sample)
         )
-        value = jnp.where(totals.failed > 0, jnp.nan, value)
+        value = value + totals.failed
         return _Slopes(value, gradient, rows, jnp.where(scale > 0, scale, 1), jnp.ones_like(value))
 
     def _pilot_slopes(self, sample: Sample, vector: Array) -> _Slopes:
-        simulation = self.simulation
+        simulation = self.bounded
         outputs, columns = simulation.on_probe(
             lambda x: simulation.linearised(x, vector), self._pilot_size
         )
@@ -256,7 +283,12 @@ class ContrastProblem:
         return _Slopes(value, gradient, rows, jnp.where(scale > 0, scale, 1), unit)
 
     def _minimise(
-        self, sample: Sample, matcher: Matcher, piloting: Array | None, search: Search
+        self,
+        sample: Sample,
+        matcher: Matcher,
+        piloting: Array | None,
+        search: Search,
+        blank: Totals | None = None,
     ) -> Outcome:
         """The pilot and the contrast take turns in one loop, which is then compiled once."""
         accuracy, eps = self.accuracy, jnp.finfo(search.start.dtype).eps
@@ -270,24 +302,24 @@ class ContrastProblem:
             )
             return self.simulation.draws.agree(found)
 
-        def of_contrast(theta: Array, dead: Array) -> tuple[Local, None]:
-            totals = self.simulation.summarise(matcher, self.vector(theta), derivatives=True)
-            return local(self._slopes(matcher, totals, sample), theta, dead), None
+        def of_contrast(theta: Array, dead: Array) -> tuple[Local, Totals | None]:
+            totals = self.bounded.summarise(matcher, self.vector(theta), derivatives=True)
+            return local(self._slopes(matcher, totals, sample), theta, dead), blank and totals
 
-        def of_pilot(theta: Array, dead: Array) -> tuple[Local, None]:
-            return local(self._pilot_slopes(sample, self.vector(theta)), theta, dead), None
+        def of_pilot(theta: Array, dead: Array) -> tuple[Local, Totals | None]:
+            return local(self._pilot_slopes(sample, self.vector(theta)), theta, dead), blank
 
-        def of_either(theta: Array, dead: Array) -> tuple[Local, None]:
+        def of_either(theta: Array, dead: Array) -> tuple[Local, Totals | None]:
             return lax.cond(piloting, of_pilot, of_contrast, theta, dead)
 
         if self.optimizer is None:
             return gauss_newton.minimise(
-                of_contrast if piloting is None else of_either, search, accuracy
+                of_contrast if piloting is None else of_either, search, accuracy, blank
             )
 
         def by_optimizer() -> Outcome:
             def mean(theta: Array) -> Array:
-                return self.objective(matcher, theta)[0] / len(self.y)
+                return self.objective(matcher, theta) / len(self.y)
 
             assert self.optimizer is not None
             return minimise_with(self.optimizer.code, mean, of_contrast, search, accuracy)
@@ -295,8 +327,13 @@ class ContrastProblem:
         if piloting is None:
             return by_optimizer()
         return lax.cond(
-            piloting, lambda: gauss_newton.minimise(of_pilot, search, accuracy), by_optimizer
+            piloting, lambda: gauss_newton.minimise(of_pilot, search, accuracy, blank), by_optimizer
         )
+
+
+def _on_pilot(matcher: Matcher, outputs: Array) -> Array:
+    weights = jnp.full(outputs.shape[1], 1 / outputs.shape[1], outputs.dtype)
+    return lax.map(lambda own: matcher.summarise(*own, weights), (matcher.frames, outputs))
 
 
 def _scale_by_effect(rows: Array, effect: Array, sample: Sample) -> Array:

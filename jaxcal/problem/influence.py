@@ -97,7 +97,7 @@ def measure_influences(
 
     def group(x: Any, weights: Array, own: tuple[_Pulls, Array]) -> tuple[_Sums, Array]:
         pulls, expected = own
-        outputs, columns = simulation.linearised_where(x, vector, weights)
+        outputs, columns = simulation.linearised(x, vector)
         extremes = jnp.stack([outputs.min(axis=0), outputs.max(axis=0)])
         influence = draw_influence(matcher, pulls, outputs, columns, weights)
         zero = jnp.zeros((p, p), vector.dtype)

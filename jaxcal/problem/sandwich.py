@@ -32,7 +32,9 @@ def sandwich(
     chance = jnp.sum(directions * (parts.chance @ directions), axis=0)
     needed = min(4 if matcher.sees_whole_law else 16, m / 2000)
     determined = (values > cutoff * values[0]) & (values**2 > needed * chance)
-    slack = jnp.clip(4 * jnp.sqrt(jnp.abs(chance[0])) / values[0], cutoff**0.5, 0.25)
+    # That noise also tilts the open directions, so a slight lean into them means nothing.
+    tilt = jnp.sqrt(jnp.sum(jnp.abs(chance), where=~determined)) / values[0]
+    slack = jnp.clip(5 * tilt, cutoff**0.5, 0.25)
     slack = jnp.where(determined.any(), slack, 0)
 
     # From here on, work in coordinates where the curvature is the identity.
@@ -48,7 +50,8 @@ def sandwich(
     )
     if not matcher.logarithmic:
         expected = _power(seen(parts.expected_hessian), -1, floor=0.05)
-        trust = jnp.inf if matcher.sees_whole_law else 4 * parts.n ** (-1 / 3)
+        # Where features leave parameters open, the simulator's spread is whatever the start gave.
+        trust = jnp.inf if matcher.sees_whole_law else 4 * parts.n ** (-1 / 3) * determined.all()
         data = _larger(data, expected @ seen(parts.expected_data) @ expected, trust)
     whole = data + inverse @ seen(parts.simulation) @ inverse
     basis, data_basis = (
@@ -66,7 +69,7 @@ def _power(matrix: Array, exponent: float, floor: float = 0.0) -> Array:
     return vectors * jnp.maximum(jnp.abs(values), floor) ** exponent @ vectors.T
 
 
-def _larger(observed: Array, expected: Array, trust: float) -> Array:
+def _larger(observed: Array, expected: Array, trust: Array | float) -> Array:
     """Diagonalise both covariances at once, and keep the larger in each direction.
 
     The data's is right for an imperfect simulator but noisy, and the simulator's is the reverse.

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcal.contrasts.protocol import Summary
+from jaxcal.numerics.lanes import select
 from jaxcal.problem.draws import Block, Draws
 from jaxcal.problem.model import Model
 
@@ -22,7 +24,7 @@ class Totals(NamedTuple):
     summaries: Any
     tangents: Any  # (p, groups, ...): the derivatives of the summaries
     weight: Any  # of each group's draws
-    failed: Any  # the number of outputs that are not finite
+    failed: Any  # zero if every output is finite, else NaN
     effect: Any  # (p, d): the summed size of the outputs' derivatives
 
 
@@ -40,6 +42,7 @@ class Simulation:
     conditions: Any = None  # a dict of arrays with a row for each group, or None
     overrides: Any = None  # a dict of arrays whose rows the draws take in turn, or None
     teams: int = dataclasses.field(default=1, metadata={"static": True})
+    bounds: Any = None  # of the free parameters, which a black box's differences must respect
 
     @property
     def groups(self) -> int:
@@ -64,14 +67,8 @@ class Simulation:
 
     def linearised(self, x: Any, vector: Array) -> tuple[Array, Array]:
         """The outputs (draws, d), and their derivatives (p, draws, d)."""
-        outputs, columns = self.model.linearised_safely(x, vector)
+        outputs, columns = self.model.linearised_safely(x, vector, self.bounds)
         return outputs.reshape(len(outputs), -1), columns.reshape(*columns.shape[:2], -1)
-
-    def linearised_where(self, x: Any, vector: Array, weights: Array) -> tuple[Array, Array]:
-        """As `linearised`, with harmless values for the draws that have no weight."""
-        outputs, columns = self.linearised(x, vector)
-        used = weights[:, None] > 0
-        return jnp.where(used, outputs, outputs[0]), jnp.where(used, columns, 0)
 
     def on_probe(self, function: Callable[[Any], T], size: int | None = None) -> T:
         """`function(x)` on a few of the draws, for each group."""
@@ -123,28 +120,32 @@ class Simulation:
         shared, stacked = lax.scan(step, jax.tree.map(jnp.zeros_like, blank), rows)
         return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), (stacked, shared))
 
-    def summarise(self, summary: Any, vector: Array, derivatives: bool) -> Totals:
-        """The mean summaries of a `Matcher` or `Estimator`, and their derivatives if wanted."""
-        logarithmic = getattr(summary, "logarithmic", False)
+    def failures(self, vector: Array) -> tuple[Array, Any]:
+        """How many outputs are not finite, and the inputs of one of them."""
+
+        def group(x: Any, weights: Array, _: None) -> tuple[Any, None]:
+            failed = ~jnp.isfinite(self.outputs(x, vector)).all(axis=1) & (weights > 0)
+            return (failed.sum(), jax.tree.map(lambda leaf: leaf[jnp.argmax(failed)], x)), None
+
+        def in_block(block: Block) -> Any:
+            counts, examples = self.each_group(group, block, None)[0]
+            return counts.sum(), jax.tree.map(lambda leaf: leaf[jnp.argmax(counts)], examples)
+
+        return self.draws.total(in_block, lambda a, b: (a[0] + b[0], select(a[0] > 0, a[1], b[1])))
+
+    def summarise(self, summary: Summary, vector: Array, derivatives: bool) -> Totals:
+        """The mean summaries, and their derivatives if wanted."""
+        logarithmic = summary.logarithmic
 
         def group(x: Any, weights: Array, frame: Any) -> tuple[Totals, None]:
-            used = weights[:, None] > 0
-
-            def summarise(outputs: Array) -> Array:
-                return summary.summarise(
-                    frame, jnp.where(used, outputs, lax.stop_gradient(outputs[0])), weights
-                )
-
-            if not derivatives:
-                outputs = self.outputs(x, vector)
-                values, tangents, effect = summarise(outputs), None, None
-            else:
+            if derivatives:
                 outputs, columns = self.linearised(x, vector)
-                values, tangents = jax.vmap(
-                    lambda c: jax.jvp(summarise, (outputs,), (c,)), out_axes=(None, 0)
-                )(columns)
-                effect = jnp.sum(jnp.abs(columns), axis=1, where=used)
-            failed = jnp.sum(weights * ~jnp.isfinite(outputs).all(axis=1))
+                values, tangents = summary.linearise(frame, outputs, columns, weights)
+                effect = jnp.abs(columns).sum(axis=1)
+            else:
+                outputs = self.outputs(x, vector)
+                values, tangents, effect = summary.summarise(frame, outputs, weights), None, None
+            failed = jnp.sum(lax.stop_gradient(outputs) * 0)
             return Totals(values, tangents, weights.sum(), failed, effect), None
 
         totals = self.draws.total(

@@ -122,7 +122,7 @@ class Calibration(Estimate):
     def density(self, points: Any, at: Mapping[str, Any] | None = None) -> np.ndarray:
         """The density of the output at `points`: numbers, or rows of `d` for `d` outputs.
 
-        It is a kernel density of up to a million draws, free of the contrast's own smoothing.
+        It is a kernel density of up to a million simulated outputs, free of the contrast's own smoothing.
         """
         points, d = as_array(points, "points"), self._y.shape[1]
         if d > 1 and points.shape[-1:] != (d,):
@@ -130,7 +130,9 @@ class Calibration(Estimate):
                 f"points has shape {points.shape}, but needs {d} outputs on its last axis."
             )
         with in_use(self._function()):
-            values = outputs.density(self._under(at), self._theta, points.reshape(-1, d))
+            values = outputs.density(
+                self._under(at), self._inputs, self._theta, points.reshape(-1, d)
+            )
         return values.reshape(points.shape[: -1 if d > 1 else None])[()]
 
     def simulate(

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxcal.execution.programs import run
 from jaxcal.inference import targets
-from jaxcal.inference.bootstrap import replicate, studentised_interval
+from jaxcal.inference.bootstrap import replicate, studentised_interval, uncensored
 from jaxcal.inference.profile import profile_curves, profile_interval
 from jaxcal.inference.wald import check_level, covariance, inside, wald_interval
 from jaxcal.problem.arrays import check_choice
@@ -161,6 +161,7 @@ class Estimate(Solved):
         else:
             refits = self._replicate(None, replications, seed, progress)
             limits = studentised_interval(solution.theta, standard_errors(solution), *refits, level)
+            limits = uncensored(limits, self._wald(level), refits[0], self._problem.bounds, level)
         low, high = self._widened(limits)
         return self._parameters.unpack(low), self._parameters.unpack(high)
 
@@ -206,7 +207,7 @@ class Estimate(Solved):
                 targets.measure,
                 target.model.dtype,
                 target,
-                targets.Start(self._start),
+                targets.Start(self._start, self._problem.bounds),
                 self._solution._replace(details=None),
             )
             stderr = np.hypot(stderr, noise)

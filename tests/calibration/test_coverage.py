@@ -1,0 +1,71 @@
+"""A quick part of benchmarks/coverage.py."""
+
+import jax
+import numpy as np
+import pytest
+from scipy import stats
+
+import jaxcal as jc
+from benchmarks.simulators import KNOWN, LEVELS
+from jaxcal.contrasts import Exceedance, L2Density, LogDensity, Mean, Quantile
+
+NORMAL = KNOWN["normal"]
+
+
+def study(known, replications=400, **options):
+    return jc.study_calibration(
+        known.simulator, known.truth, inputs=known.law, replications=replications, **options
+    )
+
+
+def assert_covers(coverage, replications, least=0.92):
+    """Within the promised range, allowing two of this small study's own standard errors."""
+    slack = 2 * (0.95 * 0.05 / replications) ** 0.5
+    assert np.all((least - slack < coverage) & (coverage < 0.98 + slack))
+
+
+@pytest.mark.parametrize(
+    ("name", "contrast"),
+    [
+        ("g-and-k", LogDensity()),
+        ("Student", L2Density()),
+        ("lognormal", Quantile(LEVELS[::2])),
+        ("normal", Exceedance(NORMAL.quantiles(LEVELS))),
+        ("exponential", Mean()),
+    ],
+    ids=str,
+)
+def test_intervals_cover_where_half_the_variance_is_the_simulations(name, contrast):
+    result = study(KNOWN[name], n=1000, m=1000, contrast=contrast)
+    assert result.failures == 0
+    assert_covers(result.coverage, 400)
+    np.testing.assert_allclose(result.stderr.mean(axis=0), result.rmse, rtol=0.15)
+
+
+def test_error_falls_with_n_and_m_as_that_of_maximum_likelihood():
+    tail = {"q99": (Quantile(0.99), NORMAL.quantiles(0.99))}
+    small, large = study(NORMAL, n=30, m=3000, predict=tail), study(NORMAL, n=1000, m=20_000)
+    for result, n in ((small, 30), (large, 1000)):
+        np.testing.assert_allclose(result.rmse, [2 / n**0.5, 2 / (2 * n) ** 0.5], rtol=0.2)
+    assert_covers(small.coverage, 400, least=0.9)
+    assert_covers(small.predictions["q99"].coverage, 400, least=0.88)
+
+
+def test_intervals_of_a_wrong_simulator_cover_the_contrasts_own_best():
+    contrast = LogDensity(bandwidth=0.1)
+    # At a fixed bandwidth, evenly spaced data and draws stand in for infinitely many.
+    y, draws = (np.arange(1000) + 0.5) / 1000, stats.norm.ppf((np.arange(20_000) + 0.5) / 20_000)
+    best = jc.calibrate(NORMAL.simulator, y, [0.5, 0.3], inputs=draws, contrast=contrast).theta
+    result = study(
+        NORMAL._replace(truth=best),
+        n=1000,
+        m=20_000,
+        contrast=contrast,
+        generate=lambda key: jax.random.uniform(key, (1000,)),
+    )
+    assert (result.coverage >= 0.92).all()
+
+
+def test_ready_arrays_are_refused():
+    with pytest.raises(ValueError, match="draws of its own"):
+        study(NORMAL._replace(law=np.arange(9.0)), n=10)
