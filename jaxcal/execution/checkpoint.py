@@ -49,7 +49,7 @@ def solve_with_checkpoint(
     try:
         with (
             progress_bar(batch.count, done, progress, label) as bar,
-            contextlib.closing(segments(batch, done)) as parts,
+            _segments(batch, done) as parts,
         ):
             for begin, part in parts:
                 results = store(results, part, begin, batch.count)
@@ -59,7 +59,14 @@ def solve_with_checkpoint(
                     save()
     finally:
         save()
+    assert results is not None
     return results
+
+
+def _segments(batch: Batch, first: int) -> contextlib.closing[Any]:
+    """Closed on the way out, so that an interrupt also stops the threads that work ahead."""
+    parts: Any = segments(batch, first)
+    return contextlib.closing(parts)
 
 
 def _content(path: Path) -> bytes | None:
@@ -109,7 +116,7 @@ def _resume(batch: Batch, path: Path, content: bytes, settings: dict[str, str]) 
 def _comes_out_again(batch: Batch, stored: Any) -> bool:
     """Repeat the first replications, and go on past failures, which look alike in any study."""
     witnesses = 0
-    with contextlib.closing(segments(batch)) as parts:
+    with _segments(batch, 0) as parts:
         for begin, part in parts:
             end = min(begin + len(part[0]), len(stored[0]))
             old = _rows(stored, slice(begin, end))

@@ -130,7 +130,8 @@ def _calibration(result: Calibration, code: Code) -> Calibration:
         pinned = pin_contrast(read_contrast(contrast), model.traits.shape, model.dtype)  # type: ignore[arg-type]
         problem = replace(problem, contrast=pinned)
     if regression:
-        if jax.tree.structure(inputs.tree) == jax.tree.structure(problem.x):
+        recorded: Any = jax.tree.structure(problem.x)
+        if recorded == jax.tree.structure(inputs.tree):
             inputs = replace(inputs, tree=_in_classes_of(code.x, inputs.tree))
         problem = _least_squares(problem, code)
         contrast = Regression(problem.x)
@@ -216,7 +217,8 @@ def _layout(node: Any) -> Any:
 def _in_classes_of(given: Any, stored: Any) -> Any:
     if given is None:
         return stored
-    structure, leaves = jax.tree.structure(as_tree(given, "x")), jax.tree.leaves(stored)
+    structure: Any = jax.tree.structure(as_tree(given, "x"))
+    leaves = jax.tree.leaves(stored)
     if structure.num_leaves != len(leaves):
         raise ValueError(
             f"x has {structure.num_leaves} arrays, but the original had {len(leaves)}."
