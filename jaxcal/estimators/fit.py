@@ -97,6 +97,8 @@ def fit(
         cube = scatter(starts, len(problem.model.parameters.free), seed)
         solution = run(solve_from_starts, dtype, problem, cube, np.int32(max_steps))
     check_start(problem, solution)
+    if _may_have_faded(problem, solution):
+        solution = run(LeastSquares.revisit, dtype, problem, solution)
     result = Fit(problem, solution, max_steps, groups, lost)
     result._vouch(_ADVICE)
     return result
@@ -138,9 +140,20 @@ def fit_linear(
     return result
 
 
+def _may_have_faded(problem: LeastSquares, solution: Solution) -> bool:
+    """Whether `revisit` has anything to do. One residual tells most fits from exact ones."""
+    details, first = solution.details, problem.y.item(0)
+    if (
+        abs(first - details.curve.fitted.item(0)) > 1e-5 * abs(first) > 0
+        or problem.model.is_black_box
+    ):
+        return False
+    return problem.negligible(solution, details.weighting).sum() > 1
+
+
 def check_start(problem: LeastSquares, solution: Solution) -> None:
     """Raise if the solver could not start, and say where."""
-    if solution.status != Status.NOT_FINITE:
+    if int(solution.status) != Status.NOT_FINITE:
         return
     curve, used = solution.details.curve, np.isfinite(problem.y)
     for subject, values in (("model", curve.fitted[None]), ("model's derivative", curve.columns)):

@@ -6,11 +6,12 @@ import collections
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 
 from jaxcal.execution.batches import Batch, solve_many
-from jaxcal.problem.fit_rows import build_rows, with_row
+from jaxcal.problem.fit_rows import Rows, build_rows, with_row
 from jaxcal.problem.fitting import FitOptions, check_common, read_options
 from jaxcal.problem.least_squares import LeastSquares
 from jaxcal.problem.model import in_use
@@ -56,7 +57,8 @@ def fit_many(
         rows, groups = build_rows(model, x, ys, start, per_fit, settings)
         cube = scatter(settings.starts, len(rows.problem.model.parameters.free), settings.seed)
         batch = Batch(_fit_row, rows.problem, cube, rows, len(rows.ys), max_steps, cube is None)
-        status, solution = solve_many(batch, progress, "fits")
+        status, (solution, may_have_faded) = solve_many(batch, progress, "fits")
+        _revisit(rows, solution, np.flatnonzero(may_have_faded & (status == Status.CONVERGED)))
     solution = solution._replace(status=status)
     failed = status != Status.CONVERGED
     solution.basis[failed], solution.noise[failed] = np.nan, 1
@@ -90,8 +92,27 @@ def warn_of_open(is_open: np.ndarray, members: str) -> None:
         )
 
 
-def _fit_row(
-    problem: LeastSquares, cube: Any, row: Any, max_steps: Array
-) -> tuple[Array, Solution]:
-    solution = solve_from_starts(with_row(problem, row), cube, max_steps)
-    return solution.status, solution
+def _fit_row(problem: LeastSquares, cube: Any, row: Any, max_steps: Array) -> tuple[Array, Any]:
+    problem = with_row(problem, row)
+    solution = solve_from_starts(problem, cube, max_steps)
+    # Only an exact fit can have faded parameters, and there y stands for the fitted values.
+    weighting = problem.weighting_at(solution, problem.y.ravel())
+    return solution.status, (solution, problem.negligible(solution, weighting).sum() > 1)
+
+
+def _revisit(rows: Rows, solution: Solution, chosen: np.ndarray) -> None:
+    """Update the chosen fits in place. Their program is compiled only if there are any."""
+    if not len(chosen) or rows.problem.model.is_black_box:
+        return
+
+    def items(indices: np.ndarray) -> Any:
+        return rows(chosen[indices]), jax.tree.map(lambda leaf: leaf[chosen[indices]], solution)
+
+    _, again = solve_many(Batch(_revisit_row, rows.problem, None, items, len(chosen), 0))
+    for whole, part in zip(jax.tree.leaves(solution), jax.tree.leaves(again), strict=True):
+        whole[chosen] = part
+
+
+def _revisit_row(problem: LeastSquares, _: None, item: Any, __: Array) -> tuple[Array, Solution]:
+    row, solution = item
+    return solution.status, with_row(problem, row).revisit(solution)

@@ -60,7 +60,7 @@ def as_tree(value: Any, name: str) -> Any:
 def is_rectangular(sequence: Any, arrays: bool = False) -> bool:
     """Whether a sequence spells one array: of numbers, of lists or, if allowed, of arrays."""
     first = sequence[0] if len(sequence) else 0
-    if isinstance(first, Mapping) or (getattr(first, "shape", ()) and not arrays):
+    if isinstance(first, Mapping) or (getattr(first, "ndim", 0) > 0 and not arrays):
         return False
     try:
         array = np.array(sequence)

@@ -74,6 +74,18 @@ class BlackBox:
             self._memory[key] = output
         return self._memory[key]
 
+    def resolution(self, parameters: Parameters, x: Any, theta: np.ndarray, bounds: Any) -> float:
+        """The rounding of the output. That at `theta` alone may be round numbers by chance."""
+        found = []
+
+        def run(point: np.ndarray) -> np.ndarray:
+            output = self.on_host(parameters, x, point, draws=False)
+            found.append(_resolution(output))
+            return output
+
+        _with_differences(run, theta, parameters.free, bounds)
+        return min(found)
+
     def traced(
         self,
         parameters: Parameters,
@@ -170,10 +182,12 @@ def _with_differences(
             elif size == 0 or resolution**0.25 < largest / wanted < 1e3:
                 break
             elif largest > 0:
-                limit = np.spacing(theta[index]) * 16, 0.1 * max(abs(theta[index]), 1.0)
+                limit = np.spacing(theta[index]) * 16, max(0.1 * abs(theta[index]), 0.1, wanted)
                 step = np.copysign(np.clip(abs(step) * wanted / largest, *np.abs(limit)), step)
             elif abs(step) < np.sqrt(resolution):
                 step = np.sqrt(resolution)
+            elif abs(step) < wanted:
+                step = wanted  # it may be an offset, in the output's units
             else:
                 break
     return rows

@@ -132,6 +132,7 @@ def build_rows(
         inputs, lost = missing_inputs(inputs, x, reads, first.shape, options.nan_policy)
     elif options.nan_policy == "raise":
         _spoil_rows(own["x"], x, reads)
+    model = model.measured(inputs, vector, box)
     present = None if lost is None else ~lost
     noise, labels = read_noise(first, present, options.dtype, *options[:4], per_fit=own_noise)
     values = first_of("sigma" if noise.form.known else "weights", "noise", noise.values)
@@ -152,5 +153,5 @@ def _spoil_rows(inputs: Any, given: Any, reads: tuple[bool, ...]) -> None:
             leaf[_any_in_row(gaps)] = np.nan
 
 
-def _any_in_row(flags: np.ndarray) -> np.ndarray:
+def _any_in_row(flags: np.ndarray) -> Any:
     return flags.reshape(len(flags), -1).any(axis=1)

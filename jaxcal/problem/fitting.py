@@ -91,6 +91,7 @@ def build_fit(
     if gaps is not None:
         data[gaps] = np.nan
     present = None if gaps is None else ~gaps
+    model = model.measured(inputs, vector, box)
     noise, labels = read_noise(data, present, options.dtype, *options[:4])
     problem = LeastSquares(
         model, inputs, data, noise, vector, box, omit=gaps is not None, detailed=True

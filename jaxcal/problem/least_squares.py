@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcal.numerics import gauss_newton
-from jaxcal.numerics.curvature import add_up, curvature_of, diagonal, products
+from jaxcal.numerics.curvature import Root, add_up, curvature_of, diagonal, products
 from jaxcal.numerics.gauss_newton import Accuracy, Local, Outcome, Search
 from jaxcal.numerics.lanes import replace_if
 from jaxcal.numerics.namespace import namespace
@@ -25,6 +25,7 @@ from jaxcal.problem.protocol import Solution
 from jaxcal.status import Status
 
 _MAD_OF_NORMAL = 0.6744897501960817
+_NEGLIGIBLE = 1e4  # roundings of the data
 
 
 class Weighting(NamedTuple):
@@ -73,7 +74,8 @@ class LeastSquares:
     @property
     def accuracy(self) -> Accuracy:
         if self.model.is_black_box:
-            return Accuracy(tolerance=1e-5, cutoff=1e-6)
+            # Forward differences keep half of the output's digits.
+            return Accuracy(1e-5, cutoff=max(1e-6, 3 * math.sqrt(self.model.traits.resolution)))
         if self.model.dtype == "float32":
             return Accuracy(tolerance=1e-3, cutoff=2e-6)
         return Accuracy(tolerance=1e-9, cutoff=1e-13)
@@ -123,6 +125,49 @@ class LeastSquares:
         accuracy = self.accuracy._replace(tolerance=max(self.accuracy.tolerance, 1e-5))
         outcome = gauss_newton.minimise(linearise, search, accuracy)
         return outcome.theta, outcome.status, outcome.steps, outcome.local.value
+
+    def revisit(self, solution: Solution) -> Solution:
+        """`solution` worked out again at its own point, without the parameters that have faded.
+
+        Exact data may leave a factor as rounding in place of zero, like the height of a peak on a
+        flat line. What it multiplies then has a derivative, but is not determined.
+        """
+        theta = solution.theta
+        curve = self.curve(theta)
+        weighting = self.weighting_at(solution, curve.fitted)
+        negligible = self.negligible(solution, weighting)
+
+        def silenced(zeroed: Array) -> Array:
+            other = self.curve(jnp.where(zeroed, 0, theta))
+            change = jnp.max(jnp.abs(other.fitted - curve.fitted))
+            same = change <= _NEGLIGIBLE * jnp.finfo(theta.dtype).eps * jnp.abs(curve.fitted).max()
+            return same & jnp.all(other.columns == 0, axis=1)
+
+        faded = jnp.zeros(len(theta), bool)
+        if not self.model.is_black_box:  # whose differences are zero there anyway
+            faded = replace_if(
+                negligible.sum() > 1,
+                lambda: negligible & jax.lax.map(silenced, jnp.diag(negligible)).any(axis=0),
+                faded,
+            )
+        local, curve = self._linearise(weighting, keep=True)(theta, faded)
+        curve = curve._replace(columns=jnp.where(faded[:, None], 0, curve.columns))
+        return self._conclude(
+            Outcome(theta, local, solution.status, solution.steps, curve), weighting
+        )
+
+    def negligible(self, solution: Solution, weighting: Weighting | None) -> Any:
+        """The parameters whose whole effect is within rounding of the data."""
+        xp = namespace(solution.theta)
+        size = xp.linalg.norm(self.whitener(weighting)(self.y.ravel()))
+        rounding = jnp.finfo(self.model.dtype).eps * size
+        return xp.abs(solution.theta) * solution.scale <= _NEGLIGIBLE * rounding
+
+    def weighting_at(self, solution: Solution, fitted: Array) -> Weighting | None:
+        if not self.reweights:
+            return None
+        levels = jnp.atleast_1d(solution.details.sigma) if self.level_count else None
+        return Weighting(self.weights_at(fitted), levels, jnp.bool_(True))
 
     def resample(self, solution: Solution, key: Array) -> LeastSquares:
         """The fitted values plus resampled residuals, each given its observation's own noise."""
@@ -246,6 +291,21 @@ class LeastSquares:
         spare = 1 - jnp.sum((orthonormal @ (left * determined)) ** 2, axis=1)
         return jnp.sum(jnp.where(self._members(white), spare, 0), axis=1)
 
+    def _interval_dof(self, curve: Curve, white: Whitener, root: Root, group_dof: Array) -> Array:
+        """The degrees of freedom of t when each group's weight is itself estimated.
+
+        With `s` a group's share of a parameter's variance and `ν` its degrees of freedom, the
+        estimated variance scatters by `Σ s²/ν` (Satterthwaite), and the weights' errors inflate the
+        true one by `4 Σ s(1 - s)/ν` (Meier), which widens a 95% interval as 1.65 `Σ s(1 - s)/ν`
+        would. The parameter that fares worst decides.
+        """
+        basis = root.basis * root.determined
+        influence = basis @ (basis.T @ white(curve.columns))
+        shares = influence**2 @ self._members(white).T.astype(basis.dtype)
+        shares = shares / shares.sum(axis=1, keepdims=True)
+        terms = jnp.where(shares > 0, shares * (shares + 1.65 * (1 - shares)) / group_dof, 0)
+        return 1 / jnp.max(terms.sum(axis=1))
+
     def _used(self, white: Whitener) -> Array:
         used = jnp.ones(self.y.size, bool) if white.used is None else white.used
         return jnp.tile(used, 1 + jnp.iscomplexobj(self.y))
@@ -267,7 +327,7 @@ class LeastSquares:
         count = self._count(white)
         dof = jnp.maximum(count - len(self.model.parameters.free), 1)
         eps, robust = jnp.finfo(self.start.dtype).eps, self.noise.form.loss != "squares"
-        size = jnp.sum(white(y) ** 2)
+        size, resolution = jnp.sum(white(y) ** 2), self.model.traits.resolution
 
         def linearise(theta: Array, dead: Array) -> tuple[Local, Curve | None]:
             vector = self.model.merged(self.start, theta)
@@ -294,12 +354,13 @@ class LeastSquares:
             curvature = curvature_of(lambda: weighted(raw), gram, self.accuracy.cutoff)
             # Rounding follows the size of the terms that the model adds, not only of their sum.
             terms = add_up(diagonal(gram) * theta**2)
+            rounding = max(float(eps), resolution) ** 2 * (terms + (0 if robust else size))
             local = Local(
                 value=losses.sum() if robust else squares / 2,
                 gradient=gradient,
                 curvature=curvature,
                 unit=squares / dof,
-                rounding=eps**2 * (terms + (0 if robust else size)),
+                rounding=rounding + resolution * squares / dof if resolution else rounding,
             )
             return local, Curve(self.flat(fitted), self.flat(raw, 1)) if keep else None
 
@@ -323,6 +384,9 @@ class LeastSquares:
         if weighting is not None and weighting.levels is not None:
             if form.groups:
                 sigma, group_dof = weighting.levels, self._group_dof(curve, weighting)
+                t_dof = jnp.minimum(
+                    dof, self._interval_dof(curve, white, curvature.root, group_dof)
+                )
             else:
                 sigma, rss = weighting.levels[0], rss * weighting.levels[0] ** 2
                 white = self.whitener(weighting._replace(levels=None))

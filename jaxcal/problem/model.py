@@ -37,6 +37,7 @@ class Traits(NamedTuple):
     is_complex: bool
     columns: Any  # the routine from `numerics.derivatives` that suits it; None for a black box
     reads: tuple[bool, ...]  # whether it uses each leaf of x
+    resolution: float = 0.0  # the relative rounding of a black box's output, once measured
 
 
 @jax.tree_util.register_static
@@ -55,6 +56,13 @@ class Model:
 
     def in_use(self) -> contextlib.AbstractContextManager[None]:
         return in_use(self.function)
+
+    def measured(self, x: Any, vector: np.ndarray, bounds: Any) -> Model:
+        """With a black box's resolution, found from the calls that a solve would begin with."""
+        if not self.is_black_box or self.each_draw:
+            return self
+        resolution = self.function.resolution(self.parameters, x, vector, bounds)
+        return dataclasses.replace(self, traits=self.traits._replace(resolution=resolution))
 
     def free_part(self, vector: Any) -> Any:
         free = self.parameters.free

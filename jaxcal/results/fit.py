@@ -165,7 +165,7 @@ class Fit(Estimate):
 
     def _live(self) -> LeastSquares:
         problem = self._problem
-        model = self._bound(problem.x)
+        model = self._bound(problem.x).measured(problem.x, self._theta, problem.bounds)
         noise = repinned(problem.noise, problem.y, model.dtype)
         return self._checked(dataclasses.replace(problem, model=model, noise=noise))
 

@@ -56,12 +56,11 @@ class Fits(Solved):
         theta = np.where(np.isnan(self._theta[index]), problem.start, self._theta[index])
         with in_use(self._function()):
             model = bind(self._function(), self._parameters, problem.x, theta, problem.model.dtype)
+            model = model.measured(problem.x, theta, problem.bounds)
             noise = repinned(problem.noise, problem.y, model.dtype)
             problem = dataclasses.replace(problem, model=model, noise=noise, detailed=True)
-            steps = np.int32(self._max_steps if converged and problem.reweights else 0)
-            again = run(
-                LeastSquares.solve, model.dtype, dataclasses.replace(problem, start=theta), steps
-            )
+            point = solution._replace(theta=model.free_part(theta))
+            again = run(LeastSquares.revisit, model.dtype, problem, point)
         rounding = (1e3 * np.finfo(model.dtype).eps) ** 2 * np.sum(
             (solution.scale * solution.theta) ** 2
         )
