@@ -1,0 +1,219 @@
+"""Known noise, weights, noise groups and robust losses."""
+
+import numpy as np
+import pytest
+import statsmodels.api as sm
+from numpy.testing import assert_allclose
+from scipy import optimize, stats
+
+import jaxcal as jc
+from tests.base_fit import (
+    DESIGN,
+    SIGMA,
+    START,
+    STDERR,
+    THETA,
+    X,
+    Y,
+    assert_base,
+    assert_optimal,
+    assert_same,
+    changed,
+    decay,
+    jacobian,
+    numpy_decay,
+    wiggle,
+)
+
+UNEVEN = 0.01 + 0.01 * X
+COVARIANCE = UNEVEN * UNEVEN[:, None] * 0.6 ** np.abs(np.arange(25) - np.arange(25)[:, None])
+OUTLIERS = Y + changed(np.zeros(25), [4, 15], [1.0, -0.7])
+GROUPS = np.where(np.arange(25) % 2, "coarse", "fine")
+MIXED = numpy_decay(X, 2.5, 1.3, 0.5) + np.where(GROUPS == "fine", 0.01, 0.2) * wiggle(25)
+
+
+def linear(design, theta):
+    return design @ theta
+
+
+def test_known_noise_is_not_rescaled():
+    fit = jc.fit(decay, X, Y, START, sigma=0.02)
+    assert_allclose([fit.theta, fit.stderr], [THETA, STDERR * 0.02 / SIGMA], rtol=2e-8)
+    assert fit.sigma == pytest.approx(SIGMA / 0.02)
+    assert_allclose(fit.interval()[1], fit.theta + stats.norm.ppf(0.975) * fit.stderr)
+    assert fit.loglik == pytest.approx(stats.norm.logpdf(fit.residuals, scale=0.02).sum())
+    assert fit.aic == pytest.approx(6 - 2 * fit.loglik)
+
+
+def test_weights_are_relative():
+    assert_base(jc.fit(decay, X, Y, START, weights=np.full(25, 1e6)))
+    assert_optimal(jc.fit(decay, X, Y, START, weights=UNEVEN**-2), weights=UNEVEN**-2)
+
+
+def test_rows_of_zero_weight_are_not_counted():
+    fit = jc.fit(decay, X, Y, START, weights=np.arange(25) >= 3)
+    assert_optimal(fit, slice(3, None))
+    assert fit.dof == 19
+
+
+def test_a_full_covariance_agrees_with_scipy():
+    fit = jc.fit(decay, X, Y, START, sigma=COVARIANCE)
+    theta, cov = optimize.curve_fit(
+        numpy_decay, X, Y, START, COVARIANCE, True, jac=jacobian, ftol=1e-15, xtol=1e-15
+    )
+    assert_allclose(fit.theta, theta, rtol=1e-8)
+    assert_allclose(fit.cov, cov, rtol=1e-7)
+    assert fit.loglik == pytest.approx(stats.multivariate_normal.logpdf(Y, fit.fitted, COVARIANCE))
+
+
+@pytest.mark.parametrize(
+    ("weights", "reference"),
+    [
+        (UNEVEN**-2, sm.WLS(Y, DESIGN, UNEVEN**-2)),
+        (np.linalg.inv(COVARIANCE), sm.GLS(Y, DESIGN, COVARIANCE)),
+    ],
+    ids=["weighted", "generalised"],
+)
+def test_weighted_fits_agree_with_statsmodels(weights, reference):
+    wanted, rows = reference.fit(), reference.wexog
+    for fit in (
+        jc.fit(linear, DESIGN, Y, np.zeros(3), weights=weights),
+        jc.fit_linear(DESIGN, Y, weights=weights),
+    ):
+        assert_allclose(fit.theta, wanted.params, rtol=1e-8)
+        assert_allclose(fit.cov, wanted.cov_params(), rtol=1e-8)
+        assert_allclose(np.transpose(fit.interval(0.9)), wanted.conf_int(0.1), rtol=1e-8)
+        assert_allclose(fit.leverage, np.diag(rows @ np.linalg.pinv(rows)), rtol=1e-8)
+        # statsmodels does not count the noise level as a parameter.
+        criteria = [wanted.llf, wanted.aic + 2, wanted.bic + np.log(25), wanted.ssr]
+        assert_allclose([fit.loglik, fit.aic, fit.bic, fit.rss], criteria, rtol=1e-8)
+
+
+@pytest.mark.parametrize("name", ["sigma", "weights"])
+def test_an_omitted_row_leaves_the_marginal_covariance_of_the_rest(name):
+    kept, form = np.arange(25) != 7, np.asarray if name == "sigma" else np.linalg.inv
+    fit = jc.fit_linear(
+        DESIGN, changed(Y, 7, np.nan), nan_policy="omit", **{name: form(COVARIANCE)}
+    )
+    wanted = jc.fit_linear(DESIGN[kept], Y[kept], **{name: form(COVARIANCE[np.ix_(kept, kept)])})
+    assert_same(fit, wanted)
+    assert fit.loglik == pytest.approx(wanted.loglik)
+
+
+def test_weights_that_follow_the_fit_reach_their_fixed_point():
+    fit = jc.fit(decay, X, Y, START, weights=lambda f: f**-2)
+    assert_optimal(fit, weights=fit.fitted**-2)
+    mean, new = (fit.predict(X, noise=noise) for noise in (False, True))
+    assert_allclose(new.stderr, np.hypot(mean.stderr, fit.sigma * mean.value), rtol=1e-10)
+
+
+@pytest.mark.filterwarnings("ignore:The Identity link")
+def test_weights_that_follow_a_linear_fit_give_the_gamma_regression():
+    fit = jc.fit_linear(DESIGN, Y, weights=lambda f: f**-2)
+    family = sm.families.Gamma(sm.families.links.Identity())
+    wanted = sm.GLM(Y, DESIGN, family).fit(tol=1e-14, tol_criterion="params")
+    assert_allclose([fit.theta, fit.stderr], [wanted.params, wanted.bse], rtol=1e-8)
+
+
+def test_a_weights_function_that_turns_negative_is_reported():
+    with pytest.raises(jc.ConvergenceError, match="weights"):
+        jc.fit(decay, X, Y - 1, START, weights=lambda f: 1 / f)
+
+
+def test_each_group_gets_its_own_noise_level():
+    fit = jc.fit(decay, X, MIXED, START, noise_groups=GROUPS)
+    assert fit.groups == ("coarse", "fine")
+    assert_optimal(fit, y=MIXED, weights=np.where(GROUPS == "fine", *fit.sigma[::-1]) ** -2)
+    for label, level, low, high in zip(fit.groups, fit.sigma, *fit.sigma_interval(), strict=True):
+        own = label == GROUPS
+        dof = np.sum(1 - fit.leverage[own])
+        assert level**2 == pytest.approx(np.sum(fit.residuals[own] ** 2) / dof, rel=1e-7)
+        assert_allclose(dof * (level / [high, low]) ** 2, stats.chi2.interval(0.95, dof), 1e-7)
+
+
+def test_a_redundant_parameter_does_not_change_the_groups_levels():
+    def redundant(x, a, b, k, c):
+        return decay(x, a + b, k, c)
+
+    with pytest.warns(jc.IdentifiabilityWarning):
+        fit = jc.fit(redundant, X, MIXED, (1, 0, 1, 0), noise_groups=GROUPS)
+    assert_allclose(fit.sigma, jc.fit(decay, X, MIXED, START, noise_groups=GROUPS).sigma, 1e-7)
+
+
+def test_hubers_loss_agrees_with_statsmodels():
+    y = DESIGN @ [1, 2, 3] + OUTLIERS - numpy_decay(X, 2.5, 1.3, 0.5)
+    fit = jc.fit(linear, DESIGN, y, np.zeros(3), loss="huber")
+    wanted = sm.RLM(y, DESIGN, sm.robust.norms.HuberT()).fit(conv="coefs", tol=1e-14, maxiter=500)
+    assert_allclose(fit.theta, wanted.params, rtol=1e-8)
+    assert_allclose(fit.stderr, wanted.bse, rtol=1e-7)
+    assert fit.sigma == pytest.approx(wanted.scale, rel=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("loss", "tuning", "sigma"), [("cauchy", 2.385, None), ("huber", 1.345, 0.015)]
+)
+def test_robust_fits_agree_with_scipy_at_their_scale(loss, tuning, sigma):
+    fit = jc.fit(decay, X, OUTLIERS, START, loss=loss, sigma=sigma)
+    wanted = optimize.least_squares(
+        lambda theta: numpy_decay(X, *theta) - OUTLIERS,
+        THETA,
+        lambda theta: jacobian(X, *theta),
+        loss=loss,
+        f_scale=tuning * (sigma or fit.sigma),
+        ftol=1e-15,
+        xtol=1e-15,
+        gtol=1e-15,
+    )
+    assert_allclose(fit.theta, wanted.x, rtol=1e-7)
+    assert (np.abs(fit.theta - THETA) < 2 * STDERR).all()
+    assert_allclose(fit.stderr, STDERR, rtol=0.5)
+
+
+@pytest.mark.parametrize("unit", [1e-12, 1e12])
+def test_a_robust_fit_does_not_depend_on_units(unit):
+    units = np.array([unit, 1, unit])
+    fit = jc.fit(decay, X, OUTLIERS * unit, START * units, loss="cauchy")
+    wanted = jc.fit(decay, X, OUTLIERS, START, loss="cauchy")
+    assert_allclose([fit.theta, fit.stderr] / units, [wanted.theta, wanted.stderr], rtol=1e-7)
+
+
+@pytest.mark.parametrize("outlier", [0, 5, 1e6])
+def test_a_robust_fit_recovers_exact_data(outlier):
+    y = numpy_decay(X, 2.5, 1.3, 0.5) + changed(np.zeros(25), 9, outlier)
+    assert_allclose(jc.fit(decay, X, y, START, loss="cauchy").theta, [2.5, 1.3, 0.5], rtol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        *(({"sigma": changed(UNEVEN, 3, bad)}, "sigma .* position 3") for bad in (0, -1, np.nan)),
+        ({"sigma": UNEVEN[1:]}, r"sigma has shape \(24,\)"),
+        ({"sigma": 0}, "sigma must be positive"),
+        ({"sigma": np.ones((25, 25))}, "positive definite"),
+        ({"sigma": changed(COVARIANCE, (2, 5), 1)}, r"symmetric.*\(2, 5\)"),
+        ({"weights": changed(UNEVEN, 3, -1)}, "weights .* position 3"),
+        ({"weights": np.zeros(25)}, "0 usable"),
+        ({"sigma": 1, "weights": 1}, "not both"),
+    ],
+)
+def test_bad_noise_is_explained_by_every_entry_point(options, message):
+    with pytest.raises(ValueError, match=message):
+        jc.fit(decay, X, Y, START, **options)
+    with pytest.raises(ValueError, match=message):
+        jc.fit_linear(DESIGN, Y, **options)
+    with pytest.raises(ValueError, match=message):
+        jc.fit_many(decay, X, [Y], START, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"noise_groups": GROUPS, "sigma": 1}, "cannot be combined"),
+        ({"noise_groups": np.arange(25) == 0}, "one observation"),
+        ({"noise_groups": changed(np.ones(25), 3, np.nan)}, "missing"),
+        ({"noise_groups": GROUPS[1:]}, "noise_groups has shape"),
+    ],
+)
+def test_bad_groups_are_explained(options, message):
+    with pytest.raises(ValueError, match=message):
+        jc.fit(decay, X, Y, START, **options)
