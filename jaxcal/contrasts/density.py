@@ -29,7 +29,8 @@ class Density(Builtin):
 
     def __repr__(self) -> str:
         given = [f for f in dataclasses.fields(self) if getattr(self, f.name) != f.default]
-        return f"{type(self).__name__}({', '.join(f'{f.name}={getattr(self, f.name)!r}' for f in given)})"
+        shown = ", ".join(f"{f.name}={getattr(self, f.name)!r}" for f in given)
+        return f"{type(self).__name__}({shown})"
 
     def published_risk(self, sample: Sample) -> Matcher:
         return dataclasses.replace(self, smoothing="simulation").match(sample)

@@ -50,7 +50,7 @@ class _Inverse(Estimator):
         positions, along = jax.linearize(lambda outputs: self._positions(frame, outputs), outputs)
         moves = jax.vmap(along, out_axes=2)(columns)
         both = lax.map(
-            lambda own: grid.spread_linearised(*own, weights, _CELLS), (positions, moves)
+            lambda own: grid.spread_linearised(own[0], own[1], weights, _CELLS), (positions, moves)
         )
         return both[:, 0], both[:, 1:].swapaxes(0, 1)
 

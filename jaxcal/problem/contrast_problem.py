@@ -333,7 +333,7 @@ class ContrastProblem:
 
 def _on_pilot(matcher: Matcher, outputs: Array) -> Array:
     weights = jnp.full(outputs.shape[1], 1 / outputs.shape[1], outputs.dtype)
-    return lax.map(lambda own: matcher.summarise(*own, weights), (matcher.frames, outputs))
+    return lax.map(lambda own: matcher.summarise(own[0], own[1], weights), (matcher.frames, outputs))
 
 
 def _scale_by_effect(rows: Array, effect: Array, sample: Sample) -> Array:

@@ -64,7 +64,7 @@ def sandwich(
     )
 
 
-def _power(matrix: Array, exponent: float, floor: float = 0.0) -> Array:
+def _power(matrix: Array, exponent: float, floor: Array | float = 0.0) -> Array:
     values, vectors = jnp.linalg.eigh(matrix)
     return vectors * jnp.maximum(jnp.abs(values), floor) ** exponent @ vectors.T
 
