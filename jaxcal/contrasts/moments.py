@@ -39,7 +39,7 @@ class Average(Estimator):
 
 def feature_shape(features: Callable[[Any], Any], output: tuple[int, ...]) -> tuple[int, ...]:
     shape = jax.eval_shape(
-        lambda y: jnp.asarray(features(y)), jax.ShapeDtypeStruct(output, float)
+        lambda y: jnp.asarray(features(y)), jax.ShapeDtypeStruct(output, jnp.result_type(float))
     ).shape
     if not 0 < math.prod(shape) <= MAX_FEATURES:
         raise ValueError(f"There are {math.prod(shape):,} features; the limit is {MAX_FEATURES:,}.")

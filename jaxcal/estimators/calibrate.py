@@ -14,6 +14,7 @@ from jaxcal.contrasts.density import Density
 from jaxcal.estimators.fit import check_start
 from jaxcal.execution import devices
 from jaxcal.execution.programs import run
+from jaxcal.execution.single import solve_one
 from jaxcal.inference import outputs
 from jaxcal.inference.check import check_fit
 from jaxcal.problem.calibrating import (
@@ -32,7 +33,7 @@ from jaxcal.problem.inputs import Inputs, read_inputs
 from jaxcal.problem.least_squares import LeastSquares
 from jaxcal.problem.model import in_use
 from jaxcal.problem.simulation import Simulation
-from jaxcal.problem.starts import scatter, solve_from_starts
+from jaxcal.problem.starts import scatter
 from jaxcal.results.calibration import Calibration
 from jaxcal.status import OutOfReachWarning, Status, warn
 
@@ -140,7 +141,7 @@ def _by_contrast(
     problem, inputs = build_calibration(simulator, data, recorded, start, options, mesh)
     problem = with_draws(problem, devices.divided(problem.simulation.draws, options.dtype))
     cube = scatter(options.starts, len(problem.model.parameters.free), options.seed)
-    solution = run(solve_from_starts, options.dtype, problem, cube, np.int32(max_steps))
+    solution = solve_one(problem, cube, max_steps)
     if solution.status == Status.NOT_FINITE:
         raise ValueError(_not_finite(problem))
     details = solution.details
@@ -156,7 +157,7 @@ def _by_regression(
 ) -> Calibration:
     problem, simulation, inputs = build_regression(simulator, options.contrast.x, y, start, options)
     cube = scatter(options.starts, len(problem.model.parameters.free), options.seed)
-    solution = run(solve_from_starts, options.dtype, problem, cube, np.int32(max_steps))
+    solution = solve_one(problem, cube, max_steps)
     check_start(problem, solution)
     vector = problem.model.parameters.widen(solution.theta, problem.start)
     data = problem.y.reshape(len(problem.y), -1)

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from jaxcal.execution.programs import run
+from jaxcal.execution.single import solve_one
 from jaxcal.problem.arrays import check_choice, first_position
 from jaxcal.problem.fitting import DEFAULT_STEPS, FitOptions, build_fit, check_common
 from jaxcal.problem.least_squares import LeastSquares
 from jaxcal.problem.linear import build_linear, solve_directly
 from jaxcal.problem.model import in_use
 from jaxcal.problem.protocol import Solution
-from jaxcal.problem.starts import scatter, solve_from_starts
+from jaxcal.problem.starts import scatter
 from jaxcal.results.fit import Fit
 from jaxcal.status import Status
 
@@ -95,7 +96,7 @@ def fit(
     with in_use(model):
         problem, groups, lost = build_fit(model, x, y, start, options)
         cube = scatter(starts, len(problem.model.parameters.free), seed)
-        solution = run(solve_from_starts, dtype, problem, cube, np.int32(max_steps))
+        solution = solve_one(problem, cube, max_steps)
     check_start(problem, solution)
     if _may_have_faded(problem, solution):
         solution = run(LeastSquares.revisit, dtype, problem, solution)
@@ -131,10 +132,8 @@ def fit_linear(
     """
     check_choice(nan_policy, "nan_policy", ("raise", "omit"))
     problem, lost = build_linear(X, y, names, sigma, weights, nan_policy)
-    if problem.reweights:
-        solution = run(LeastSquares.solve, "float64", problem, np.int32(DEFAULT_STEPS))
-    else:
-        solution = solve_directly(problem)
+    iterated = problem.reweights
+    solution = solve_one(problem, None, DEFAULT_STEPS) if iterated else solve_directly(problem)
     result = Fit(problem, solution, DEFAULT_STEPS, (), lost)
     result._vouch("Their columns of X are zero, or combinations of each other. Drop one.")
     return result

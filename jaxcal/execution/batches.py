@@ -15,6 +15,8 @@ from tqdm.auto import tqdm
 
 from jaxcal.execution import devices
 from jaxcal.execution.programs import run
+from jaxcal.execution.single import hasty
+from jaxcal.numerics.gauss_newton import NEEDS_CARE
 from jaxcal.problem.protocol import Problem
 from jaxcal.status import Status
 
@@ -38,7 +40,7 @@ class Batch:
     items: Callable[[np.ndarray], Any]
     count: int
     max_steps: int
-    status_shows_cutoff: bool = True  # false where a member cut short may still report success
+    one_solve: bool = True  # whether a member's status is that of its only solve
 
 
 def solve_many(
@@ -70,9 +72,13 @@ def store(results: Any, part: Any, begin: int, count: int) -> Any:
     """Write one segment's results into arrays for all, made on first use."""
     if results is None:
         results = jax.tree.map(lambda a: np.zeros((count, *a.shape[1:]), a.dtype), part)
-    for whole, piece in zip(jax.tree.leaves(results), jax.tree.leaves(part), strict=True):
-        whole[begin : begin + len(piece)] = piece
+    _overwrite(results, slice(begin, begin + len(part[0])), part)
     return results
+
+
+def _overwrite(results: Any, rows: Any, part: Any) -> None:
+    for whole, piece in zip(jax.tree.leaves(results), jax.tree.leaves(part), strict=True):
+        whole[rows] = piece
 
 
 def segments(batch: Batch, first: int = 0) -> Iterator[tuple[int, Any]]:
@@ -86,12 +92,12 @@ def segments(batch: Batch, first: int = 0) -> Iterator[tuple[int, Any]]:
     groups = 1 if lanes == 1 or not devices.on_cpu() else _GROUPS
     groups = min(groups, -(-batch.count // (lanes * width * threads)))
     size = lanes * groups * width
-    program = _Chunk(batch.member, lanes, width > 1)
+    program = _Chunk(batch.member, lanes, width > 1, careful=False)
     common = devices.undivided((batch.problem, batch.shared))
     if width > 1 or batch.count > 4 * size:
         common = devices.place(common, model.dtype)
 
-    def solve(indices: np.ndarray, max_steps: int) -> Any:
+    def solve(program: _Chunk, indices: np.ndarray, max_steps: int) -> Any:
         parts = []
         for begin in range(0, len(indices), size):
             own = indices[begin : begin + size]
@@ -106,16 +112,21 @@ def segments(batch: Batch, first: int = 0) -> Iterator[tuple[int, Any]]:
             parts.append(run(program, model.dtype, common, part))
         return jax.tree.map(lambda *pieces: np.concatenate(pieces)[: len(indices)], *parts)
 
-    def segment(indices: np.ndarray) -> Any:
+    def in_stages(program: _Chunk, indices: np.ndarray) -> Any:
         # Lanes wait for their slowest neighbour, so slow members are set aside and run together.
-        staged = lanes > 1 and batch.status_shows_cutoff
+        staged = lanes > 1 and batch.one_solve
         allowed = min(_FIRST_STEPS, batch.max_steps) if staged else batch.max_steps
-        results = solve(indices, allowed)
+        results = solve(program, indices, allowed)
         while allowed < batch.max_steps and (slow := results[0] == Status.MAX_STEPS).any():
             allowed = batch.max_steps if slow.sum() <= lanes else min(4 * allowed, batch.max_steps)
-            again = solve(indices[slow], allowed)
-            for whole, piece in zip(jax.tree.leaves(results), jax.tree.leaves(again), strict=True):
-                whole[slow] = piece
+            _overwrite(results, slow, solve(program, indices[slow], allowed))
+        return results
+
+    def segment(indices: np.ndarray) -> Any:
+        careful = dataclasses.replace(program, careful=True)
+        results = in_stages(program if batch.one_solve else careful, indices)
+        if (troubled := results[0] == NEEDS_CARE).any():
+            _overwrite(results, troubled, in_stages(careful, indices[troubled]))
         return results
 
     length = size * (_CHUNKS if lanes > 1 and batch.count >= _CHUNKS * size * threads else 1)
@@ -147,13 +158,15 @@ class _Chunk:
     member: Callable[..., Any]
     lanes: int
     spread: bool
+    careful: bool
 
     def __call__(self, common: Any, part: Any) -> Any:
         return (devices.spread(self._on_device) if self.spread else self._on_device)(common, part)
 
     def _on_device(self, common: Any, part: Any) -> Any:
         def one(item: Any) -> Any:
-            return self.member(*common, *item)
+            problem, shared = common
+            return self.member(problem if self.careful else hasty(problem), shared, *item)
 
         if self.lanes == 1:
             return jax.tree.map(lambda a: a[None], one(jax.tree.map(lambda a: a[0], part)))

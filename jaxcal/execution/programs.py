@@ -32,7 +32,9 @@ class _Program:
         self.layout: list[tuple[slice | None, tuple[int, ...], Any]] = []
 
         def flat(*leaves: Any) -> list[Any]:
-            outputs, self.structure = jax.tree.flatten(function(*structure.unflatten(leaves)))
+            outputs, self.structure = jax.tree.flatten(
+                function(*jax.tree.unflatten(structure, leaves))
+            )
             small, large, offset = [jnp.zeros(0)], [], 0
             self.layout.clear()
             for output in map(jnp.asarray, outputs):
@@ -69,7 +71,7 @@ class _Program:
                 outputs.append(
                     packed[place.start] if kind is None else kind.type(packed[place.start])
                 )
-        return self.structure.unflatten(outputs)
+        return jax.tree.unflatten(self.structure, outputs)
 
 
 _programs: collections.OrderedDict[Hashable, _Program] = collections.OrderedDict()

@@ -41,7 +41,7 @@ def replicate(
             return indices.astype(np.uint32), jax.tree.map(lambda leaf: leaf[indices], refits)
 
         _, (values, errors) = solve_many(
-            Batch(_measure, problem, (shared, target), items, count, 0)
+            Batch(_measure, problem, (shared, target), items, count, 0, one_solve=False)
         )
     good = status == Status.CONVERGED
     if not good.all():

@@ -50,6 +50,7 @@ def simulate(
 ) -> np.ndarray:
     random, plan = np.random.default_rng(seed), simulation.draws.plan
     overrides = simulation.overrides
+    rows: Any
     if overrides:
         rows = random.integers(max(map(len, jax.tree.leaves(overrides))), size=size)
         overrides = jax.tree.map(lambda leaf: leaf[rows % len(leaf)], overrides)

@@ -34,7 +34,7 @@ class Curvature(NamedTuple):
     gram: Array
     scale: Array  # the size of each column of J, positive
     ill: Array  # whether `gram` is too ill-conditioned to use
-    triangle: Array  # R of J = QR; set only where `ill`
+    triangle: Array | None  # R of J = QR, set where `ill`; None if that is left to another solve
     root: Root
 
 
@@ -73,9 +73,12 @@ def products(columns: Array, residuals: Array) -> tuple[Array, Array, Array]:
 
 
 def curvature_of(
-    columns: Callable[[], Array], gram: Array, cutoff: float, scale: Array | None = None
+    columns: Callable[[], Array] | None, gram: Array, cutoff: float, scale: Array | None = None
 ) -> Curvature:
-    """Factor the curvature. Singular values below `cutoff`, after scaling, count as zero."""
+    """Factor the curvature. Singular values below `cutoff`, after scaling, count as zero.
+
+    Without `columns`, ill-conditioning is only reported.
+    """
     p = len(gram)
     scale = jnp.sqrt(diagonal(gram)) if scale is None else scale
     scale = jnp.where(scale > 0, scale, 1)
@@ -83,6 +86,9 @@ def curvature_of(
     inflation = add_up(add_up((basis * scale[:, None]) ** 2))
     limit = min(1e6 if gram.dtype == jnp.float64 else 1e3, 0.01 / cutoff**2)
     ill = ~(inflation < limit) & jnp.isfinite(add_up(scale))
+    root = Root(basis, jnp.ones(p, bool))
+    if columns is None:
+        return Curvature(gram, scale, ill, None, root)
 
     def from_qr() -> tuple[Array, Root]:
         tall = columns().T
@@ -90,8 +96,7 @@ def curvature_of(
         triangle = jnp.linalg.qr(jnp.where(ill, tall, 0), mode="r")
         return triangle, _singular_root(triangle, scale, cutoff)
 
-    usual = jnp.zeros_like(gram), Root(basis, jnp.ones(p, bool))
-    triangle, root = replace_if(ill, from_qr, usual)
+    triangle, root = replace_if(ill, from_qr, (jnp.zeros_like(gram), root))
     return Curvature(gram, scale, ill, triangle, root)
 
 
@@ -103,10 +108,13 @@ def damped_root(curvature: Curvature, damping: Array, held: Array, cutoff: float
     gram = jnp.where(free & free[:, None], curvature.gram, 0) + ridge**2
 
     def from_qr() -> Root:
-        stacked = jnp.concatenate([jnp.where(free, curvature.triangle, 0), ridge])
+        stacked = jnp.concatenate([jnp.where(free, triangle, 0), ridge])
         return _singular_root(stacked, jnp.hypot(curvature.scale, damping), cutoff)
 
-    root = replace_if(curvature.ill, from_qr, Root(_inverse_root(gram), jnp.ones_like(held)))
+    root = Root(_inverse_root(gram), jnp.ones_like(held))
+    if curvature.triangle is not None:
+        triangle = curvature.triangle
+        root = replace_if(curvature.ill, from_qr, root)
     return Root(jnp.where(free[:, None], root.basis, 0), root.determined)
 
 

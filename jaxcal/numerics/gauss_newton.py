@@ -9,13 +9,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcal.numerics.curvature import Curvature, Root, add_up
-from jaxcal.numerics.lanes import select
+from jaxcal.numerics.lanes import any_lane, select
 from jaxcal.numerics.trust_region import confine, norm, predicted_gain, trust_step
 from jaxcal.status import Status
 
 State = TypeVar("State")
 
 _RUNNING = -1
+NEEDS_CARE = 99  # how a solve that is not `careful` ends when it meets what only such a one handles
+FAR = 30  # a start is far if the first step would be this many times its own size
 _NEAR = 1e-2  # within this many standard errors of a stationary point, a stall is not a failure
 
 
@@ -30,6 +32,9 @@ class Search(NamedTuple):
 class Accuracy(NamedTuple):
     tolerance: float  # distance to the stationary point at which to stop, in standard errors
     cutoff: float  # relative size below which a singular value of the Jacobian is noise
+    # Whether ill-conditioning, broken derivatives and stalls are dealt with. Most solves meet
+    # none of them, and compile and run twice as fast without that code.
+    careful: bool = True
 
 
 class Local(NamedTuple):
@@ -60,11 +65,13 @@ class _Loop(NamedTuple):
     status: Array
     steps: Array
     kept: Any
-    ending: Array  # the status to end with, once `kept` is that of `theta`
+    stale: Array  # whether `kept` is that of a refused trial
     trial: Array
     fresh: Array  # the trial is a start or restart: take it as it is
-    metric: Array
+    widest: Array  # the largest norm that each column has had
     radius: Array
+    length: Array  # of the step to the trial
+    gain: Array  # that the quadratic model predicts for the trial
     near: Array
     best: Array  # the least decrement so far
     idle: Array  # steps since `best` last fell
@@ -90,71 +97,86 @@ def minimise(
     eps = float(jnp.finfo(start.dtype).eps)
 
     def advance(old: _Loop) -> _Loop:
+        # In a batch, a lane that has ended stands still until the others have.
+        running = old.status == _RUNNING
         tried, kept = linearise(old.trial, old.dead)
         move = old.trial - old.theta
         finite = jnp.isfinite(tried.value + add_up(tried.gradient + tried.curvature.scale))
-        ratio = jnp.where(finite, _gain_ratio(old, tried, move, eps), -1)
-        accept = old.fresh | (ratio > 1e-4)
+        ratio = _gain_ratio(old, tried, move, finite, eps)
+        accept = running & (old.fresh | (ratio > 1e-4))
         theta, local = select(accept, (old.trial, tried), (old.theta, old.local))
 
-        scale = local.curvature.scale
+        scale, size = local.curvature.scale, jnp.maximum(jnp.abs(theta), jnp.abs(start))
         live = jnp.where(local.gradient == 0, 0, scale)
-        widest = jnp.where(old.fresh, live, jnp.maximum(old.metric, live))
-        metric = jnp.where(widest > 0, widest, scale)
+        widest = jnp.where(old.fresh, live, jnp.maximum(old.widest, live))
+        extent, descent = norm(theta * widest), norm(local.gradient / scale)
         radius = jnp.where(
             old.fresh,
-            _first_radius(theta * widest, local),
-            _next_radius(old.radius, norm(metric * move), ratio),
+            jnp.where(extent > 1e-14 * descent, extent, descent),
+            _next_radius(old.radius, old.length, ratio),
         )
+        # A parameter with little effect would be free to run off to where it has none.
+        leash = jnp.minimum(radius, extent) / 2 / jnp.where(size > 0, size, jnp.inf)
+        metric = jnp.maximum(jnp.where(widest > 0, widest, scale), leash)
+        radius = jnp.where(running, radius, jnp.inf)
         trial, decrement, pressed = _propose(theta, local, metric, radius, old, search, accuracy)
+        gain = predicted_gain(local.gradient, local.curvature, trial - theta)
 
         near = decrement <= _NEAR**2 * local.unit + 1e4 * local.rounding
         idle = jnp.where(near & (decrement >= old.best), old.idle + 1, 0)
         patience = jnp.where(decrement <= 1e-12 * local.unit + 10 * local.rounding, 2, 8)
         goal = jnp.where(old.steps < 0, enough * decrement, old.goal)
         tolerated = accuracy.tolerance**2 * local.unit + 0.01 * local.rounding
-        gain = predicted_gain(local.gradient, local.curvature, trial - theta)
-        stuck = (~accept & ~near & (gain <= eps * local.unit)) | jnp.all(trial == theta)
+        length = norm(metric * (trial - theta))
+        stuck = running & ((~accept & ~near & (gain / local.unit <= eps)) | (length == 0))
         arrived = (decrement <= jnp.maximum(tolerated, goal)) | (idle >= patience) | (stuck & near)
 
-        # A stall may be the metric's fault, or that of a parameter that has lost all effect.
-        # Restart without either, for as long as restarts gain something.
-        hopeless = stuck & (local.value >= old.stalled_at - _NEAR**2 * local.unit)
-        size = jnp.maximum(jnp.abs(theta), jnp.abs(start))
-        faded = (scale < 1e-6 * widest) & (scale * size < 1e-5 * jnp.sqrt(local.unit))
-        steps = old.steps + 1
+        steps = old.steps + running
+        endings = [(steps >= search.max_steps, Status.MAX_STEPS), (arrived, Status.CONVERGED)]
+        dead, stalled_at = old.dead, old.stalled_at
+        if accuracy.careful:
+            # A stall may be the metric's fault, or that of a parameter that has lost all effect.
+            # Restart without either, for as long as restarts gain something.
+            hopeless = stuck & ~arrived & (local.value >= stalled_at - _NEAR**2 * local.unit)
+            faded = (scale < 1e-6 * widest) & (scale * size < 1e-5 * jnp.sqrt(local.unit))
+            dead = dead | (stuck & ~arrived & ~hopeless & faded)
+            stalled_at = jnp.where(stuck, local.value, stalled_at)
+            endings += [(hopeless, Status.STALLED), (old.fresh & ~finite, Status.NOT_FINITE)]
+        else:
+            far = old.fresh & (extent > 0) & (FAR * extent < descent)
+            broken = (old.fresh | jnp.isfinite(tried.value)) & ~finite
+            endings += [(local.curvature.ill | broken | far | (stuck & ~arrived), NEEDS_CARE)]
+            endings += [(old.fresh & ~jnp.isfinite(tried.value), Status.NOT_FINITE)]
         status = jnp.int32(_RUNNING)
-        for condition, verdict in (
-            (steps >= search.max_steps, Status.MAX_STEPS),
-            (hopeless, Status.STALLED),
-            (arrived, Status.CONVERGED),
-            (old.fresh & ~finite, Status.NOT_FINITE),
-        ):
-            status = jnp.where(condition, jnp.int32(verdict), status)
-        status = jnp.where(old.ending == _RUNNING, status, old.ending)
-        return_first = (blank is not None) & ~accept & (status != _RUNNING)
+        for condition, ending in endings:
+            status = jnp.where(condition, jnp.int32(ending), status)
+        status = jnp.where(running, status, old.status)
         return _Loop(
             theta=theta,
             local=local,
-            status=jnp.where(return_first, _RUNNING, status),
-            steps=jnp.where(old.ending == _RUNNING, steps, old.steps),
+            status=status,
+            steps=steps,
             kept=kept,
-            ending=status,
-            trial=jnp.where(stuck | return_first, theta, trial),
-            fresh=stuck | return_first,
-            metric=widest,
+            stale=(blank is not None) & running & ~accept,
+            trial=jnp.where(stuck | (status != _RUNNING), theta, trial),
+            fresh=stuck,
+            widest=widest,
             radius=radius,
+            length=length,
+            gain=gain,
             near=near,
             best=jnp.where(near, jnp.minimum(old.best, decrement), jnp.inf),
             idle=idle,
             goal=goal,
-            dead=old.dead | (stuck & faded),
+            dead=dead,
             pressed=pressed,
-            stalled_at=jnp.where(stuck, local.value, old.stalled_at),
+            stalled_at=stalled_at,
         )
 
-    end = lax.while_loop(lambda loop: loop.status == _RUNNING, advance, _beginning(start, blank))
-    return Outcome(*end[:5])
+    def unfinished(loop: _Loop) -> Array:
+        return any_lane((loop.status == _RUNNING) | loop.stale)
+
+    return Outcome(*lax.while_loop(unfinished, advance, _beginning(start, blank, accuracy))[:5])
 
 
 def minimise_refreshing(
@@ -187,30 +209,24 @@ def minimise_refreshing(
         new = new._replace(status=status, steps=last.steps + new.steps)
         return new, state, refresh(new.kept, state), rounds + 1
 
-    first = Outcome(*_beginning(search.start, blank)[:5])._replace(steps=jnp.int32(0))
+    first = Outcome(*_beginning(search.start, blank, accuracy)[:5])._replace(steps=jnp.int32(0))
     outcome, state, _, _ = lax.while_loop(
         lambda carry: carry[0].status == _RUNNING, advance, (first, state, state, jnp.int32(0))
     )
     return outcome, state
 
 
-def _gain_ratio(old: _Loop, tried: Local, move: Array, eps: float) -> Array:
-    """The actual gain of a step over the predicted one."""
+def _gain_ratio(old: _Loop, tried: Local, move: Array, finite: Array, eps: float) -> Array:
+    """The actual gain of a step over the predicted one; negative where either is of no use."""
     local = old.local
-    predicted = predicted_gain(local.gradient, local.curvature, move)
     gain = local.value - tried.value
     # A difference of values is mostly rounding long before the gradient is, so small gains are
     # measured by the trapezoid rule on the gradient. This supplies the last digits.
     noise = 100 * eps * jnp.abs(local.value) + jnp.sqrt(local.rounding * local.unit) * 10
-    small = (old.near | (predicted < noise)) & (gain > -noise - 10 * _NEAR**2 * local.unit)
+    small = (old.near | (old.gain < noise)) & (gain > -noise - 10 * _NEAR**2 * local.unit)
     gain = jnp.where(small, -add_up((local.gradient + tried.gradient) * move) / 2, gain)
-    return jnp.where(predicted > 0, gain / predicted, -1)
-
-
-def _first_radius(scaled_theta: Array, local: Local) -> Array:
-    size = norm(scaled_theta)
-    descent = norm(local.gradient / local.curvature.scale)
-    return jnp.where(size > 1e-14 * descent, size, descent)
+    usable = finite & (old.gain > 0)
+    return jnp.where(usable, gain, -1) / jnp.where(usable, old.gain, 1)
 
 
 def _next_radius(radius: Array, length: Array, ratio: Array) -> Array:
@@ -243,23 +259,27 @@ def _propose(
     return jnp.clip(trial, low, high), step.decrement, pressed
 
 
-def _beginning(start: Array, blank: Any) -> _Loop:
+def _beginning(start: Array, blank: Any, accuracy: Accuracy) -> _Loop:
     p = len(start)
     zero, infinity = jnp.zeros((), start.dtype), jnp.full((), jnp.inf, start.dtype)
     vector, matrix = jnp.zeros_like(start), jnp.zeros((p, p), start.dtype)
     no, none = jnp.bool_(False), jnp.zeros(p, bool)
-    curvature = Curvature(matrix, vector, no, matrix, Root(matrix, none))
+    curvature = Curvature(
+        matrix, vector, no, matrix if accuracy.careful else None, Root(matrix, none)
+    )
     return _Loop(
         theta=start,
         local=Local(zero, vector, curvature, zero, zero),
         status=jnp.int32(_RUNNING),
         steps=jnp.int32(-1),
         kept=blank,
-        ending=jnp.int32(_RUNNING),
+        stale=no,
         trial=start,
         fresh=~no,
-        metric=vector,
+        widest=vector,
         radius=zero,
+        length=zero,
+        gain=zero,
         near=no,
         best=infinity,
         idle=jnp.int32(0),

@@ -19,13 +19,14 @@ def select(condition: Array, chosen: T, otherwise: T) -> T:
 
 
 @custom_vmap
-def _any_lane(flag: Array) -> Array:
+def any_lane(flag: Array) -> Array:
+    """`flag` itself, or under `vmap`, whether it holds in any lane."""
     return flag
 
 
-@_any_lane.def_vmap
+@any_lane.def_vmap
 def _any_over_lanes(size: int, batched: Any, flag: Array) -> tuple[Array, bool]:
-    return _any_lane(jnp.any(flag)), False
+    return any_lane(jnp.any(flag)), False
 
 
 def replace_if(condition: Array, compute: Callable[[], T], usual: T) -> T:
@@ -34,9 +35,7 @@ def replace_if(condition: Array, compute: Callable[[], T], usual: T) -> T:
     A batched `lax.cond` always runs both branches. This runs the rare one only when some lane
     needs it, and a lane's result never depends on its neighbours.
     """
-    return lax.cond(
-        _any_lane(condition), lambda: select(condition, compute(), usual), lambda: usual
-    )
+    return lax.cond(any_lane(condition), lambda: select(condition, compute(), usual), lambda: usual)
 
 
 def when_batched(single: Callable[[Array], T], lane: Callable[[Array], T]) -> Callable[[Array], T]:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcal.numerics.gauss_newton import Accuracy, Linearise, Outcome, Search
+from jaxcal.numerics.gauss_newton import NEEDS_CARE, Accuracy, Linearise, Outcome, Search
 from jaxcal.numerics.lanes import select
 from jaxcal.numerics.trust_region import trust_step
 from jaxcal.status import Status
@@ -73,6 +73,8 @@ def minimise_with(
         near = (distance < _NEAR) & ((distance >= jnp.abs(previous)) | (steps >= search.max_steps))
         status = jnp.where((distance < _ARRIVED) | near, Status.CONVERGED, Status.MAX_STEPS)
         status = jnp.where(jnp.isfinite(local.value), status, Status.NOT_FINITE)
+        if not accuracy.careful:
+            status = jnp.where(local.curvature.ill | jnp.isnan(distance), NEEDS_CARE, status)
         return Outcome(theta, local, status.astype(jnp.int32), steps, kept), distance
 
     def advance(carry: tuple[_Walk, Outcome, Array]) -> tuple[_Walk, Outcome, Array]:

@@ -30,9 +30,9 @@ def norm(vector: Array) -> Array:
 
 def predicted_gain(gradient: Array, curvature: Curvature, move: Array) -> Array:
     """How far the quadratic model falls along `move`."""
-    quadratic = jnp.where(
-        curvature.ill, times(curvature.triangle, move) ** 2, move * times(curvature.gram, move)
-    )
+    quadratic = move * times(curvature.gram, move)
+    if curvature.triangle is not None:
+        quadratic = jnp.where(curvature.ill, times(curvature.triangle, move) ** 2, quadratic)
     return -add_up(gradient * move + quadratic / 2)
 
 

@@ -20,7 +20,7 @@ from jaxcal.problem.arrays import as_array, as_tree, check_indexes, one_row, squ
 from jaxcal.problem.black_box import BlackBox
 from jaxcal.problem.bounds import constrain
 from jaxcal.problem.contrast_problem import ContrastProblem
-from jaxcal.problem.draws import Plan, make_draws, sample
+from jaxcal.problem.draws import RUN, Plan, make_draws, sample
 from jaxcal.problem.fingerprint import Pinned, pin
 from jaxcal.problem.inputs import Inputs, read_inputs
 from jaxcal.problem.model import Model, bind, explain
@@ -227,7 +227,8 @@ def simulate_under(
                 f"conditions has {groups:,} distinct rows; the limit is {MAX_CONDITIONS:,}. Round "
                 "them, so that more observations share one."
             )
-        teams = 1 if model.is_black_box else max(1, min(groups // 8, m // _TEAM))
+        teams = 1 if model.is_black_box else max(1, min(groups // 6, m // _TEAM))
+        teams = 1 << teams.bit_length() - 1  # a power of two, like a sampler's runs
         rows = np.resize(
             first, -(-groups // teams) * teams
         )  # the extra groups have no observations
@@ -256,27 +257,27 @@ def plan_draws(
     if jax.default_backend() != "cpu":
         size = max(size, 2**20)
     size = max(min(size, max(256, 256 * size // (p * width))), 1024 * teams if teams > 1 else 0)
-    block = -(-m // (-(-m // size) * teams)) * teams  # even blocks, which the teams divide
+    unit = teams if inputs.sampler is None else max(teams, RUN)
+    block = -(-m // (-(-m // size) * unit)) * unit  # even blocks, of whole runs and teams
     probe = min(m, 512 if model.is_black_box else max(256, min(2**14, 2**20 // groups)))
     sampler = inputs.sampler and Pinned(inputs.sampler, id(inputs.sampler))
     if cached:
-        sampler = _pin_sampler(inputs.sampler, block, model.dtype)
-    probe = min(probe, block) if sampler else probe
+        sampler = _pin_sampler(inputs.sampler, model.dtype)
     return Plan(m, block, probe, sampler, None if model.is_black_box or m <= block else mesh)
 
 
 def repin_sampler(simulation: Simulation, inputs: Inputs) -> Simulation:
     """`simulation`, with its sampler identified as it is now."""
     plan = simulation.draws.plan
-    plan = plan._replace(sampler=_pin_sampler(inputs.sampler, plan.block, simulation.model.dtype))
+    plan = plan._replace(sampler=_pin_sampler(inputs.sampler, simulation.model.dtype))
     return dataclasses.replace(simulation, draws=dataclasses.replace(simulation.draws, plan=plan))
 
 
-def _pin_sampler(sampler: Any, size: int, dtype: str) -> Pinned | None:
+def _pin_sampler(sampler: Any, dtype: str) -> Pinned | None:
     if sampler is None:
         return None
     return pin(
-        sampler, lambda seed: sample(sampler, jax.random.key(seed), size), (np.uint32(0),), dtype
+        sampler, lambda seed: sample(sampler, jax.random.key(seed), RUN), (np.uint32(0),), dtype
     )
 
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxcal.contrasts.protocol import Matcher, Sample
 from jaxcal.numerics import gauss_newton
 from jaxcal.numerics.curvature import curvature_of
-from jaxcal.numerics.gauss_newton import Accuracy, Local, Outcome, Search
+from jaxcal.numerics.gauss_newton import NEEDS_CARE, Accuracy, Local, Outcome, Search
 from jaxcal.numerics.optax_loop import minimise_with
 from jaxcal.problem.fingerprint import Pinned
 from jaxcal.problem.influence import measure_influences
@@ -64,6 +64,7 @@ class ContrastProblem:
     optimizer: Pinned | None
     largest_group: int = dataclasses.field(metadata={"static": True})
     detailed: bool = dataclasses.field(metadata={"static": True})
+    careful: bool = dataclasses.field(default=True, metadata={"static": True})
 
     @property
     def model(self) -> Model:
@@ -71,7 +72,7 @@ class ContrastProblem:
 
     @property
     def bounded(self) -> Simulation:
-        return dataclasses.replace(self.simulation, bounds=self.bounds)
+        return dataclasses.replace(self.simulation, bounds=self.bounds, mend=self.careful)
 
     @property
     def lanes(self) -> int:
@@ -115,7 +116,7 @@ class ContrastProblem:
         theta, anchor, pilot, steps, status, totals = lax.fori_loop(
             0, pilots + rounds, stage, first
         )
-        status = jnp.where(failures > 0, jnp.int32(Status.NOT_FINITE), status)
+        status = jnp.where(failures > 0, jnp.int32(Status.NOT_FINITE), self._verdict(status))
         for found, _ in [*self.contrast.code.faults(self.y), (~jnp.isfinite(self.y).all(), "")]:
             status = jnp.where(found, jnp.int32(Status.BAD_DATA), status)
 
@@ -160,7 +161,7 @@ class ContrastProblem:
         search = Search(self.model.free_part(self.start), self.bounds, max_steps)
         plain = dataclasses.replace(self, optimizer=None)
         outcome = plain._minimise(sample, self.contrast.code.match(sample), None, search)
-        return outcome.theta, outcome.status, outcome.steps, outcome.local.value
+        return outcome.theta, self._verdict(outcome.status), outcome.steps, outcome.local.value
 
     def resample(self, solution: Solution, key: Array) -> ContrastProblem:
         """Resample both the observations and the draws. Warp and bandwidth follow afresh."""
@@ -225,6 +226,11 @@ class ContrastProblem:
         return min(
             plan.probe, max(128, min(max(512, plan.m // 256), 2**15 // self.simulation.groups))
         )
+
+    def _verdict(self, status: Array) -> Array:
+        """Derivatives that need mending show as a stall, or as a start that is not finite."""
+        suspect = (status == Status.STALLED) | (status == Status.NOT_FINITE)
+        return status if self.careful else jnp.where(suspect, NEEDS_CARE, status)
 
     def _first_stage(self, start: Array) -> _Stage:
         def shapes() -> tuple[Array, Array]:
@@ -333,7 +339,9 @@ class ContrastProblem:
 
 def _on_pilot(matcher: Matcher, outputs: Array) -> Array:
     weights = jnp.full(outputs.shape[1], 1 / outputs.shape[1], outputs.dtype)
-    return lax.map(lambda own: matcher.summarise(own[0], own[1], weights), (matcher.frames, outputs))
+    return lax.map(
+        lambda own: matcher.summarise(own[0], own[1], weights), (matcher.frames, outputs)
+    )
 
 
 def _scale_by_effect(rows: Array, effect: Array, sample: Sample) -> Array:

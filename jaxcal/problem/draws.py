@@ -19,6 +19,9 @@ from jaxcal.problem.inputs import Inputs
 
 T = TypeVar("T")
 
+# A sampler is always asked for this many draws, so that they do not depend on the size of a block.
+RUN = 256
+
 
 class Plan(NamedTuple):
     m: int
@@ -51,8 +54,9 @@ class Draws:
 
     def probe(self, size: int | None = None) -> Any:
         """Some of the draws, in no particular order."""
-        x = self._sample(0) if self.plan.sampler else self.chosen
-        return jax.tree.map(lambda leaf: leaf[: size or self.plan.probe], x)
+        size = min(size or self.plan.probe, self.plan.probe)
+        x = self._sample(0, size) if self.plan.sampler else self.chosen
+        return jax.tree.map(lambda leaf: leaf[:size], x)
 
     def total(self, of: Callable[[Block], T], merge: Callable[[T, T], T] | None = None) -> T:
         """`of(block)`, summed or else merged over all blocks."""
@@ -120,7 +124,11 @@ class Draws:
         numbers = index * plan.block + jnp.arange(plan.block, dtype=jnp.int32)
         weights = (numbers < plan.m).astype(float)
         if plan.sampler:
-            x = self._sample(index)
+            x = self._sample(index * (plan.block // RUN), plan.block)
+            if plan.m % plan.block:
+                # Padding repeats a real draw, as in stored blocks, so that it cannot fail alone.
+                first = jax.tree.map(lambda leaf: leaf[0], x)
+                x = jax.vmap(select, (0, 0, None))(numbers < plan.m, x, first)
         if self.resampled is not None:
             # Double or nothing has the mean and variance of a resampling's counts.
             bits = jax.random.bits(
@@ -130,13 +138,12 @@ class Draws:
             weights = weights * 2 * kept.ravel()[: plan.block]
         return Block(x, weights, numbers)
 
-    def _sample(self, index: Array | int) -> Any:
-        assert self.plan.sampler is not None
-        return sample(
-            self.plan.sampler.code,
-            jax.random.fold_in(stream_key(self.stream), index),
-            self.plan.block,
-        )
+    def _sample(self, first_run: Array | int, size: int) -> Any:
+        sampler, key = self.plan.sampler, stream_key(self.stream)
+        assert sampler is not None
+        runs = first_run + jnp.arange(-(-size // RUN), dtype=jnp.int32)
+        x = jax.vmap(lambda run: sample(sampler.code, jax.random.fold_in(key, run), RUN))(runs)
+        return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:size], x)
 
 
 def stream_key(stream: Any) -> Array:
@@ -160,13 +167,11 @@ def make_draws(inputs: Inputs, plan: Plan, seed: int, stream: int = 0) -> Draws:
     numbers = np.array([seed, stream], np.uint32)
     if plan.sampler:
         return Draws(plan, None, None, numbers)
-    x = inputs.draw(plan.m, (seed, stream))
     # Ready arrays may be sorted, so their first rows need not be typical.
-    rows = (
-        np.random.default_rng(0).choice(plan.m, plan.probe, replace=False)
-        if inputs.ready
-        else np.arange(plan.probe)
-    )
+    choose = np.random.default_rng(0).choice
+    subset = choose(inputs.ready, plan.m, replace=False) if (inputs.ready or 0) > plan.m else None
+    x = inputs.draw(plan.m, (seed, stream), subset)
+    rows = choose(plan.m, plan.probe, replace=False) if inputs.ready else np.arange(plan.probe)
     chosen = jax.tree.map(lambda leaf: leaf[rows], x)
     leaves, structure = jax.tree.flatten(x)
     del x

@@ -41,9 +41,10 @@ class Inputs:
     def draw(self, size: int, entropy: tuple[int, ...], rows: Any = None) -> Any:
         """`size` draws on the host. Ready arrays give the first, or those in `rows`."""
         leaves, structure = jax.tree.flatten(self.tree)
-        if size * len(leaves) > MAX_STORED:
+        width = 1 if size < 10**4 else sum(map(np.size, jax.tree.leaves(self.draw(1, (0,)))))
+        if size * width > MAX_STORED:
             raise ValueError(
-                f"m = {size:,} draws of {len(leaves)} inputs are too many to hold in memory. Pass "
+                f"m = {size:,} draws of {width:,} numbers are too many to hold in memory. Pass "
                 "inputs as a function sampler(key, size), which is called block by block."
             )
 
@@ -67,7 +68,7 @@ class Inputs:
                 values = leaf.sample((size,), rng=random)
             return np.asarray(values, float)[:size]
 
-        return structure.unflatten(map(one, range(len(leaves)), leaves))
+        return jax.tree.unflatten(structure, map(one, range(len(leaves)), leaves))
 
 
 def read_inputs(inputs: Any) -> Inputs:
@@ -109,7 +110,9 @@ def _read(value: Any, name: str) -> Any:
     if numbers or is_pandas(value) or jax.tree_util.all_leaves([value]):
         return as_tree(value, name)
     parts, structure = jax.tree.flatten(value, is_leaf=lambda part: part is not value)
-    return structure.unflatten(_read(part, f"{name}[{i}]") for i, part in enumerate(parts))
+    return jax.tree.unflatten(
+        structure, [_read(part, f"{name}[{i}]") for i, part in enumerate(parts)]
+    )
 
 
 def _is_law(value: Any) -> bool:

@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxcal.numerics import gauss_newton
 from jaxcal.numerics.curvature import Root, add_up, curvature_of, diagonal, products
-from jaxcal.numerics.gauss_newton import Accuracy, Local, Outcome, Search
+from jaxcal.numerics.gauss_newton import FAR, Accuracy, Local, Outcome, Search
 from jaxcal.numerics.lanes import replace_if
 from jaxcal.numerics.namespace import namespace
 from jaxcal.numerics.optax_loop import minimise_with
@@ -64,6 +64,7 @@ class LeastSquares:
     omit: bool = dataclasses.field(metadata={"static": True})  # whether to skip NaN in y
     detailed: bool = dataclasses.field(metadata={"static": True})  # whether to return the curve
     optimizer: Pinned | None = None
+    careful: bool = dataclasses.field(default=True, metadata={"static": True})
 
     @property
     def lanes(self) -> int:
@@ -77,8 +78,8 @@ class LeastSquares:
             # Forward differences keep half of the output's digits.
             return Accuracy(1e-5, cutoff=max(1e-6, 3 * math.sqrt(self.model.traits.resolution)))
         if self.model.dtype == "float32":
-            return Accuracy(tolerance=1e-3, cutoff=2e-6)
-        return Accuracy(tolerance=1e-9, cutoff=1e-13)
+            return Accuracy(tolerance=1e-3, cutoff=2e-6, careful=self.careful)
+        return Accuracy(tolerance=1e-9, cutoff=1e-13, careful=self.careful)
 
     @property
     def level_count(self) -> int:
@@ -93,6 +94,8 @@ class LeastSquares:
 
     def solve(self, max_steps: Array) -> Solution:
         search = Search(self.model.free_part(self.start), self.bounds, max_steps)
+        if self.careful and self.optimizer is None:
+            search = search._replace(start=self._scaled_up(search.start))
         p, n = len(search.start), self.y.size
         dtype = jnp.result_type(self.y, float)
         blank = Curve(jnp.zeros(n, dtype), jnp.zeros((p, n), dtype))
@@ -157,11 +160,13 @@ class LeastSquares:
         )
 
     def negligible(self, solution: Solution, weighting: Weighting | None) -> Any:
-        """The parameters whose whole effect is within rounding of the data."""
+        """The parameters whose effect is near the data's rounding, and cannot be told from none."""
         xp = namespace(solution.theta)
         size = xp.linalg.norm(self.whitener(weighting)(self.y.ravel()))
         rounding = jnp.finfo(self.model.dtype).eps * size
-        return xp.abs(solution.theta) * solution.scale <= _NEGLIGIBLE * rounding
+        errors = xp.linalg.norm(solution.basis, axis=1) * xp.fmax(solution.noise, rounding)
+        limit = xp.minimum(_NEGLIGIBLE * rounding / solution.scale, 100 * errors)
+        return xp.abs(solution.theta) <= limit
 
     def weighting_at(self, solution: Solution, fitted: Array) -> Weighting | None:
         if not self.reweights:
@@ -246,6 +251,27 @@ class LeastSquares:
             return None
         weights = function.code(fitted.reshape(self.y.shape))
         return jnp.broadcast_to(weights, self.y.shape).ravel().astype(self.start.dtype)
+
+    def _scaled_up(self, start: Array) -> Array:
+        """The start with its amplitudes matched to data that are far larger than the model.
+
+        From too small a start, the other parameters would distort the model to make it large.
+        """
+        white = self.whitener(None)
+        curve = self.curve(start)
+        fitted, columns, y = white(curve.fitted), white(curve.columns), white(self.y.ravel())
+        gram, pull, size = products(columns, fitted)
+        root = curvature_of(None, gram, self.accuracy.cutoff).root
+        # By Euler's theorem, the change that doubles the output is the amplitudes' own values.
+        doubling = root.basis @ (root.basis.T @ pull)
+        slight = jnp.abs(doubling) * jnp.sqrt(diagonal(gram) / size) < 1e-4
+        amplitude = ~slight & (jnp.abs(doubling - start) < 1e-4 * jnp.abs(start))
+        factor = jnp.sqrt(y @ y / size) * jnp.where(fitted @ y < 0, -1, 1)
+        scaled = jnp.where(amplitude, factor * start, start)
+        wanted = (slight | amplitude).all() & (jnp.abs(factor) > FAR) & jnp.isfinite(factor)
+        if self.bounds is not None:
+            wanted &= jnp.all(scaled == jnp.clip(scaled, *self.bounds))
+        return jnp.where(wanted, scaled, start)
 
     def _mean_square(self, theta: Array) -> Array:
         fitted = self.flat(self.model(self.x, self.model.merged(self.start, theta)))
@@ -341,17 +367,20 @@ class LeastSquares:
                 root_weights = jnp.sqrt(weights)
 
             def weighted(raw: Array) -> Array:
-                return jnp.where(dead[:, None], 0, white(self.flat(raw, 1)) * root_weights)
+                columns = white(self.flat(raw, 1)) * root_weights
+                return jnp.where(dead[:, None], 0, columns) if self.careful else columns
 
             def summed(raw: Array) -> tuple[Array, tuple[Array, Array, Array]]:
                 return raw, products(weighted(raw), residuals * root_weights)
 
-            _, (gram, _, squares) = usual = summed(raw)
-            broken = jnp.isfinite(squares) & ~jnp.isfinite(add_up(diagonal(gram)))
-            raw, (gram, gradient, squares) = replace_if(
-                broken, lambda: summed(self.model.mended(self.x, vector, raw, fitted)), usual
-            )
-            curvature = curvature_of(lambda: weighted(raw), gram, self.accuracy.cutoff)
+            _, (gram, gradient, squares) = usual = summed(raw)
+            careful, cutoff = self.accuracy.careful, self.accuracy.cutoff
+            if careful:
+                broken = jnp.isfinite(squares) & ~jnp.isfinite(add_up(diagonal(gram)))
+                raw, (gram, gradient, squares) = replace_if(
+                    broken, lambda: summed(self.model.mended(self.x, vector, raw, fitted)), usual
+                )
+            curvature = curvature_of((lambda: weighted(raw)) if careful else None, gram, cutoff)
             # Rounding follows the size of the terms that the model adds, not only of their sum.
             terms = add_up(diagonal(gram) * theta**2)
             rounding = max(float(eps), resolution) ** 2 * (terms + (0 if robust else size))

@@ -53,6 +53,10 @@ class Problem(Protocol):
     def lanes(self) -> int:
         """How many such problems are best solved side by side, under `vmap`."""
 
+    @property
+    def careful(self) -> bool:
+        """A field. If false, a solve may end with `NEEDS_CARE` where it meets rare trouble."""
+
     def solve(self, max_steps: Array) -> Solution:
         """The estimate and its uncertainty."""
 

@@ -43,6 +43,7 @@ class Simulation:
     overrides: Any = None  # a dict of arrays whose rows the draws take in turn, or None
     teams: int = dataclasses.field(default=1, metadata={"static": True})
     bounds: Any = None  # of the free parameters, which a black box's differences must respect
+    mend: bool = dataclasses.field(default=True, metadata={"static": True})
 
     @property
     def groups(self) -> int:
@@ -67,7 +68,8 @@ class Simulation:
 
     def linearised(self, x: Any, vector: Array) -> tuple[Array, Array]:
         """The outputs (draws, d), and their derivatives (p, draws, d)."""
-        outputs, columns = self.model.linearised_safely(x, vector, self.bounds)
+        linearised = self.model.linearised_safely if self.mend else self.model.linearised
+        outputs, columns = linearised(x, vector, self.bounds)
         return outputs.reshape(len(outputs), -1), columns.reshape(*columns.shape[:2], -1)
 
     def on_probe(self, function: Callable[[Any], T], size: int | None = None) -> T:

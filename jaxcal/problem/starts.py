@@ -25,7 +25,7 @@ def scatter(starts: Any, size: int, seed: Any) -> np.ndarray | None:
     extra = as_count(starts, "starts", most=MAX_STARTS) - 1
     if not extra:
         return None
-    random = np.random.default_rng(seed)
+    random = np.random.default_rng(int(seed))
     strata = random.permuted(np.tile(np.arange(extra), (size, 1)), axis=1).T
     return (strata + random.random((extra, size))) / extra
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import operator
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -219,7 +220,7 @@ class Calibration(Estimate):
         )
         contrast = pin_contrast(problem.contrast.code, model.traits.shape, model.dtype)
         live = dataclasses.replace(problem, simulation=simulation, contrast=contrast)
-        if jax.tree.structure(live) != jax.tree.structure(problem):
+        if not operator.eq(*map(jax.tree.structure, (live, problem))):
             value = run(outputs.value_at, model.dtype, live, solution)
             if not same_values(np.atleast_1d(value), np.atleast_1d(solution.value), model.dtype):
                 raise ValueError(CHANGED)
