@@ -4,7 +4,7 @@ Run from the project's root: python -m benchmarks.nist
 
 Each cell has the digits of the worst parameter, then those of the worst standard error; a run that
 raises has none. Optimistix reports no errors and has no default tolerances, so it gets double
-precision and the 1e-8 of its documentation's examples.
+precision and tolerances of 1e-8.
 """
 
 import warnings

@@ -108,7 +108,9 @@ def _revisit(rows: Rows, solution: Solution, chosen: np.ndarray) -> None:
     def items(indices: np.ndarray) -> Any:
         return rows(chosen[indices]), jax.tree.map(lambda leaf: leaf[chosen[indices]], solution)
 
-    _, again = solve_many(Batch(_revisit_row, rows.problem, None, items, len(chosen), 0, one_solve=False))
+    _, again = solve_many(
+        Batch(_revisit_row, rows.problem, None, items, len(chosen), 0, one_solve=False)
+    )
     for whole, part in zip(jax.tree.leaves(solution), jax.tree.leaves(again), strict=True):
         whole[chosen] = part
 

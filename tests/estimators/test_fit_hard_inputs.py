@@ -193,6 +193,11 @@ def test_constant_data_do_not_determine_a_rate(level, start):
     assert_allclose(fit.fitted, level, atol=1e-14)
 
 
+def test_a_signal_on_a_huge_offset_is_not_taken_for_rounding():
+    # Floats near 1e13 are 0.002 apart, which is a seventh of the noise.
+    assert_allclose(jc.fit(decay, X, Y + 1e13, (1, 1, 1e13)).stderr, STDERR, rtol=0.1)
+
+
 def test_exact_data_determine_coefficients_of_zero():
     fit = jc.fit(lambda x, p: jnp.polyval(p, x), X, np.full(25, 3.7), (1, 1, 1))
     assert_allclose([fit.theta, fit.stderr], [[0, 0, 3.7], [0, 0, 0]], atol=1e-13)

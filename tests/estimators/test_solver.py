@@ -65,19 +65,18 @@ def test_under_vmap_each_fit_has_its_own_start_and_status(double):
 @pytest.mark.parametrize(
     "options",
     [
-        {},
         {"bounds": {"c": (None, 0.3)}},
         {"loss": "huber"},
         {"weights": lambda f: 1 / f, "noise_groups": np.arange(25) % 2},
     ],
-    ids=["plain", "active bound", "robust", "estimated noise"],
+    ids=["active bound", "robust", "estimated noise"],
 )
 def test_gradients_in_x_y_and_closed_over_values_match_differences(double, options):
     assert_gradient(lambda *given: rate(*given, **options), X, ROUGH, 1.0)
 
 
-def test_gradients_in_sigma_match_differences(double):
-    assert_gradient(lambda sigma: rate(X, ROUGH, 1.0, sigma=sigma), 1 + X)
+def test_gradients_with_known_noise_match_differences_in_sigma_too(double):
+    assert_gradient(lambda *given: rate(*given[:3], sigma=given[3]), X, ROUGH, 1.0, 1 + X)
 
 
 def test_a_model_with_only_a_reverse_rule_has_gradients(double):

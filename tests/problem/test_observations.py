@@ -37,8 +37,7 @@ def test_any_sequence_of_numbers_serves_as_data(convert):
 
 def test_a_data_frame_is_read_by_column_and_its_other_columns_are_ignored():
     frame = pd.DataFrame({"t": X, "y": Y, "note": "text", "other": changed(X, 3, np.nan)})
-    assert_base(jc.fit(by_column, frame, frame["y"], START))
-    assert_base(jc.fit(jax.jit(by_column), frame, frame["y"], START, nan_policy="omit"))
+    assert_base(jc.fit(jax.jit(by_column), frame, frame["y"], START))
 
 
 def test_a_column_is_never_broadcast_against_a_row():
