@@ -117,7 +117,7 @@ def efficiency(n=1000):
         )
         rows = np.stack([np.ones(n), load])
         variances = [np.linalg.inv(rows * w @ rows.T).diagonal() for w in (np.exp(1 - 2 * load), 2)]
-        name = f"normal under {distinct:,} conditions (coverage {percent(result.coverage)}; {replications} samples)"
+        name = f"normal, {distinct:,} conditions, {replications} samples"
         ratios[name] = result.rmse / np.sqrt(np.concatenate(variances))
     for name, ratio in ratios.items():
         print_row(name, ", ".join(f"{r:.2f}" for r in ratio))

@@ -1,4 +1,4 @@
-"""Every other feature, beside what users would do instead: `python -m benchmarks.features [CASE ...]`."""
+"""Other features, beside what users would do instead: `python -m benchmarks.features [CASE ...]`."""
 
 import diffrax
 import jax.numpy as jnp

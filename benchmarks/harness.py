@@ -39,7 +39,8 @@ def seconds(run):
 
 def in_new_process(module, call):
     """Time the statement `call`, with the names of a module, in a new process."""
-    code = f"from {module} import *; import time; t = time.perf_counter(); {call}; print(time.perf_counter() - t)"
+    code = f"from {module} import *; from time import perf_counter as now; began = now(); {call}"
+    code += "; print(now() - began)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     return float(done.stdout.split()[-1])
 

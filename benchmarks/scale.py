@@ -35,7 +35,8 @@ def sampler(m):
 
 
 def fuel(m):
-    return lambda: fuel_mass.calibrate(m=m).stderr
+    options = {"inputs": fuel_mass.INPUTS, "m": m, "bounds": {"sigma": (0, None)}}
+    return lambda: jc.calibrate(fuel_mass.fuel_mass, fuel_mass.MASSES, [17, 0.5], **options).stderr
 
 
 CASES = {

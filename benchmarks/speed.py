@@ -3,7 +3,6 @@
 Times run from NumPy input to estimates with standard errors, in float64, with default settings.
 """
 
-
 import jax.numpy as jnp
 import lmfit
 import numpy as np

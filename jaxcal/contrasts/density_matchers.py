@@ -108,7 +108,7 @@ class _OnGrid(Matcher):
         both = self._by_pair(
             lambda pair, moves: grid.spread_linearised(pair, moves, weights, self.cells),
             positions,
-            jax.vmap(along, out_axes=1)(columns),
+            jax.vmap(along)(columns),
         )
         return both[:, 0], both[:, 1:].swapaxes(0, 1)
 

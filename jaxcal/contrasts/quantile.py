@@ -48,7 +48,7 @@ class _Inverse(Estimator):
         self, frame: Any, outputs: Array, columns: Array, weights: Array
     ) -> tuple[Array, Array]:
         positions, along = jax.linearize(lambda outputs: self._positions(frame, outputs), outputs)
-        moves = jax.vmap(along, out_axes=2)(columns)
+        moves = jax.vmap(along, out_axes=1)(columns)
         both = lax.map(
             lambda own: grid.spread_linearised(own[0], own[1], weights, _CELLS), (positions, moves)
         )

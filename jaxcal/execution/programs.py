@@ -17,7 +17,11 @@ from jaxcal.problem.tracing import precision, with_trace
 
 _KEPT = 128
 _PACKED = 4096  # outputs up to this size travel together: each transfer costs microseconds
-_CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+_CPU_OPTIONS: dict[str, Any] = {
+    "xla_cpu_prefer_vector_width": 512,
+    # Work comes in blocks that fit the cache, and handing half of one to a thread costs more.
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+}
 if jax.__version_info__ < (0, 11):
     # These releases still have XLA's older code generator, which compiles in half the time.
     _CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False

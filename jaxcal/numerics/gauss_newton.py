@@ -132,7 +132,10 @@ def minimise(
         arrived = (decrement <= jnp.maximum(tolerated, goal)) | (idle >= patience) | (stuck & near)
 
         steps = old.steps + running
-        endings = [(steps >= search.max_steps, Status.MAX_STEPS), (arrived, Status.CONVERGED)]
+        endings: list[tuple[Array, int]] = [
+            (steps >= search.max_steps, Status.MAX_STEPS),
+            (arrived, Status.CONVERGED),
+        ]
         dead, stalled_at = old.dead, old.stalled_at
         if accuracy.careful:
             # A stall may be the metric's fault, or that of a parameter that has lost all effect.

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import jax
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcal.numerics.scatter import sum_by_cell
 
+_FEW = 12  # fewer factors than this are written out
 SPLINE_VARIANCE = 1 / 3  # in cells²: how much spreading a sample blurs it
 # Row k: the coefficient of offset**k in the cubic B-spline's weight on each of four nodes.
 _SPLINE = ((1, 4, 1, 0), (-3, 0, 3, 0), (3, -6, 3, 0), (-1, 3, -3, 1))
@@ -21,48 +23,78 @@ def spread(
     Each of `groups` has its own grid, on the first axis. Samples beyond the grid pile up on the
     three outermost nodes.
     """
-    index, moments = _moments(positions, weights, cells)
+    index, offsets, _ = _locate(positions, cells)
     index = index + group * (cells - 3) ** positions.shape[1]
-    return _collect(index, moments[:, None], cells, positions.shape[1], groups)[0]
+    return _masses(_moments(index, offsets, [weights], cells, groups)[0])
 
 
 def spread_linearised(positions: Array, moves: Array, weights: Array, cells: int) -> Array:
-    """One grid's masses, followed by their derivative along each of `moves` (size, p, d).
+    """One grid's masses, followed by their derivative along each of `moves` (p, size, d).
 
     Differentiating `spread` gives the same, but with a scatter and a transpose for each.
     """
-    moments, along, index = jax.linearize(
-        lambda positions: _moments(positions, weights, cells)[::-1], positions, has_aux=True
-    )
-    rows = jnp.concatenate([moments[:, None], jax.vmap(along, 1, 1)(moves)], axis=1)
-    return _collect(index, rows, cells, positions.shape[1], 1)[:, 0]
+    p, size, d = moves.shape
+    index, offsets, inside = _locate(positions, cells)
+    moves = jnp.where(inside, moves * weights[:, None], 0).swapaxes(1, 2).reshape(p * d, size)
+    moments = _moments(
+        index,
+        offsets,
+        [weights, *moves] if p * d < _FEW else jnp.vstack([weights, moves]),
+        cells,
+        1,
+    )[:, 0]
+    # The derivative of a moment is a multiple of the one below it.
+    lower = jnp.diag(jnp.arange(1, 4, dtype=moments.dtype), 1)
+    changes = [
+        jnp.moveaxis(jnp.moveaxis(moments[1 + axis :: d], axis - d, -1) @ lower, -1, axis - d)
+        for axis in range(d)
+    ]
+    return _masses(jnp.concatenate([moments[:1], sum(changes[1:], changes[0])]))
 
 
-def _moments(positions: Array, weights: Array, cells: int) -> tuple[Array, Array]:
-    """Each sample's cell, and the weighted powers of its offset there: (size, 4**d)."""
-    size, d = positions.shape
-    positions = jnp.clip(positions, 1, cells - 2)
+def _locate(positions: Array, cells: int) -> tuple[Array, Array, Array]:
+    """Each sample's cell, its offset there, and whether it is on the grid."""
+    inside = (positions >= 1) & (positions <= cells - 2)
+    # A NaN goes to the edge too, so that every index is in range.
+    positions = jnp.where(inside, positions, jnp.where(positions > 1, cells - 2, 1))
     corner = jnp.minimum(jnp.floor(positions), cells - 3)
-    offset, power = (positions - corner)[..., None], jnp.arange(4)
-    powers = jnp.where(power % 2 == 1, offset, 1) * jnp.where(power >= 2, offset**2, 1)
-    corner = jnp.clip(corner.astype(jnp.int32), 1, cells - 3) - 1  # a NaN must stay in bounds too
-    moments, index = weights[:, None] * powers[:, 0], corner[:, 0]
-    for axis in range(1, d):
-        moments = (moments[:, :, None] * powers[:, axis, None]).reshape(size, -1)
-        index = index * (cells - 3) + corner[:, axis]
-    return index, moments
+    index: Any = 0
+    for axis in corner.astype(jnp.int32).T:
+        index = index * (cells - 3) + axis - 1
+    return index, positions - corner, inside
 
 
-def _collect(index: Array, rows: Array, cells: int, d: int, groups: int) -> Array:
-    """From rows of moments (size, k, 4**d) to masses (k, groups, cells, ...)."""
+def _moments(index: Array, offsets: Array, factors: Any, cells: int, groups: int) -> Array:
+    """For each of `factors`, its sum times the offsets' powers: (k, groups, cells…, powers…)."""
+    d = offsets.shape[1]
+    # Rows are built by selecting on the column's number: XLA vectorises that, but not a stack.
+    column = jnp.arange(len(factors) * 4**d)
+    if isinstance(factors, list):
+        rows = factors[0][:, None]
+        for k, factor in enumerate(factors[1:], start=1):
+            rows = jnp.where(column >> 2 * d == k, factor[:, None], rows)
+    else:
+        rows = jnp.repeat(factors.T, 4**d, axis=1)
+    for axis, offset in enumerate(offsets.T[..., None]):
+        power = column >> 2 * (d - 1 - axis)
+        rows = rows * jnp.where(power & 1, offset, 1) * jnp.where(power & 2, offset**2, 1)
     # One scatter of each sample's moments is far cheaper than one for each node.
     table = sum_by_cell(index, rows, groups * (cells - 3) ** d)
-    table = table.swapaxes(0, 1).reshape((-1, groups) + (cells - 3,) * d + (4,) * d)
-    for axis in reversed(range(2, 2 + d)):
-        nodes = table @ (jnp.array(_SPLINE, table.dtype) / 6)
-        first, *rest = (_pad(nodes[..., k], axis, k, 3 - k) for k in range(4))
-        table = sum(rest, first)
-    return table
+    table = table.reshape(len(table), -1, 4**d).swapaxes(0, 1)
+    return table.reshape((-1, groups) + (cells - 3,) * d + (4,) * d)
+
+
+def _masses(moments: Array) -> Array:
+    """From moments (k, cells…, powers…) to the masses on the nodes (k, cells…)."""
+    for axis in range(moments.ndim // 2, 0, -1):
+        powers = jnp.unstack(moments, axis=-1)
+        nodes: Any = [
+            sum(c[k] / 6 * power for c, power in zip(_SPLINE, powers, strict=True))
+            for k in range(4)
+        ]
+        first, *rest = (_pad(node, axis, k, 3 - k) for k, node in enumerate(nodes))
+        moments = sum(rest, first)
+    return moments
 
 
 def without_overflow(masses: Array) -> Array:

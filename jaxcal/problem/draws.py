@@ -169,9 +169,10 @@ def make_draws(inputs: Inputs, plan: Plan, seed: int, stream: int = 0) -> Draws:
         return Draws(plan, None, None, numbers)
     # Ready arrays may be sorted, so their first rows need not be typical.
     choose = np.random.default_rng(0).choice
-    subset = choose(inputs.ready, plan.m, replace=False) if (inputs.ready or 0) > plan.m else None
+    ready = inputs.ready or 0
+    subset = choose(ready, plan.m, replace=False) if ready > plan.m else None
     x = inputs.draw(plan.m, (seed, stream), subset)
-    rows = choose(plan.m, plan.probe, replace=False) if inputs.ready else np.arange(plan.probe)
+    rows = choose(plan.m, plan.probe, replace=False) if ready else np.arange(plan.probe)
     chosen = jax.tree.map(lambda leaf: leaf[rows], x)
     leaves, structure = jax.tree.flatten(x)
     del x

@@ -21,6 +21,9 @@ def test_sorted_ready_draws_serve(small):
     np.testing.assert_allclose(small.theta, [Y.mean(), Y.std()], atol=0.1 * small.stderr.min())
     assert small.m == 2000
     assert small.check.passed
+    more = stats.norm.ppf((np.arange(20_000) + 0.5) / 20_000)
+    some = calibrate(inputs=more, m=2000)
+    assert (np.abs(some.theta - small.theta) < 4 * some.stderr * some.simulation_share**0.5).all()
 
 
 def test_sampler_bounds_and_fixed_work_together():
