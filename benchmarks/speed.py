@@ -163,7 +163,7 @@ def bootstrap():
         return fit.theta - np.quantile(pivots, [0.975, 0.025], axis=0) * fit.stderr, None
 
     return Case(
-        lambda: (fit.interval(method="bootstrap"), [fit.stderr] * 2),
+        lambda: (fit.interval(method="bootstrap", progress=False), [fit.stderr] * 2),
         [Peer("`curve_fit` in a loop", loop, 30)],
         tolerance=0.5,
     )

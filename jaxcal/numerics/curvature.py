@@ -60,6 +60,13 @@ def sums(terms: Sequence[Array]) -> Sequence[Array]:
     return lax.reduce(list(terms), zeros, lambda a, b: list(map(lax.add, a, b)), (0,))
 
 
+def cross(left: Array, right: Array) -> Array:
+    """`left @ right.T`. XLA's matrix product is slow for a few long rows."""
+    if len(left) * len(right) > 2 * UNROLLED:
+        return left @ right.T
+    return jnp.stack(sums([a * b for a in left for b in right])).reshape(len(left), len(right))
+
+
 def products(columns: Array, residuals: Array) -> tuple[Array, Array, Array]:
     """JᵀJ, Jᵀr and rᵀr, from the columns of J as the rows of `columns`."""
     p = len(columns)

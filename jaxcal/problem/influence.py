@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcal.contrasts.protocol import Matcher, Sample
+from jaxcal.numerics.curvature import add_up, cross
 from jaxcal.numerics.derivatives import forward_columns
 from jaxcal.problem.draws import Block
 from jaxcal.problem.simulation import Simulation, Totals
@@ -67,9 +68,7 @@ def draw_influence(
     if matcher.logarithmic:
         return _through_logs(matcher, pulls, outputs, columns, weights)
     slope = _slope(matcher, pulls, pulls.risk, outputs)
-    return _per_draw(matcher, pulls, pulls.gradient, outputs) + jnp.einsum(
-        "jd,pjd->jp", slope, columns
-    )
+    return _per_draw(matcher, pulls, pulls.gradient, outputs) + add_up(slope * columns).T
 
 
 def measure_influences(
@@ -106,12 +105,13 @@ def measure_influences(
         slope, bend = jax.linearize(
             lambda outputs: _slope(matcher, pulls, pulls.risk, outputs), outputs
         )
-        hessian = jnp.einsum("pjd,qjd->pq", jax.vmap(bend)(columns) * weights[:, None], columns)
+        bent = jax.vmap(bend)(columns) * weights[:, None]
+        hessian = cross(bent.reshape(p, -1), columns.reshape(p, -1))
         hessian = hessian + _own_curvature(simulation, x, vector, slope * weights[:, None])
-        chance = jnp.einsum("jd,pjd->pj", _slope(matcher, pulls, expected[p], outputs), columns)
-        as_data = _per_draw(matcher, pulls, expected[:p], outputs)
-        moments = weights @ as_data, (as_data.T * weights) @ as_data
-        return _Sums(hessian, (chance * weights) @ chance.T, moments, None, extremes), influence
+        chance = add_up(_slope(matcher, pulls, expected[p], outputs) * columns)
+        as_data = _per_draw(matcher, pulls, expected[:p], outputs).T
+        moments = cross(as_data, weights[None])[:, 0], cross(as_data * weights, as_data)
+        return _Sums(hessian, cross(chance * weights, chance), moments, None, extremes), influence
 
     def block_sums(block: Block) -> _Sums:
         sums, influence = simulation.each_group(group, block, own)
@@ -157,7 +157,7 @@ def _slope(matcher: Any, pulls: _Pulls, cotangent: Array, outputs: Array) -> Arr
 
 def _per_draw(matcher: Any, pulls: Any, cotangents: Array, outputs: Array) -> Array:
     """Each draw's part of `cotangent · summaries`, for several cotangents: (draws, k)."""
-    return parts_of(matcher, pulls.frames, cotangents, outputs) / pulls.weight
+    return parts_of(matcher, pulls.frames, cotangents / pulls.weight, outputs)
 
 
 def parts_of(summary: Any, frame: Any, cotangents: Array, outputs: Array) -> Array:

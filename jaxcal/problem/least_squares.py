@@ -70,7 +70,8 @@ class LeastSquares:
     def lanes(self) -> int:
         if self.model.is_black_box or self.noise.form.matrix:
             return 1
-        return max(1, min(128, 2**15 // (self.y.size * (len(self.model.parameters.free) + 1))))
+        fitting = 2**16 // (self.y.size * (len(self.model.parameters.free) + 1))  # in cache
+        return 1 << min(max(fitting.bit_length() - 1, 0), 7)
 
     @property
     def accuracy(self) -> Accuracy:

@@ -123,6 +123,9 @@ def _describe(value: Any, name: str, leaves: list[np.ndarray], lead: int) -> Nod
     if type(value) is float:
         leaves.append(np.array(value))
         return Node("array")
+    if type(value) in (list, tuple) and not lead and {*map(type, value)} <= {float, int}:
+        leaves.append(np.array(value, float))
+        return Node("array", (len(value),))
     if is_pandas(value) and (value.ndim == 2 or value.index.dtype.kind not in "iu"):
         value = dict(value.items())
     if isinstance(value, Mapping):

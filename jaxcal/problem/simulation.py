@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcal.contrasts.protocol import Summary
+from jaxcal.numerics.curvature import cross
 from jaxcal.numerics.lanes import select
 from jaxcal.problem.draws import Block, Draws
 from jaxcal.problem.model import Model
@@ -168,7 +169,7 @@ class Simulation:
         """One block's part of the sums from which `variance` follows. `influence` is (draws, k)."""
         weighted = weights[:, None] * influence
         by_team = weighted.reshape(-1, self.teams, influence.shape[1]).sum(axis=0)
-        return weights.reshape(-1, self.teams).sum(axis=0), by_team, weighted.T @ influence
+        return weights.reshape(-1, self.teams).sum(axis=0), by_team, cross(weighted.T, influence.T)
 
     @staticmethod
     def variance(sums: tuple[Array, Array, Array]) -> Array:

@@ -163,6 +163,7 @@ def test_quantile_with_a_condition_for_each_observation_is_quantile_regression()
     )
     reference = QuantReg(y, np.column_stack([np.ones(N), load])).fit(0.75)
     assert (
-        np.abs(cal.theta + np.array([stats.norm.ppf(0.75), 0]) - reference.params) < 0.5 * reference.bse
+        np.abs(cal.theta + np.array([stats.norm.ppf(0.75), 0]) - reference.params)
+        < 0.5 * reference.bse
     ).all()
     np.testing.assert_allclose(cal.stderr, reference.bse, rtol=0.4)
