@@ -48,16 +48,16 @@ def wald():
             )
 
 
-def bootstrap(samples=400):
-    print_header("Simulator", f"Bootstrap, n = 50, m = 1,000, {samples} samples")
+def bootstrap(samples=500):
+    print_header("Simulator", f"Bootstrap, n = 50, m = 1,000, {samples} samples of 79 refits")
     for name, known in list(KNOWN.items())[:4]:
         covered = []
         for seed in range(samples):
             y = known.quantiles(np.random.default_rng([1, seed]).random(50))
-            cal = jc.calibrate(known.simulator, y, known.truth, inputs=known.law, m=1000, seed=seed)
-            low, high = cal.interval(
-                method="bootstrap", replications=199, seed=seed, progress=False
+            cal = jc.calibrate(
+                known.simulator, y, known.truth, inputs=known.law, m=1000, seed=seed, progress=False
             )
+            low, high = cal.interval(method="bootstrap", replications=79, seed=seed, progress=False)
             covered.append((low <= known.truth) & (known.truth <= high))
         print_row(name, percent(np.mean(covered, axis=0)))
 

@@ -124,7 +124,7 @@ def calibration():
     bandwidth = 1.06 * stats.iqr(y) / 1.349 * m**-0.2
 
     def ours():
-        cal = jc.calibrate(simulator, y, start, inputs=draws)
+        cal = jc.calibrate(simulator, y, start, inputs=draws, progress=False)
         return cal.theta, cal.stderr
 
     def risk(theta):

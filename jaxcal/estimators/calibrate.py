@@ -14,6 +14,7 @@ from jaxcal.contrasts.density import Density
 from jaxcal.estimators.fit import check_start
 from jaxcal.execution import devices
 from jaxcal.execution.programs import run
+from jaxcal.execution.progress import clock
 from jaxcal.execution.single import solve_one
 from jaxcal.inference import outputs
 from jaxcal.inference.check import check_fit
@@ -62,6 +63,7 @@ def calibrate(
     max_steps: int | None = None,
     seed: int = 0,
     dtype: str = "float64",
+    progress: bool | None = None,
 ) -> Calibration:
     """Find the parameters at which a simulator's output is distributed like the data.
 
@@ -88,6 +90,7 @@ def calibrate(
         max_steps: The limit on the solver's steps: 500 by default, or 10,000 for an `optimizer`.
         seed: Seeds the draws and the extra starts.
         dtype: As in `fit`.
+        progress: Whether to show the time taken so far; by default, after two seconds.
 
     Raises:
         ConvergenceError: If no stationary point is reached. Its `result` holds the last point.
@@ -116,7 +119,7 @@ def calibrate(
     )
     max_steps = check_common(options, options.default_steps)
     regression = isinstance(read_contrast(contrast), Regression)
-    with in_use(simulator):
+    with in_use(simulator), clock(progress, "calibrating"):
         result = (_by_regression if regression else _by_contrast)(
             simulator, y, start, options, max_steps
         )

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxcal.execution.programs import run
 from jaxcal.execution.single import solve_one
+from jaxcal.problem import amplitudes
 from jaxcal.problem.arrays import check_choice, first_position
 from jaxcal.problem.fitting import DEFAULT_STEPS, FitOptions, build_fit, check_common
 from jaxcal.problem.least_squares import LeastSquares
@@ -147,7 +148,7 @@ def _may_have_faded(problem: LeastSquares, solution: Solution) -> bool:
         or problem.model.is_black_box
     ):
         return False
-    return problem.negligible(solution, details.weighting).sum() > 1
+    return amplitudes.negligible(problem, solution, details.weighting).sum() > 1
 
 
 def check_start(problem: LeastSquares, solution: Solution) -> None:

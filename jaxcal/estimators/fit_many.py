@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxcal.execution.batches import Batch, solve_many
+from jaxcal.problem import amplitudes, reweighting
 from jaxcal.problem.fit_rows import Rows, build_rows, with_row
 from jaxcal.problem.fitting import FitOptions, check_common, read_options
 from jaxcal.problem.least_squares import LeastSquares
@@ -96,8 +97,11 @@ def _fit_row(problem: LeastSquares, cube: Any, row: Any, max_steps: Array) -> tu
     problem = with_row(problem, row)
     solution = solve_from_starts(problem, cube, max_steps)
     # Only an exact fit can have faded parameters, and there y stands for the fitted values.
-    weighting = problem.weighting_at(solution, problem.y.ravel())
-    return solution.status, (solution, problem.negligible(solution, weighting).sum() > 1)
+    weighting = reweighting.weighting_at(problem, solution, problem.y.ravel())
+    return solution.status, (
+        solution,
+        amplitudes.negligible(problem, solution, weighting).sum() > 1,
+    )
 
 
 def _revisit(rows: Rows, solution: Solution, chosen: np.ndarray) -> None:

@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from jaxcal.numerics.derivatives import central, forward_columns, suited_steps
 from jaxcal.numerics.lanes import replace_if
+from jaxcal.problem import reweighting
 from jaxcal.problem.arrays import as_tree, check_indexes, has_mask, inexact
 from jaxcal.problem.bounds import constrain
 from jaxcal.problem.fitting import FitOptions, check_common, check_output, read_options
@@ -107,11 +108,11 @@ def _equations(problem: LeastSquares, point: Array) -> Array:
     p = len(problem.model.parameters.free)
     theta, levels = point[:p], point[p:] if problem.level_count else None
     curve = _curve(problem, theta)
-    weighting = Weighting(problem.weights_at(curve.fitted), levels, jnp.bool_(True))
+    weighting = Weighting(reweighting.weights_at(problem, curve.fitted), levels, jnp.bool_(True))
     white = problem.whitener(weighting)
     residuals = white(curve.fitted - jnp.nan_to_num(problem.y.ravel()))
     if problem.noise.form.loss != "squares":
-        residuals = residuals * problem.robust_terms(residuals, weighting)[1]
+        residuals = residuals * reweighting.robust_terms(problem, residuals, weighting)[1]
     gradient = white(curve.columns) @ residuals
     if problem.bounds is not None:
         low, high = problem.bounds
@@ -120,7 +121,9 @@ def _equations(problem: LeastSquares, point: Array) -> Array:
         )
     if levels is None:
         return gradient
-    return jnp.concatenate([gradient, levels - problem.refresh(curve, weighting).levels])
+    return jnp.concatenate(
+        [gradient, levels - reweighting.refresh(problem, curve, weighting).levels]
+    )
 
 
 def _curve(problem: LeastSquares, theta: Array) -> Curve:

@@ -11,10 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array, lax
-from tqdm.auto import tqdm
 
 from jaxcal.execution import devices
 from jaxcal.execution.programs import run
+from jaxcal.execution.progress import progress_bar
 from jaxcal.execution.single import hasty
 from jaxcal.numerics.gauss_newton import NEEDS_CARE
 from jaxcal.problem.protocol import Problem
@@ -54,18 +54,6 @@ def solve_many(
             bar.update(len(part[0]))
     assert results is not None
     return results
-
-
-def progress_bar(count: int, done: int, progress: bool | None, label: str) -> tqdm:
-    hidden = progress is False or jax.process_index() > 0
-    return tqdm(
-        total=count,
-        initial=done,
-        desc=label,
-        delay=0 if progress else 2,
-        disable=hidden,
-        leave=False,
-    )
 
 
 def store(results: Any, part: Any, begin: int, count: int) -> Any:

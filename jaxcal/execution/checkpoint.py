@@ -13,7 +13,8 @@ import numpy as np
 
 from jaxcal.execution import devices
 from jaxcal.execution.archive import damaged, read_archive, write_archive
-from jaxcal.execution.batches import Batch, progress_bar, segments, store
+from jaxcal.execution.batches import Batch, segments, store
+from jaxcal.execution.progress import progress_bar
 from jaxcal.status import Status
 
 CHECKPOINT = "checkpoint"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -11,34 +12,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcal.numerics import gauss_newton
-from jaxcal.numerics.curvature import Root, add_up, curvature_of, diagonal, products
-from jaxcal.numerics.gauss_newton import FAR, Accuracy, Local, Outcome, Search
+from jaxcal.numerics.curvature import add_up, curvature_of, diagonal, products
+from jaxcal.numerics.gauss_newton import Accuracy, Local, Outcome, Search
 from jaxcal.numerics.lanes import replace_if
 from jaxcal.numerics.namespace import namespace
 from jaxcal.numerics.optax_loop import minimise_with
-from jaxcal.numerics.order import at_positions
+from jaxcal.problem import amplitudes, reweighting
 from jaxcal.problem.fingerprint import Pinned
 from jaxcal.problem.losses import ROBUST, effective_noise
 from jaxcal.problem.model import Model
 from jaxcal.problem.noise import Noise, Whitener, whitener
 from jaxcal.problem.protocol import Solution
+from jaxcal.problem.reweighting import Curve, Weighting
 from jaxcal.status import Status
-
-_MAD_OF_NORMAL = 0.6744897501960817
-_NEGLIGIBLE = 1e4  # roundings of the data
-
-
-class Weighting(NamedTuple):
-    """What is estimated alongside the parameters. Each part is None where it does not apply."""
-
-    weights: Any  # from the user's function of the fitted values
-    levels: Any  # the noise level of each group, or the scale of a robust loss
-    settled: Any  # false in the first round, when nothing has been estimated yet
-
-
-class Curve(NamedTuple):
-    fitted: Any  # flat
-    columns: Any  # the unweighted sensitivities, a row for each free parameter
 
 
 class FitDetails(NamedTuple):
@@ -96,7 +82,7 @@ class LeastSquares:
     def solve(self, max_steps: Array) -> Solution:
         search = Search(self.model.free_part(self.start), self.bounds, max_steps)
         if self.careful and self.optimizer is None:
-            search = search._replace(start=self._scaled_up(search.start))
+            search = search._replace(start=amplitudes.scaled_up(self, search.start))
         p, n = len(search.start), self.y.size
         dtype = jnp.result_type(self.y, float)
         blank = Curve(jnp.zeros(n, dtype), jnp.zeros((p, n), dtype))
@@ -114,8 +100,8 @@ class LeastSquares:
             return self._conclude(outcome, None)
         outcome, weighting = gauss_newton.minimise_refreshing(
             lambda weighting: self._linearise(weighting, keep=True),
-            self.refresh,
-            self._first_weighting(),
+            functools.partial(reweighting.refresh, self),
+            reweighting.first_weighting(self),
             search,
             self.accuracy,
             blank,
@@ -138,49 +124,20 @@ class LeastSquares:
         """
         theta = solution.theta
         curve = self.curve(theta)
-        weighting = self.weighting_at(solution, curve.fitted)
-        negligible = self.negligible(solution, weighting)
-
-        def silenced(zeroed: Array) -> Array:
-            other = self.curve(jnp.where(zeroed, 0, theta))
-            change = jnp.max(jnp.abs(other.fitted - curve.fitted))
-            same = change <= _NEGLIGIBLE * jnp.finfo(theta.dtype).eps * jnp.abs(curve.fitted).max()
-            return same & jnp.all(other.columns == 0, axis=1)
-
-        faded = jnp.zeros(len(theta), bool)
-        if not self.model.is_black_box:  # whose differences are zero there anyway
-            faded = replace_if(
-                negligible.sum() > 1,
-                lambda: negligible & jax.lax.map(silenced, jnp.diag(negligible)).any(axis=0),
-                faded,
-            )
+        weighting = reweighting.weighting_at(self, solution, curve.fitted)
+        faded = amplitudes.faded(self, solution, weighting, curve)
         local, curve = self._linearise(weighting, keep=True)(theta, faded)
         curve = curve._replace(columns=jnp.where(faded[:, None], 0, curve.columns))
         return self._conclude(
             Outcome(theta, local, solution.status, solution.steps, curve), weighting
         )
 
-    def negligible(self, solution: Solution, weighting: Weighting | None) -> Any:
-        """The parameters whose effect is near the data's rounding, and cannot be told from none."""
-        xp = namespace(solution.theta)
-        size = xp.linalg.norm(self.whitener(weighting)(self.y.ravel()))
-        rounding = jnp.finfo(self.model.dtype).eps * size
-        errors = xp.linalg.norm(solution.basis, axis=1) * xp.fmax(solution.noise, rounding)
-        limit = xp.minimum(_NEGLIGIBLE * rounding / solution.scale, 100 * errors)
-        return xp.abs(solution.theta) <= limit
-
-    def weighting_at(self, solution: Solution, fitted: Array) -> Weighting | None:
-        if not self.reweights:
-            return None
-        levels = jnp.atleast_1d(solution.details.sigma) if self.level_count else None
-        return Weighting(self.weights_at(fitted), levels, jnp.bool_(True))
-
     def resample(self, solution: Solution, key: Array) -> LeastSquares:
         """The fitted values plus resampled residuals, each given its observation's own noise."""
         details = solution.details
         white = self.whitener(details.weighting)
         fitted = details.curve.fitted
-        used = self._used(white)
+        used = self.used(white)
         residuals = white(self.y.ravel() - fitted)
         pool = jnp.where(used, residuals - jnp.mean(residuals, where=used), 0)
         if self.noise.form.known and self.noise.form.loss == "squares":
@@ -229,125 +186,18 @@ class LeastSquares:
         fitted, columns = self.model.linearised_safely(self.x, vector, self.bounds)
         return Curve(self.flat(fitted), self.flat(columns, 1))
 
-    def robust_terms(self, residuals: Array, weighting: Weighting | None) -> tuple[Array, Array]:
-        """The loss of each whitened residual, and its weight in a Gauss–Newton step."""
-        assert weighting is not None
-        # Huber's loss is convex, so it leads the way for one that may ignore what is far off.
-        first, final = ROBUST["huber"], ROBUST[self.noise.form.loss]
-        return (
-            jnp.where(weighting.settled, final.rho(residuals), first.rho(residuals)),
-            jnp.where(weighting.settled, final.weight(residuals), first.weight(residuals)),
-        )
-
-    def refresh(self, curve: Curve, old: Weighting) -> Weighting:
-        """Estimate the weights and noise levels from the current fit."""
-        new = Weighting(self.weights_at(curve.fitted), None, jnp.bool_(True))
-        if old.levels is None:
-            return new
-        return new._replace(levels=self._levels(curve, new._replace(levels=old.levels)))
-
-    def weights_at(self, fitted: Array) -> Array | None:
-        function = self.noise.form.function
-        if function is None:
-            return None
-        weights = function.code(fitted.reshape(self.y.shape))
-        return jnp.broadcast_to(weights, self.y.shape).ravel().astype(self.start.dtype)
-
-    def _scaled_up(self, start: Array) -> Array:
-        """The start with its amplitudes matched to data that are far larger than the model.
-
-        From too small a start, the other parameters would distort the model to make it large.
-        """
-        white = self.whitener(None)
-        curve = self.curve(start)
-        fitted, columns, y = white(curve.fitted), white(curve.columns), white(self.y.ravel())
-        gram, pull, size = products(columns, fitted)
-        root = curvature_of(None, gram, self.accuracy.cutoff).root
-        # By Euler's theorem, the change that doubles the output is the amplitudes' own values.
-        doubling = root.basis @ (root.basis.T @ pull)
-        slight = jnp.abs(doubling) * jnp.sqrt(diagonal(gram) / size) < 1e-4
-        amplitude = ~slight & (jnp.abs(doubling - start) < 1e-4 * jnp.abs(start))
-        factor = jnp.sqrt(y @ y / size) * jnp.where(fitted @ y < 0, -1, 1)
-        scaled = jnp.where(amplitude, factor * start, start)
-        wanted = (slight | amplitude).all() & (jnp.abs(factor) > FAR) & jnp.isfinite(factor)
-        if self.bounds is not None:
-            wanted &= jnp.all(scaled == jnp.clip(scaled, *self.bounds))
-        return jnp.where(wanted, scaled, start)
-
     def _mean_square(self, theta: Array) -> Array:
         fitted = self.flat(self.model(self.x, self.model.merged(self.start, theta)))
         return jnp.mean(self.whitener(None)(fitted - self.y.ravel()) ** 2)
 
-    def _first_weighting(self) -> Weighting:
-        form, dtype = self.noise.form, self.start.dtype
-        weights = jnp.ones(self.y.size, dtype) if form.function else None
-        levels = jnp.ones(self.level_count, dtype) if self.level_count else None
-        weighting = Weighting(weights, levels, jnp.bool_(False))
-        if form.loss == "squares" or levels is None:
-            return weighting
-        curve = Curve(self.flat(self.model(self.x, self.start)), None)
-        return weighting._replace(levels=self._levels(curve, weighting))
-
-    def _levels(self, curve: Curve, weighting: Weighting) -> Array:
-        white = self.whitener(weighting._replace(levels=None))
-        residuals, members = white(self.y.ravel() - curve.fitted), self._members(white)
-        counts = members.sum(axis=1)
-        if self.noise.form.loss == "squares":
-            squares = jnp.sum(jnp.where(members, residuals**2, 0), axis=1)
-            levels = jnp.sqrt(squares / self._group_dof(curve, weighting))
-        else:
-            # A fit can pass through p points, so with few others the median is taken higher up.
-            through = counts * len(self.model.parameters.free) / counts.sum()
-            middle = jnp.maximum((counts - 1) / 2, through + (counts - 1 - through) / 4)
-            sizes = jnp.where(members, jnp.abs(residuals), jnp.inf)
-            levels = jax.vmap(at_positions)(sizes, jnp.minimum(middle, counts - 1)) / _MAD_OF_NORMAL
-        # Exact data leave only rounding, which must not be mistaken for outliers.
-        typical = jnp.mean(jnp.abs(white(curve.fitted)) + jnp.abs(residuals) / counts.sum())
-        floor = 100 * jnp.finfo(levels.dtype).eps * jnp.where(typical > 0, typical, 1)
-        return jnp.where(counts > 0, jnp.maximum(levels, floor), 1)
-
-    def _group_dof(self, curve: Curve, weighting: Weighting) -> Array:
-        """Each group's size less its share of the leverage, which makes its variance unbiased."""
-        white = self.whitener(weighting)
-        columns = white(curve.columns)
-        scale = jnp.linalg.norm(jax.lax.stop_gradient(columns), axis=1)
-        orthonormal, triangle = jnp.linalg.qr(columns.T / jnp.where(scale > 0, scale, 1))
-        # Directions that the data leave open take no leverage.
-        left, values, _ = jnp.linalg.svd(jax.lax.stop_gradient(triangle))
-        determined = values > self.accuracy.cutoff * values[0]
-        spare = 1 - jnp.sum((orthonormal @ (left * determined)) ** 2, axis=1)
-        return jnp.sum(jnp.where(self._members(white), spare, 0), axis=1)
-
-    def _interval_dof(self, curve: Curve, white: Whitener, root: Root, group_dof: Array) -> Array:
-        """The degrees of freedom of t when each group's weight is itself estimated.
-
-        With `s` a group's share of a parameter's variance and `ν` its degrees of freedom, the
-        estimated variance scatters by `Σ s²/ν` (Satterthwaite), and the weights' errors inflate the
-        true one by `4 Σ s(1 - s)/ν` (Meier), which widens a 95% interval as 1.65 `Σ s(1 - s)/ν`
-        would. The parameter that fares worst decides.
-        """
-        basis = root.basis * root.determined
-        influence = basis @ (basis.T @ white(curve.columns))
-        shares = influence**2 @ self._members(white).T.astype(basis.dtype)
-        shares = shares / shares.sum(axis=1, keepdims=True)
-        terms = jnp.where(shares > 0, shares * (shares + 1.65 * (1 - shares)) / group_dof, 0)
-        return 1 / jnp.max(terms.sum(axis=1))
-
-    def _used(self, white: Whitener) -> Array:
+    def used(self, white: Whitener) -> Array:
         used = jnp.ones(self.y.size, bool) if white.used is None else white.used
         return jnp.tile(used, 1 + jnp.iscomplexobj(self.y))
-
-    def _members(self, white: Whitener) -> Array:
-        used = self._used(white)
-        if not self.noise.form.groups:
-            return used[None]
-        groups = jnp.tile(self.noise.groups.ravel(), len(used) // self.y.size)
-        return used & (groups == jnp.arange(self.noise.form.groups)[:, None])
 
     def _count(self, white: Whitener) -> Array:
         if white.used is None:
             return jnp.array(self.y.size * (1 + jnp.iscomplexobj(self.y)), self.start.dtype)
-        return self._used(white).sum().astype(self.start.dtype)
+        return self.used(white).sum().astype(self.start.dtype)
 
     def _linearise(self, weighting: Weighting | None, keep: bool) -> gauss_newton.Linearise:
         white, y = self.whitener(weighting), self.y.ravel()
@@ -364,7 +214,7 @@ class LeastSquares:
             residuals = white(self.flat(fitted) - y)
             root_weights: Any = 1
             if robust:
-                losses, weights = self.robust_terms(residuals, weighting)
+                losses, weights = reweighting.robust_terms(self, residuals, weighting)
                 root_weights = jnp.sqrt(weights)
 
             def weighted(raw: Array) -> Array:
@@ -409,13 +259,16 @@ class LeastSquares:
         noise, bend = (jnp.ones_like(sigma) if form.known else sigma), jnp.ones_like(sigma)
         group_dof, t_dof = dof, jnp.full_like(dof, math.inf) if form.known else dof
         if form.loss != "squares":
-            noise, bend = effective_noise(ROBUST[form.loss], residuals, self._used(white), dof)
+            noise, bend = effective_noise(ROBUST[form.loss], residuals, self.used(white), dof)
             t_dof = dof
         if weighting is not None and weighting.levels is not None:
             if form.groups:
-                sigma, group_dof = weighting.levels, self._group_dof(curve, weighting)
+                sigma, group_dof = (
+                    weighting.levels,
+                    reweighting.group_dof_of(self, curve, weighting),
+                )
                 t_dof = jnp.minimum(
-                    dof, self._interval_dof(curve, white, curvature.root, group_dof)
+                    dof, reweighting.interval_dof(self, curve, white, curvature.root, group_dof)
                 )
             else:
                 sigma, rss = weighting.levels[0], rss * weighting.levels[0] ** 2

@@ -33,6 +33,7 @@ class Noise:
     form: NoiseForm = dataclasses.field(metadata={"static": True})
     values: Any = None  # `sigma` or `weights`: broadcastable to y, or a matrix
     groups: Any = None  # the number of each observation's group, broadcastable to y
+    lower: Any = None  # the Cholesky factor of a whole covariance, where checking it gave that
 
 
 class Whitener(NamedTuple):
@@ -80,6 +81,8 @@ def whitener(noise: Noise, shape: tuple[int, ...], present: Any) -> Whitener:
     form, values = noise.form, noise.values
     if values is None:
         return Whitener(present, None, None)
+    if noise.lower is not None and present is None:
+        return Whitener(None, None, noise.lower)
     xp = namespace(values, present)
     if form.matrix:
         covariance = values if form.known else xp.linalg.inv(values)
@@ -110,7 +113,7 @@ def read_noise(
             "Give sigma (known noise) or weights (relative, with the level estimated), not both."
         )
     name, values = ("weights", weights) if sigma is None else ("sigma", sigma)
-    function, matrix, groups, labels = None, False, None, ()
+    function, matrix, groups, labels, lower = None, False, None, (), None
     if callable(sigma):
         raise TypeError(
             "sigma cannot be a function. For noise that depends on the fit, use weights."
@@ -135,8 +138,10 @@ def read_noise(
             )
         if not matrix:
             values = values.reshape(values.shape[:per_fit] + aligned(own, y.shape, name))
-        if not traced and not per_fit:
-            (_check_matrix if matrix else _check_values)(values, name, y.shape, present)
+        if not traced and not per_fit and matrix:
+            lower = _check_matrix(values, name, present)
+        elif not traced and not per_fit:
+            _check_values(values, name, y.shape, present)
     if noise_groups is not None:
         if sigma is not None or matrix:
             raise ValueError(
@@ -144,9 +149,8 @@ def read_noise(
                 "with sigma or with a matrix of weights."
             )
         groups, labels = _read_groups(noise_groups, y.shape, present)
-    return Noise(
-        NoiseForm(sigma is not None, matrix, function, len(labels), loss), values, groups
-    ), labels
+    form = NoiseForm(sigma is not None, matrix, function, len(labels), loss)
+    return Noise(form, values, groups, lower if form.known and present is None else None), labels
 
 
 def aligned(shape: tuple[int, ...], target: tuple[int, ...], name: str) -> tuple[int, ...]:
@@ -173,20 +177,21 @@ def _check_values(values: np.ndarray, name: str, shape: tuple[int, ...], present
         raise ValueError(f"{name} must be {sign} and finite, but it is {values[bad][0]:g}{where}.")
 
 
-def _check_matrix(values: np.ndarray, name: str, shape: tuple[int, ...], present: Any) -> None:
+def _check_matrix(values: np.ndarray, name: str, present: Any) -> np.ndarray:
+    """Returns the lower Cholesky factor."""
     kept = np.arange(len(values))
     if present is not None and name == "sigma":
         kept = np.flatnonzero(present)
         values = values[np.ix_(kept, kept)]
     spread = np.sqrt(np.abs(np.diag(values)))
-    bad = ~(np.abs(values - values.T) <= 1e-6 * spread * spread[:, None])
-    if bad.any():
+    exact = np.isfinite(values).all() and scipy.linalg.issymmetric(values)
+    if not exact and (bad := ~(np.abs(values - values.T) <= 1e-6 * spread * spread[:, None])).any():
         row, column = kept[list(np.unravel_index(np.argmax(bad), bad.shape))]
         raise ValueError(
             f"The matrix {name} must be finite and symmetric, but is not at position ({row}, {column})."
         )
     try:
-        np.linalg.cholesky(values)
+        return scipy.linalg.cholesky(values.T, check_finite=False).T
     except np.linalg.LinAlgError:
         raise ValueError(
             f"The matrix {name} must be positive definite. Look for a zero on its diagonal, or for "

@@ -123,7 +123,7 @@ class Calibration(Estimate):
     def density(self, points: Any, at: Mapping[str, Any] | None = None) -> np.ndarray:
         """The density of the output at `points`: numbers, or rows of `d` for `d` outputs.
 
-        It is a kernel density of up to a million simulated outputs, free of the contrast's own smoothing.
+        It is a kernel density of up to a million outputs, free of the contrast's own smoothing.
         """
         points, d = as_array(points, "points"), self._y.shape[1]
         if d > 1 and points.shape[-1:] != (d,):
@@ -244,7 +244,7 @@ class Calibration(Estimate):
     def _beyond_the_draws(
         self, quantity: Exceedance, simulation: Simulation, parts: tuple[Any, ...], level: float
     ) -> tuple[Any, ...]:
-        """Widen the interval of a probability of 0 or 1 by the draws that the errors could carry over."""
+        """Widen the interval of a probability of 0 or 1 by the draws that errors could move."""
         value, stderr, low, high = parts
         drawn, errors = run(
             outputs.with_errors, simulation.model.dtype, simulation, self._start, self._solution

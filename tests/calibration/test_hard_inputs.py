@@ -58,8 +58,9 @@ def test_missing_observations_are_refused_or_omitted(base):
 def test_cauchy_data_give_nearly_the_likelihood_estimate():
     y = stats.cauchy(1, 2).rvs(N, random_state=np.random.default_rng(0))
     cal = calibrate(y, inputs=stats.cauchy())
-    error = 2 * (2 / N) ** 0.5
-    np.testing.assert_allclose(cal.theta, stats.cauchy.fit(y), atol=error)
+    best = stats.cauchy.fit(y)
+    error = best[1] * (2 / N) ** 0.5
+    np.testing.assert_allclose(cal.theta, best, atol=error)
     np.testing.assert_allclose(cal.stderr, error, rtol=0.3)
     points = np.array([-5.0, 1.0, 4.0])
     np.testing.assert_allclose(cal.density(points), stats.cauchy(*cal.theta).pdf(points), rtol=0.06)

@@ -167,3 +167,23 @@ def test_quantile_with_a_condition_for_each_observation_is_quantile_regression()
         < 0.5 * reference.bse
     ).all()
     np.testing.assert_allclose(cal.stderr, reference.bse, rtol=0.4)
+
+
+def test_a_samplers_draws_do_not_depend_on_the_size_of_a_block(monkeypatch):
+    def sampler(key, size):
+        return jax.random.normal(key, (size,))
+
+    def risk():
+        objective = jc.objective(location_scale, Y, inputs=sampler, m=20_001, contrast=Mean())
+        return float(jax.jit(objective)([1.0, 1e3]))
+
+    usual = risk()
+    monkeypatch.setattr(Mean, "block_size", lambda *_: 1000)
+    assert risk() == pytest.approx(usual, rel=1e-4)
+
+
+def test_progress_shows_when_asked_and_never_when_refused(small, capsys):
+    calibrate(inputs=DRAWS, progress=True)
+    assert "calibrating" in capsys.readouterr().err
+    calibrate(inputs=DRAWS, progress=False)
+    assert not capsys.readouterr().err

@@ -118,6 +118,11 @@ def test_the_size_of_the_start_does_not_matter(start):
     assert jc.fit(lambda x, k: k * x, X, 3 * X, start).theta == pytest.approx(3, rel=1e-14)
 
 
+@pytest.mark.parametrize("unit", [1e3, -1e6, 1e12])
+def test_a_start_of_ones_serves_data_of_any_size(unit):
+    assert_base(jc.fit(decay, X, Y * unit, START), np.array([unit, 1, unit]))
+
+
 def test_data_of_zeros_give_an_estimate_of_zero():
     assert jc.fit(lambda x, k: k * x, X, 0 * X, 1).theta == pytest.approx(0, abs=1e-15)
 

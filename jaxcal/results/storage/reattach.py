@@ -14,6 +14,7 @@ from jaxcal.contrasts import Regression
 from jaxcal.execution import devices
 from jaxcal.execution.programs import run
 from jaxcal.inference import outputs
+from jaxcal.problem import reweighting
 from jaxcal.problem.arrays import as_tree
 from jaxcal.problem.calibrating import pin_contrast, read_contrast, repin_sampler
 from jaxcal.problem.draws import make_draws
@@ -80,7 +81,7 @@ def _fit(fit: Fit, code: Code) -> Fit:
     if code.weights is not None and fit.converged:
         with _reproducing("weights function"):
             # Only the function is run, so it does not matter that the model is not bound yet.
-            now = run(LeastSquares.weights_at, problem.model.dtype, problem, details.curve.fitted)
+            now = run(reweighting.weights_at, problem.model.dtype, problem, details.curve.fitted)
             used = np.isfinite(problem.y).ravel()
             # The stored weights are those of the last round, a little short of the fixed point.
             _require(np.allclose(now[used], details.weighting.weights[used], 1e-2, 0))

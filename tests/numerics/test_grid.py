@@ -1,0 +1,53 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.interpolate import BSpline
+
+from jaxcal.numerics import grid, scatter
+from jaxcal.numerics.asinh import asinh
+
+SPLINE = BSpline.basis_element(np.arange(-2, 3), extrapolate=False)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.floats(-1e17, 1e17))
+def test_asinh_and_its_slope_are_right_to_rounding(u):
+    with jax.enable_x64():
+        value, slope = map(float, jax.value_and_grad(asinh)(u))
+    assert value == pytest.approx(np.arcsinh(u), rel=1e-15, abs=1e-15)
+    assert slope == pytest.approx(1 / np.hypot(1, u), rel=1e-15)
+
+
+@pytest.mark.parametrize(("d", "p"), [(1, 3), (2, 2), (2, 7)])
+def test_masses_and_their_derivatives_are_those_of_the_spline(d, p):
+    random = np.random.default_rng(0)
+    positions, moves, weights = (
+        random.uniform(2, 13, (50, d)),
+        random.normal(size=(p, 50, d)),
+        random.random(50),
+    )
+
+    def reference(positions):
+        bases = np.nan_to_num(SPLINE(positions.T[..., None] - np.arange(16)))
+        return weights @ bases[0] if d == 1 else bases[0].T * weights @ bases[1]
+
+    with jax.enable_x64():
+        masses, *changes = np.array(
+            jax.jit(grid.spread_linearised, static_argnums=3)(positions, moves, weights, 16)
+        )
+    np.testing.assert_allclose(masses, reference(positions), atol=1e-14)
+    for change, move in zip(changes, 1e-6 * moves, strict=True):
+        np.testing.assert_allclose(
+            change, (reference(positions + move) - reference(positions - move)) / 2e-6, atol=1e-8
+        )
+
+
+def test_a_gpus_copies_of_the_table_sum_to_the_same(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert scatter.copies_for(1000, 7) > 1
+    index = np.random.default_rng(0).integers(7, size=1000)
+    sums = scatter.sum_by_cell(jnp.array(index), jnp.arange(1000.0)[:, None], 7)
+    np.testing.assert_array_equal(sums[:, 0], np.bincount(index, np.arange(1000)))
