@@ -4,6 +4,7 @@ import diffrax
 import jax.numpy as jnp
 import lmfit
 import numpy as np
+import optax
 from scipy import integrate, optimize, stats
 
 import jaxcal as jc
@@ -182,11 +183,33 @@ def contrasts():
             def ours(contrast=contrast, m=m):
                 return estimates(
                     jc.calibrate(
-                        known.simulator, y, [0, 1], inputs=stats.norm(), m=m, contrast=contrast
+                        known.simulator,
+                        y,
+                        [0, 1],
+                        inputs=stats.norm(),
+                        m=m,
+                        contrast=contrast,
+                        progress=False,
                     )
                 )
 
             race(f"`{contrast!r}`, n = 1,000, m = {m:,}", Case(ours, [], repeats=3))
+
+
+def optimizer():
+    random, d = np.random.default_rng(0), 100
+    y = random.normal(np.linspace(-1, 1, d), np.linspace(0.5, 2, d), (1000, d))
+    options = {"inputs": random.normal(size=(10_000, d)), "progress": False}
+    options["contrast"] = Moments(lambda y: jnp.concatenate([y, y**2]))
+    start = np.array([np.zeros(d), np.ones(d)])
+    for name, chosen in (("Gauss–Newton", None), ("`optax.lbfgs()`", optax.lbfgs())):
+
+        def ours(chosen=chosen):
+            return estimates(
+                jc.calibrate(lambda x, t: t[0] + t[1] * x, y, start, optimizer=chosen, **options)
+            )
+
+        race(f"200 parameters, 100 outputs, m = 10,000, {name}", Case(ours, [], repeats=1))
 
 
 def importing():
@@ -198,4 +221,17 @@ def importing():
 
 
 if __name__ == "__main__":
-    race_all([bounds, robust, covariance, parameters, outputs, ode, predict, contrasts, importing])
+    race_all(
+        [
+            bounds,
+            robust,
+            covariance,
+            parameters,
+            outputs,
+            ode,
+            predict,
+            contrasts,
+            optimizer,
+            importing,
+        ]
+    )

@@ -39,7 +39,7 @@ def changed(array, index, value):
 
 def assert_base(fit, units=1.0):
     assert_allclose(fit.theta / units, THETA, rtol=1e-9)
-    assert_allclose(fit.stderr / units, STDERR, rtol=2e-8)
+    assert_allclose(fit.stderr / np.abs(units), STDERR, rtol=2e-8)
 
 
 def assert_same(fit, other, rtol=1e-8):

@@ -40,6 +40,9 @@ def test_intervals_cover_where_half_the_variance_is_the_simulations(name, contra
     assert result.failures == 0
     assert_covers(result.coverage, 400)
     np.testing.assert_allclose(result.stderr.mean(axis=0), result.rmse, rtol=0.15)
+    if not isinstance(contrast, LogDensity):  # which has its own test
+        smaller = study(KNOWN[name], 100, n=100, m=100, contrast=contrast)
+        assert (smaller.rmse > 2 * result.rmse).all()
 
 
 def test_error_falls_with_n_and_m_as_that_of_maximum_likelihood():
