@@ -31,11 +31,20 @@ def sampler(m):
     def draw(key, size):
         return jax.random.normal(key, (size,))
 
-    return lambda: jc.calibrate(lambda x, t: t[0] + t[1] * x, y, [0, 1], inputs=draw, m=m).stderr
+    return lambda: (
+        jc.calibrate(
+            lambda x, t: t[0] + t[1] * x, y, [0, 1], inputs=draw, m=m, progress=False
+        ).stderr
+    )
 
 
 def fuel(m):
-    options = {"inputs": fuel_mass.INPUTS, "m": m, "bounds": {"sigma": (0, None)}}
+    options = {
+        "inputs": fuel_mass.INPUTS,
+        "m": m,
+        "progress": False,
+        "bounds": {"sigma": (0, None)},
+    }
     return lambda: jc.calibrate(fuel_mass.fuel_mass, fuel_mass.MASSES, [17, 0.5], **options).stderr
 
 

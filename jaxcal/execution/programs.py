@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import math
 import threading
+import time
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -17,11 +18,9 @@ from jaxcal.problem.tracing import precision, with_trace
 
 _KEPT = 128
 _PACKED = 4096  # outputs up to this size travel together: each transfer costs microseconds
-_CPU_OPTIONS: dict[str, Any] = {
-    "xla_cpu_prefer_vector_width": 512,
-    # Work comes in blocks that fit the cache, and handing half of one to a thread costs more.
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
-}
+_LARGE = 2**17  # elements
+_BRIEF = 4e-4  # seconds
+_CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 if jax.__version_info__ < (0, 11):
     # These releases still have XLA's older code generator, which compiles in half the time.
     _CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
@@ -57,13 +56,17 @@ class _Program:
             return devices.gathered([jnp.concatenate(small), *large], leaves_on_mesh)
 
         leaves_on_mesh = devices.on_mesh(leaves)
-        options = _CPU_OPTIONS if jax.default_backend() == "cpu" else None
-        self.executable = with_trace(
-            flat, leaves, dtype, lambda traced: traced.lower().compile(options)
-        )
+        self.brief = self.spare_core = devices.threads() > 1
+        self.executable = with_trace(flat, leaves, dtype, _compile)
 
     def __call__(self, leaves: list[Any]) -> Any:
-        packed, *large = map(_to_host, self.executable(*leaves))
+        results = self.executable(*leaves)
+        # To sleep and be woken takes longer than a small fit does, so a brief program is polled.
+        began = time.perf_counter()
+        while self.brief and not results[0].is_ready() and time.perf_counter() - began < _BRIEF:
+            pass
+        packed, *large = map(_to_host, results)
+        self.brief = self.spare_core and time.perf_counter() - began < _BRIEF
         outputs = []
         for place, shape, kind in self.layout:
             if place is None:
@@ -108,6 +111,16 @@ def run(function: Callable[..., Any], dtype: str, *arguments: Any) -> Any:
                 "Pass throw=False to diffrax.diffeqsolve: a failed solve then gives values that "
                 "are not finite, and only that step is refused."
             ) from error
+
+
+def _compile(traced: Any) -> Any:
+    if not devices.on_cpu():
+        return traced.lower().compile()
+    options = dict(_CPU_OPTIONS)
+    if max(output.size for output in traced.out_info) < _LARGE:
+        # The work is in blocks that fit the cache, and handing half of one to a thread costs more.
+        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+    return traced.lower().compile(options)
 
 
 def _to_host(array: Any) -> np.ndarray:

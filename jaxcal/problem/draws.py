@@ -125,10 +125,14 @@ class Draws:
         weights = (numbers < plan.m).astype(float)
         if plan.sampler:
             x = self._sample(index * (plan.block // RUN), plan.block)
-            if plan.m % plan.block:
+
+            def padded(x: Any) -> Any:
                 # Padding repeats a real draw, as in stored blocks, so that it cannot fail alone.
                 first = jax.tree.map(lambda leaf: leaf[0], x)
-                x = jax.vmap(select, (0, 0, None))(numbers < plan.m, x, first)
+                return jax.vmap(select, (0, 0, None))(numbers < plan.m, x, first)
+
+            # The branch also keeps XLA from repeating the sampler's arithmetic at each use.
+            x = lax.cond(numbers[-1] < plan.m, lambda x: x, padded, x)
         if self.resampled is not None:
             # Double or nothing has the mean and variance of a resampling's counts.
             bits = jax.random.bits(

@@ -38,6 +38,8 @@ class Parameters:
 
     def unpack(self, vector: Any) -> Any:
         """The structure of `start`, from a vector (NumPy or JAX) on the last axis."""
+        if self.tree.kind == "array" and len(self.tree.shape) == 1:
+            return vector
         offset = 0
 
         def build(node: Node) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -84,6 +85,10 @@ def standard_errors(solution: Solution, gradients: Any = None) -> Any:
     the covariance, which avoids cancellation, in NumPy or JAX and over leading batch axes.
     """
     xp = namespace(solution.basis, gradients)
+    single = xp is np and gradients is None and solution.basis.ndim == 2
+    if single and math.isfinite(solution.noise) and all(solution.determined.tolist()):
+        # The usual estimate skips the masks below, which cost as much as a small solve.
+        return solution.noise * np.hypot.reduce(solution.basis, axis=1, initial=0)
     if gradients is None:
         along, size = solution.basis, 1 / solution.scale**2
     else:
