@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxcal.contrasts import LogDensity, Mean, Regression
 from jaxcal.contrasts.density import Density
-from jaxcal.estimators.fit import check_start
+from jaxcal.estimators.fit import solve_least_squares
 from jaxcal.execution import devices
 from jaxcal.execution.programs import run
 from jaxcal.execution.progress import clock
@@ -159,9 +159,7 @@ def _by_regression(
     simulator: Callable[..., Any], y: Any, start: Any, options: CalibrateOptions, max_steps: int
 ) -> Calibration:
     problem, simulation, inputs = build_regression(simulator, options.contrast.x, y, start, options)
-    cube = scatter(options.starts, len(problem.model.parameters.free), options.seed)
-    solution = solve_one(problem, cube, max_steps)
-    check_start(problem, solution)
+    solution = solve_least_squares(problem, options.starts, options.seed, max_steps)
     vector = problem.model.parameters.widen(solution.theta, problem.start)
     data = problem.y.reshape(len(problem.y), -1)
     data = data[np.isfinite(data).all(axis=1)]

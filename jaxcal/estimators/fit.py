@@ -96,11 +96,7 @@ def fit(
     max_steps = check_common(options)
     with in_use(model):
         problem, groups, lost = build_fit(model, x, y, start, options)
-        cube = scatter(starts, len(problem.model.parameters.free), seed)
-        solution = solve_one(problem, cube, max_steps)
-    check_start(problem, solution)
-    if _may_have_faded(problem, solution):
-        solution = run(LeastSquares.revisit, dtype, problem, solution)
+        solution = solve_least_squares(problem, starts, seed, max_steps)
     result = Fit(problem, solution, max_steps, groups, lost)
     result._vouch(_ADVICE)
     return result
@@ -140,6 +136,15 @@ def fit_linear(
     return result
 
 
+def solve_least_squares(problem: LeastSquares, starts: int, seed: int, max_steps: int) -> Solution:
+    cube = scatter(starts, len(problem.model.parameters.free), seed)
+    solution = solve_one(problem, cube, max_steps)
+    _check_start(problem, solution)
+    if _may_have_faded(problem, solution):
+        return run(LeastSquares.revisit, problem.model.dtype, problem, solution)
+    return solution
+
+
 def _may_have_faded(problem: LeastSquares, solution: Solution) -> bool:
     """Whether `revisit` has anything to do. One residual tells most fits from exact ones."""
     details, first = solution.details, problem.y.item(0)
@@ -151,7 +156,7 @@ def _may_have_faded(problem: LeastSquares, solution: Solution) -> bool:
     return amplitudes.negligible(problem, solution, details.weighting).sum() > 1
 
 
-def check_start(problem: LeastSquares, solution: Solution) -> None:
+def _check_start(problem: LeastSquares, solution: Solution) -> None:
     """Raise if the solver could not start, and say where."""
     if int(solution.status) != Status.NOT_FINITE:
         return

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcal.execution import devices
-from jaxcal.problem.tracing import precision, with_trace
+from jaxcal.problem.tracing import captured_arrays, precision, with_trace
 
 _KEPT = 128
 _PACKED = 4096  # outputs up to this size travel together: each transfer costs microseconds
@@ -57,7 +57,12 @@ class _Program:
 
         leaves_on_mesh = devices.on_mesh(leaves)
         self.brief = self.spare_core = devices.threads() > 1
-        self.executable = with_trace(flat, leaves, dtype, _compile)
+        self.executable, self.borrowed = with_trace(
+            flat, leaves, dtype, lambda traced: (_compile(traced), _borrowed(traced))
+        )
+
+    def is_intact(self) -> bool:
+        return all(array.tobytes() == content for array, content in self.borrowed)
 
     def __call__(self, leaves: list[Any]) -> Any:
         results = self.executable(*leaves)
@@ -95,7 +100,7 @@ def run(function: Callable[..., Any], dtype: str, *arguments: Any) -> Any:
     key = (function, dtype, structure, *[(a.shape, a.dtype, devices.placement(a)) for a in leaves])
     with _lock:
         program = _programs.get(key)
-        if program is None:
+        if program is None or not program.is_intact():
             program = _programs[key] = _Program(function, structure, leaves, dtype)
             if len(_programs) > _KEPT:
                 _programs.popitem(last=False)
@@ -121,6 +126,17 @@ def _compile(traced: Any) -> Any:
         # The work is in blocks that fit the cache, and handing half of one to a thread costs more.
         options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
     return traced.lower().compile(options)
+
+
+def _borrowed(traced: Any) -> list[tuple[np.ndarray, bytes]]:
+    """The user's arrays whose memory an executable may share, with what they hold now.
+
+    Newer JAX does not copy a large constant that is well aligned, so writing to it would change
+    a program that an equal model is about to use.
+    """
+    arrays = (array for array in captured_arrays(traced.jaxpr) if isinstance(array, np.ndarray))
+    views = (array.view(np.ndarray) for array in arrays if array.ndim)
+    return [(view, view.tobytes()) for view in views if view.ctypes.data % 32 == 0]
 
 
 def _to_host(array: Any) -> np.ndarray:

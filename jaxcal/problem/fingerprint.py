@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcal.problem.tracing import with_trace
+from jaxcal.problem.tracing import captured_arrays, with_trace
 
 # Libraries whose functions are taken to depend on their arguments alone.
 _LIBRARIES = frozenset(
@@ -50,10 +50,19 @@ def pin(code: Any, probe: Callable[..., Any] | None, arguments: Any, dtype: str)
     except _Opaque:
         if probe is None:
             return Pinned(code, _Identity(code))
-    text = with_trace(probe, arguments, dtype, lambda traced: traced.lower().as_text())
-    digest = hashlib.sha256(text.encode()).digest()
+    digest, calls_back = with_trace(probe, arguments, dtype, _digest)
     # A callback's text does not say which Python function it calls.
-    return Pinned(code, (digest, _Identity(code)) if "callback" in text else digest)
+    return Pinned(code, (digest, _Identity(code)) if calls_back else digest)
+
+
+def _digest(traced: Any) -> tuple[bytes, bool]:
+    text = traced.lower().as_text()
+    digest = hashlib.sha256(text.encode())
+    # Newer JAX passes large constants as arguments, which leaves their values out of the text.
+    for array in captured_arrays(traced.jaxpr):
+        is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+        digest.update(np.asarray(jax.random.key_data(array) if is_key else array).tobytes())
+    return digest.digest(), "callback" in text
 
 
 class _Identity:

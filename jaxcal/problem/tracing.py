@@ -37,7 +37,9 @@ def with_trace(
     def attempt(wary: bool) -> tuple[T, list[weakref.ref[np.ndarray]]]:
         with precision(dtype), _epoch(next(_epochs)), jax.default_matmul_precision("highest"):
             traced = jax.jit(lambda *leaves: function(*leaves)).trace(*arguments)
-            captured = [array for array in _captured(traced.jaxpr) if array.ndim]
+            captured = [
+                a for a in captured_arrays(traced.jaxpr) if isinstance(a, np.ndarray) and a.ndim
+            ]
             if wary and any(array.dtype.kind == "f" and array.dtype != dtype for array in captured):
                 raise _OtherPrecision
             return use(traced), [weakref.ref(array) for array in captured]
@@ -69,14 +71,15 @@ def _forget() -> None:
     gc.collect()
 
 
-def _captured(node: Any) -> Iterator[np.ndarray]:
-    """The NumPy arrays in a jaxpr, at any depth."""
-    if isinstance(node, np.ndarray):
+def captured_arrays(node: Any) -> Iterator[Any]:
+    """The constant arrays in a jaxpr, at any depth."""
+    if isinstance(node, np.ndarray | jax.Array):
         yield node
     elif isinstance(node, tuple | list):
         for part in node:
-            yield from _captured(part)
+            yield from captured_arrays(part)
     elif hasattr(node, "eqns"):
-        yield from _captured(getattr(node, "consts", ()))
+        yield from captured_arrays(getattr(node, "consts", ()))
         for equation in node.eqns:
-            yield from _captured(list(equation.params.values()))
+            literals = [getattr(variable, "val", None) for variable in equation.invars]
+            yield from captured_arrays([*literals, *equation.params.values()])

@@ -161,3 +161,19 @@ def test_a_user_in_double_precision_stays_there():
     with jax.enable_x64(True):
         assert_base(jc.fit(decay, jnp.asarray(X), jnp.asarray(Y), START))
         assert jnp.ones(1).dtype == jnp.float64
+
+
+def test_a_program_keeps_the_values_that_it_was_compiled_for():
+    def scaled_by(values):
+        return lambda x, k: k * x * values
+
+    # JAX can share memory with an array that is aligned like this.
+    memory, x = np.ones(4096 + 8), np.linspace(1, 2, 4096)
+    aligned = memory[-memory.ctypes.data % 64 // 8 :][:4096]
+    assert jc.fit(scaled_by(aligned), x, 3 * x + np.sin(99 * x) / 1e3, 1).theta == pytest.approx(
+        3, rel=1e-4
+    )
+    aligned *= 2
+    assert jc.fit(
+        scaled_by(np.ones(4096)), x, 3 * x + np.sin(99 * x) / 1e3, 1
+    ).theta == pytest.approx(3, rel=1e-4)
