@@ -88,12 +88,19 @@ def whitener(noise: Noise, shape: tuple[int, ...], present: Any) -> Whitener:
         covariance = values if form.known else xp.linalg.inv(values)
         if present is not None:
             covariance = xp.where(present & present[:, None], covariance, xp.eye(len(present)))
-        return Whitener(present, None, xp.linalg.cholesky(covariance))
+        return Whitener(present, None, _cholesky(covariance))
     values = xp.broadcast_to(values, shape).ravel()
     if form.known:
         return Whitener(present, 1 / xp.where(values > 0, values, np.nan), None)
     used = values != 0 if present is None else present & (values != 0)
     return Whitener(used, xp.sqrt(xp.where(used, values, 1)), None)
+
+
+def _cholesky(matrix: Any) -> Any:
+    """The lower factor. One routine for all on the host, so that a loaded fit keeps every bit."""
+    if isinstance(matrix, np.ndarray):
+        return scipy.linalg.cholesky(matrix.T, check_finite=False).T
+    return jax.numpy.linalg.cholesky(matrix)
 
 
 def read_noise(
@@ -191,7 +198,7 @@ def _check_matrix(values: np.ndarray, name: str, present: Any) -> np.ndarray:
             f"The matrix {name} must be finite and symmetric, but is not at position ({row}, {column})."
         )
     try:
-        return scipy.linalg.cholesky(values.T, check_finite=False).T
+        return _cholesky(values)
     except np.linalg.LinAlgError:
         raise ValueError(
             f"The matrix {name} must be positive definite. Look for a zero on its diagonal, or for "
