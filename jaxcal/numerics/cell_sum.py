@@ -6,10 +6,10 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_batching import custom_vmap
 
 from jaxcal.numerics.cells import MOMENTS, Cells, accumulate
 from jaxcal.numerics.dense_sum import map_points, shifted_log, shifted_sum, standardise
+from jaxcal.numerics.lanes import any_lane
 
 WINDOW = 176  # occupied cells, which reach over 7 bandwidths each way: the kernel is then 1e-11
 FAR_WINDOW = 64  # far out, the kernel falls faster from one cell to the next
@@ -27,22 +27,11 @@ def cell_width(bandwidth: Array) -> Array:
     return lax.optimization_barrier(width)
 
 
-@custom_vmap
-def any_in_batch(flag: Array) -> Array:
-    """Return `flag`, or under `vmap` whether any is set, so that a `cond` runs only one branch."""
-    return flag
-
-
-@any_in_batch.def_vmap
-def _any_in_batch_rule(size: int, batched: list[bool], flag: Array) -> tuple[Array, bool]:
-    return any_in_batch(flag.any()), False
-
-
 def if_any(needed: Array, function: Callable[[], Array], points: Array) -> Array:
     """Return `function()`, a value for each point, or skip it and return −∞ if none is needed."""
     # Unless checkpointed, a branch that is not taken still fills its residuals with zeros.
     return lax.cond(
-        any_in_batch(needed.any()),
+        any_lane(needed.any()),
         jax.checkpoint(function, prevent_cse=False),
         lambda: jnp.full_like(points, -jnp.inf),
     )

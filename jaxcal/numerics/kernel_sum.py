@@ -5,7 +5,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcal.numerics.cell_sum import (
-    any_in_batch,
     beyond,
     cell_width,
     if_any,
@@ -14,6 +13,7 @@ from jaxcal.numerics.cell_sum import (
 )
 from jaxcal.numerics.cells import Grid, extremes, sorted_cells
 from jaxcal.numerics.dense_sum import dense_log_kernel_sum, log_sum, normalise
+from jaxcal.numerics.lanes import any_lane
 
 __all__ = ["dense_log_kernel_sum", "log_kernel_sum"]
 
@@ -79,7 +79,7 @@ def _on_grid(x: Array, y: Array, weights: Array, ends: Array, b: Array) -> tuple
         return grid.moments(y, weights), outside, log_end_sum(x, y, weights, ends, b)
 
     moments, outside, far_values = lax.cond(
-        any_in_batch(missed.any() | beyond(x, ends, b).any()),
+        any_lane(missed.any() | beyond(x, ends, b).any()),
         jax.checkpoint(general, prevent_cse=False),
         jax.checkpoint(usual, prevent_cse=False),
     )
