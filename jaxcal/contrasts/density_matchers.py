@@ -14,7 +14,7 @@ from jax import Array
 from jaxcal.contrasts.protocol import Matcher, Sample, total
 from jaxcal.contrasts.scales import centre_and_scale, finest_scale, rounding_step, silverman
 from jaxcal.numerics import grid
-from jaxcal.numerics.asinh import asinh
+from jaxcal.numerics.elementary import asinh
 from jaxcal.numerics.kernel_sum import log_kernel_sum
 
 _FARTHEST = 30.0  # in warped scales: a million scales from the centre

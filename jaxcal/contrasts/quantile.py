@@ -17,7 +17,7 @@ from jaxcal.contrasts.moments import no_spread
 from jaxcal.contrasts.protocol import Estimator, Fault, Matcher, Quantity, Sample, as_numbers, total
 from jaxcal.contrasts.scales import centre_and_scale, quantile, smoothing_width, sparsity
 from jaxcal.numerics import grid
-from jaxcal.numerics.asinh import asinh
+from jaxcal.numerics.elementary import asinh
 
 _CELLS, _STEP = 128, 0.2
 _LOGISTIC = math.pi / math.sqrt(3)  # the slope that gives a logistic law a variance of one cell

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcal.execution import devices
+from jaxcal.execution import devices, kernels
 from jaxcal.execution.programs import run
 from jaxcal.execution.progress import progress_bar
 from jaxcal.execution.single import hasty
@@ -21,9 +23,12 @@ from jaxcal.problem.protocol import Problem
 from jaxcal.status import Status
 
 _FIRST_STEPS = 16
-_GROUPS = 16  # groups of lanes in one call: enough to hide the cost of the call
-_CHUNKS = 4  # chunks in one segment: enough to fill a call with their slow members
-_GPU_WIDTH = 2048  # how many more lanes a GPU takes
+_CALL = 16  # cachefuls of members in one call: enough to hide the cost of the call
+_CHUNKS = 4  # calls in one segment, if members run in lanes: enough to fill one with slow members
+_CPU_LANES = 32
+_GPU_WIDTH = 2048  # how many cachefuls a GPU takes at once
+_MANY = 2**14  # members, from which lanes repay their longer compilation even for short data
+_SHORT = 32  # observations
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,18 +74,48 @@ def _overwrite(results: Any, rows: Any, part: Any) -> None:
         whole[rows] = piece
 
 
+def _replaced(results: Any, rows: Any, part: Any) -> Any:
+    results = jax.tree.map(np.array, results)
+    _overwrite(results, rows, part)
+    return results
+
+
+def _joined(pieces: tuple[np.ndarray, ...]) -> np.ndarray:
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+
+class _Layout(NamedTuple):
+    threads: int = 1
+    width: int = 1  # devices
+    size: int = 1  # members in one call
+    group: int = 1  # members that a device works on together
+    in_lanes: bool = False  # whether those run side by side, under `vmap`, or in turn
+
+
+def _layout(problem: Problem, count: int) -> _Layout:
+    if problem.model.is_black_box:
+        return _Layout()
+    threads, width, cached = devices.threads(), devices.count(), problem.in_cache
+    if cached == 1:
+        return _Layout(threads, width, width)
+    if not devices.on_cpu():
+        lanes = min(cached * _GPU_WIDTH, -(-count // width))
+        return _Layout(threads, width, lanes * width, lanes, in_lanes=True)
+    # One fit fills the vector units, unless its model steps through a loop or its data are short.
+    idle = problem.model.traits.loops or (problem.y.size < _SHORT and count >= _MANY)
+    in_lanes = idle or not kernels.available()
+    # A size that is rounded up serves many counts with one program.
+    share = 1 << (-(-count // (width * threads)) - 1).bit_length()
+    group = min(cached // 2, _CPU_LANES, share) if in_lanes else cached // 2
+    size = min(cached * _CALL, max(share, group))
+    return _Layout(threads, width, size * width, group, in_lanes and group > 1)
+
+
 def segments(batch: Batch, first: int = 0) -> Iterator[tuple[int, Any]]:
     """The results from item `first` on, in order, a run of consecutive items at a time."""
-    model, lanes = batch.problem.model, batch.problem.lanes
-    threads = 1 if model.is_black_box else devices.threads()
-    width = 1 if model.is_black_box else devices.count()
-    if lanes > 1 and not devices.on_cpu():
-        lanes *= _GPU_WIDTH
-    lanes = min(lanes, -(-batch.count // width))
-    groups = 1 if lanes == 1 or not devices.on_cpu() else _GROUPS
-    groups = min(groups, -(-batch.count // (lanes * width * threads)))
-    size = lanes * groups * width
-    program = _Chunk(batch.member, lanes, width > 1, careful=False)
+    model = batch.problem.model
+    threads, width, size, group, in_lanes = _layout(batch.problem, batch.count)
+    program = _Chunk(batch.member, group, in_lanes, width > 1, careful=False)
     common = devices.undivided((batch.problem, batch.shared))
     if width > 1 or batch.count > 4 * size:
         common = devices.place(common, model.dtype)
@@ -89,35 +124,35 @@ def segments(batch: Batch, first: int = 0) -> Iterator[tuple[int, Any]]:
         parts = []
         for begin in range(0, len(indices), size):
             own = indices[begin : begin + size]
-            # Padding repeats the last item, and is allowed no steps.
+            # Padding repeats the last item, and is marked by a negative limit on steps.
             padded = np.concatenate([own, np.full(size - len(own), own[-1])])
             part = (
                 batch.items(padded),
-                np.where(np.arange(size) < len(own), max_steps, 0).astype(np.int32),
+                np.where(np.arange(size) < len(own), max_steps, -1).astype(np.int32),
             )
             if width > 1:
                 part = devices.place(part, model.dtype, split=True)
-            parts.append(run(program, model.dtype, common, part))
-        return jax.tree.map(lambda *pieces: np.concatenate(pieces)[: len(indices)], *parts)
+            parts.append(run(program, model.dtype, common, part, small=batch.problem.is_small))
+        return jax.tree.map(lambda *pieces: _joined(pieces)[: len(indices)], *parts)
 
     def in_stages(program: _Chunk, indices: np.ndarray) -> Any:
         # Lanes wait for their slowest neighbour, so slow members are set aside and run together.
-        staged = lanes > 1 and batch.one_solve
+        staged = in_lanes and batch.one_solve
         allowed = min(_FIRST_STEPS, batch.max_steps) if staged else batch.max_steps
         results = solve(program, indices, allowed)
         while allowed < batch.max_steps and (slow := results[0] == Status.MAX_STEPS).any():
-            allowed = batch.max_steps if slow.sum() <= lanes else min(4 * allowed, batch.max_steps)
-            _overwrite(results, slow, solve(program, indices[slow], allowed))
+            allowed = batch.max_steps if slow.sum() <= group else min(4 * allowed, batch.max_steps)
+            results = _replaced(results, slow, solve(program, indices[slow], allowed))
         return results
 
     def segment(indices: np.ndarray) -> Any:
         careful = dataclasses.replace(program, careful=True)
         results = in_stages(program if batch.one_solve else careful, indices)
         if (troubled := results[0] == NEEDS_CARE).any():
-            _overwrite(results, troubled, in_stages(careful, indices[troubled]))
+            results = _replaced(results, troubled, in_stages(careful, indices[troubled]))
         return results
 
-    length = size * (_CHUNKS if lanes > 1 and batch.count >= _CHUNKS * size * threads else 1)
+    length = size * (_CHUNKS if in_lanes and batch.count >= _CHUNKS * size * threads else 1)
     runs = (
         (b, np.arange(b, min(b + length, batch.count))) for b in range(first, batch.count, length)
     )
@@ -144,7 +179,8 @@ def segments(batch: Batch, first: int = 0) -> Iterator[tuple[int, Any]]:
 @dataclasses.dataclass(frozen=True)
 class _Chunk:
     member: Callable[..., Any]
-    lanes: int
+    group: int
+    in_lanes: bool
     spread: bool
     careful: bool
 
@@ -152,12 +188,35 @@ class _Chunk:
         return (devices.spread(self._on_device) if self.spread else self._on_device)(common, part)
 
     def _on_device(self, common: Any, part: Any) -> Any:
+        problem, shared = common
+
         def one(item: Any) -> Any:
-            problem, shared = common
             return self.member(problem if self.careful else hasty(problem), shared, *item)
 
-        if self.lanes == 1:
-            return jax.tree.map(lambda a: a[None], one(jax.tree.map(lambda a: a[0], part)))
-        groups = jax.tree.map(lambda a: a.reshape(-1, self.lanes, *a.shape[1:]), part)
-        results = lax.map(jax.vmap(one), groups)
-        return jax.tree.map(lambda a: a.reshape(a.shape[0] * self.lanes, *a.shape[2:]), results)
+        def group(items: Any) -> Any:
+            return _map_first(one, items, jnp.sum(items[1] >= 0))
+
+        # A group fits the cache, and the loop over it is one kernel.
+        groups = jax.tree.map(lambda a: a.reshape(-1, self.group, *a.shape[1:]), part)
+        results = _map_first(
+            jax.vmap(one) if self.in_lanes else group, groups, jnp.sum(groups[1][:, 0] >= 0)
+        )
+        return jax.tree.map(lambda a: a.reshape(len(part[1]), *a.shape[2:]), results)
+
+
+def _map_first(function: Callable[[Any], Any], items: Any, count: Array) -> Any:
+    """As `lax.map`, but the results after the first `count` may be left as zeros."""
+    function, length = jax.jit(function), len(jax.tree.leaves(items)[0])
+
+    def result(index: Any) -> Any:
+        return function(jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index, 0, False), items))
+
+    def put(index: Array, results: Any) -> Any:
+        update = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0)
+        return jax.tree.map(update, results, result(index))
+
+    if length == 1:
+        return jax.tree.map(lambda a: a[None], result(0))
+    shapes = jax.eval_shape(result, 0)
+    blank = jax.tree.map(lambda a: jnp.zeros((length, *a.shape), a.dtype), shapes)
+    return lax.fori_loop(0, count, put, blank)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import gc
 import math
 import threading
 import time
@@ -14,23 +15,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcal.execution import devices
+from jaxcal.execution.compiling import compile_traced
 from jaxcal.problem.tracing import captured_arrays, precision, with_trace
 
 _KEPT = 128
 _PACKED = 4096  # outputs up to this size travel together: each transfer costs microseconds
-_LARGE = 2**17  # elements
 _BRIEF = 4e-4  # seconds
-_CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-if jax.__version_info__ < (0, 11):
-    # These releases still have XLA's older code generator, which compiles in half the time.
-    _CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 
 
 class _Program:
     """An executable on flat arguments. Unlike a jitted function, it holds no trace."""
 
     def __init__(
-        self, function: Callable[..., Any], structure: Any, leaves: list[Any], dtype: str
+        self,
+        function: Callable[..., Any],
+        structure: Any,
+        leaves: list[Any],
+        dtype: str,
+        is_small: bool,
     ) -> None:
         self.layout: list[tuple[slice | None, tuple[int, ...], Any]] = []
 
@@ -55,10 +57,14 @@ class _Program:
                 offset += math.prod(output.shape)
             return devices.gathered([jnp.concatenate(small), *large], leaves_on_mesh)
 
+        self.borrows_much = sum(leaf.size for leaf in leaves) > 2**19
         leaves_on_mesh = devices.on_mesh(leaves)
         self.brief = self.spare_core = devices.threads() > 1
         self.executable, self.borrowed = with_trace(
-            flat, leaves, dtype, lambda traced: (_compile(traced), _borrowed(traced))
+            flat,
+            leaves,
+            dtype,
+            lambda traced: (compile_traced(traced, leaves, is_small), _borrowed(traced)),
         )
 
     def is_intact(self) -> bool:
@@ -72,6 +78,8 @@ class _Program:
             pass
         packed, *large = map(_to_host, results)
         self.brief = self.spare_core and time.perf_counter() - began < _BRIEF
+        if self.borrows_much:
+            gc.collect(0)  # JAX lets go of the arrays that it read in place only when this runs
         outputs = []
         for place, shape, kind in self.layout:
             if place is None:
@@ -90,18 +98,19 @@ _programs: collections.OrderedDict[Hashable, _Program] = collections.OrderedDict
 _lock = threading.RLock()
 
 
-def run(function: Callable[..., Any], dtype: str, *arguments: Any) -> Any:
+def run(function: Callable[..., Any], dtype: str, *arguments: Any, small: bool = False) -> Any:
     """`function(*arguments)`, compiled in `dtype`, with read-only NumPy results in 64 bits.
 
     `function` is identified by equality, so whatever varies belongs in `arguments`: arrays as
-    leaves, and the rest as static nodes.
+    leaves, and the rest as static nodes. `small` is a hint for the compiler, which follows from
+    those: see `Problem.is_small`.
     """
     leaves, structure = jax.tree.flatten(arguments)
     key = (function, dtype, structure, *[(a.shape, a.dtype, devices.placement(a)) for a in leaves])
     with _lock:
         program = _programs.get(key)
         if program is None or not program.is_intact():
-            program = _programs[key] = _Program(function, structure, leaves, dtype)
+            program = _programs[key] = _Program(function, structure, leaves, dtype, small)
             if len(_programs) > _KEPT:
                 _programs.popitem(last=False)
         _programs.move_to_end(key)
@@ -116,16 +125,6 @@ def run(function: Callable[..., Any], dtype: str, *arguments: Any) -> Any:
                 "Pass throw=False to diffrax.diffeqsolve: a failed solve then gives values that "
                 "are not finite, and only that step is refused."
             ) from error
-
-
-def _compile(traced: Any) -> Any:
-    if not devices.on_cpu():
-        return traced.lower().compile()
-    options = dict(_CPU_OPTIONS)
-    if max(output.size for output in traced.out_info) < _LARGE:
-        # The work is in blocks that fit the cache, and handing half of one to a thread costs more.
-        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
-    return traced.lower().compile(options)
 
 
 def _borrowed(traced: Any) -> list[tuple[np.ndarray, bytes]]:

@@ -17,10 +17,10 @@ def solve_one(problem: Problem, cube: Any, max_steps: int) -> Solution:
     """Solve without the code for rare trouble first, and again with it if trouble is met."""
     dtype, steps = problem.model.dtype, np.array(max_steps, np.int32)
     if cube is None:
-        solution = run(_solve_hastily, dtype, problem, steps)
+        solution = run(_solve_hastily, dtype, problem, steps, small=problem.is_small)
         if solution.status != NEEDS_CARE:
             return solution
-    return run(solve_from_starts, dtype, problem, cube, steps)
+    return run(solve_from_starts, dtype, problem, cube, steps, small=problem.is_small)
 
 
 def hasty(problem: Problem) -> Problem:

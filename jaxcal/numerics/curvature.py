@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcal.numerics.lanes import replace_if, when_batched
+from jaxcal.numerics.lanes import replace_if
 
 UNROLLED = 8  # up to this many parameters, written-out arithmetic beats library calls
 
@@ -142,7 +142,7 @@ def _inverse_root(gram: Array) -> Array:
     """The inverse of the upper Cholesky factor; not finite unless `gram` is positive definite."""
     if len(gram) > UNROLLED:
         return _inverse_root_by_library(gram)
-    return when_batched(_inverse_root_by_library, _inverse_root_unrolled)(gram)
+    return _inverse_root_unrolled(gram)
 
 
 def _inverse_root_by_library(gram: Array) -> Array:
@@ -154,18 +154,22 @@ def _inverse_root_by_library(gram: Array) -> Array:
 
 
 def _inverse_root_unrolled(gram: Array) -> Array:
-    # LAPACK is called once for each lane, which costs more than a small factorisation itself.
+    # As Uᵀ D U, with a unit diagonal in U, so that no pivot waits for a square root.
     p = len(gram)
     entries = list(gram.ravel())
+    scaled: dict[tuple[int, int], Array] = {}  # D U
     upper: dict[tuple[int, int], Array] = {}
     inverse: dict[tuple[int, int], Array] = {}
+    reciprocals: list[Array] = []
     for j in range(p):
         for i in range(j + 1):
-            rest = entries[i * p + j] - sum(upper[k, i] * upper[k, j] for k in range(i))
+            scaled[i, j] = entries[i * p + j] - sum(upper[k, i] * scaled[k, j] for k in range(i))
             if i < j:
-                upper[i, j] = rest * inverse[i, i]
-        inverse[j, j] = 1 / jnp.sqrt(rest)
+                upper[i, j] = scaled[i, j] * reciprocals[i]
+        reciprocals.append(1 / scaled[j, j])
         for i in range(j):
-            inverse[i, j] = -inverse[j, j] * sum(inverse[i, k] * upper[k, j] for k in range(i, j))
-    zero = jnp.zeros((), gram.dtype)
-    return jnp.stack([inverse.get((i, j), zero) for i in range(p) for j in range(p)]).reshape(p, p)
+            inverse[i, j] = -upper[i, j] - sum(inverse[i, k] * upper[k, j] for k in range(i + 1, j))
+    unit = jnp.stack(
+        [inverse.get((i, j), gram.dtype.type(i == j)) for i in range(p) for j in range(p)]
+    )
+    return unit.reshape(p, p) * jnp.sqrt(jnp.stack(reciprocals))

@@ -36,15 +36,3 @@ def replace_if(condition: Array, compute: Callable[[], T], usual: T) -> T:
     needs it, and a lane's result never depends on its neighbours.
     """
     return lax.cond(any_lane(condition), lambda: select(condition, compute(), usual), lambda: usual)
-
-
-def when_batched(single: Callable[[Array], T], lane: Callable[[Array], T]) -> Callable[[Array], T]:
-    """One function with two spellings: `single` alone, and `lane` under `vmap`."""
-    function = custom_vmap(single)
-
-    @function.def_vmap
-    def rule(size: int, batched: Any, argument: Array) -> tuple[T, Any]:
-        result = jax.vmap(lane)(argument)
-        return result, jax.tree.map(lambda _: True, result)
-
-    return function

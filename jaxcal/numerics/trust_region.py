@@ -78,7 +78,11 @@ def trust_step(
     zero = jnp.zeros_like(radius)
     search = _Search(gradient, zero, zero, blocked(-gradient), jnp.int32(0), jnp.bool_(True))
     if room is None:
-        search = attempt(curvature.root, search)
+        # Most steps fit as they are, and skip the search.
+        half = curvature.root.half_solve(gradient)
+        move = -times(curvature.root.basis, half)
+        fits = norm(metric * move) <= 1.2 * radius
+        search = search._replace(move=move, decrement=add_up(half**2), again=~fits)
     search = lax.while_loop(lambda search: search.again, refine, search)
     return Step(search.move, search.decrement)
 

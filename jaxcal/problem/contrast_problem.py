@@ -75,8 +75,12 @@ class ContrastProblem:
         return dataclasses.replace(self.simulation, bounds=self.bounds, mend=self.careful)
 
     @property
-    def lanes(self) -> int:
-        return 1  # the draws already fill the vector units
+    def is_small(self) -> bool:
+        return False
+
+    @property
+    def in_cache(self) -> int:
+        return 1  # a block of draws fills it
 
     @property
     def accuracy(self) -> Accuracy:

@@ -41,7 +41,10 @@ class Rows:
 
     def read(self, indices: np.ndarray) -> tuple[dict[str, Any], np.ndarray | None]:
         """The rows' own parts, and the elements of each whose inputs are missing, if any are."""
-        given = self.ys[indices]
+        # Data that need no mending are passed on without a copy, where the rows are adjacent.
+        untouched = not self.problem.omit and "x" not in self.own
+        adjacent = untouched and (np.diff(indices) == 1).all()
+        given = self.ys[slice(indices[0], indices[-1] + 1) if adjacent else indices]
         y = (
             given
             if given.dtype == np.float64 and type(given) is np.ndarray

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcal.numerics import gauss_newton
-from jaxcal.numerics.curvature import add_up, curvature_of, diagonal, products
+from jaxcal.numerics.curvature import add_up, curvature_of, diagonal, products, sums
 from jaxcal.numerics.gauss_newton import Accuracy, Local, Outcome, Search
 from jaxcal.numerics.lanes import replace_if
 from jaxcal.numerics.namespace import namespace
@@ -53,11 +53,17 @@ class LeastSquares:
     careful: bool = dataclasses.field(default=True, metadata={"static": True})
 
     @property
-    def lanes(self) -> int:
-        if self.model.is_black_box or self.noise.form.matrix:
-            return 1
-        fitting = 2**16 // (self.y.size * (len(self.model.parameters.free) + 1))  # in cache
+    def is_small(self) -> bool:
+        return not self.model.is_black_box and self._footprint < 2**17
+
+    @property
+    def in_cache(self) -> int:
+        fitting = 2**16 // (self._footprint + self.noise.form.matrix * self.y.size**2)
         return 1 << min(max(fitting.bit_length() - 1, 0), 7)
+
+    @property
+    def _footprint(self) -> int:
+        return self.y.size * (len(self.model.parameters.free) + 1)
 
     @property
     def accuracy(self) -> Accuracy:
@@ -143,7 +149,8 @@ class LeastSquares:
         if self.noise.form.known and self.noise.form.loss == "squares":
             drawn = jax.random.normal(key, pool.shape, pool.dtype)
         else:
-            pool = pool[jnp.argsort(~used)] * jnp.sqrt(details.count / details.dof)
+            pool = pool if white.used is None else pool[jnp.argsort(~used)]
+            pool = pool * jnp.sqrt(details.count / details.dof)
             drawn = pool[
                 (jax.random.uniform(key, pool.shape, jnp.float32) * used.sum()).astype(int)
             ]
@@ -211,27 +218,36 @@ class LeastSquares:
             fitted, raw = jax.lax.optimization_barrier(
                 self.model.linearised(self.x, vector, self.bounds)
             )
-            residuals = white(self.flat(fitted) - y)
+            misses = self.flat(fitted) - y
+            if white.lower is None:
+                columns, residuals = white(self.flat(raw, 1)), white(misses)
+            else:
+                both = white(jnp.vstack([self.flat(raw, 1), misses]))  # reads the factor once
+                columns, residuals = both[:-1], both[-1]
             root_weights: Any = 1
             if robust:
                 losses, weights = reweighting.robust_terms(self, residuals, weighting)
                 root_weights = jnp.sqrt(weights)
 
-            def weighted(raw: Array) -> Array:
-                columns = white(self.flat(raw, 1)) * root_weights
+            def weighted(columns: Array) -> Array:
+                columns = columns * root_weights
                 return jnp.where(dead[:, None], 0, columns) if self.careful else columns
 
-            def summed(raw: Array) -> tuple[Array, tuple[Array, Array, Array]]:
-                return raw, products(weighted(raw), residuals * root_weights)
+            def summed(columns: Array) -> tuple[Array, Array, Array]:
+                return products(weighted(columns), residuals * root_weights)
 
-            _, (gram, gradient, squares) = usual = summed(raw)
+            def mended() -> tuple[Array, tuple[Array, Array, Array]]:
+                better = self.model.mended(self.x, vector, raw, fitted)
+                return better, summed(white(self.flat(better, 1)))
+
+            gram, gradient, squares = usual = summed(columns)
             careful, cutoff = self.accuracy.careful, self.accuracy.cutoff
             if careful:
                 broken = jnp.isfinite(squares) & ~jnp.isfinite(add_up(diagonal(gram)))
-                raw, (gram, gradient, squares) = replace_if(
-                    broken, lambda: summed(self.model.mended(self.x, vector, raw, fitted)), usual
-                )
-            curvature = curvature_of((lambda: weighted(raw)) if careful else None, gram, cutoff)
+                raw, (gram, gradient, squares) = replace_if(broken, mended, (raw, usual))
+            curvature = curvature_of(
+                (lambda: weighted(white(self.flat(raw, 1)))) if careful else None, gram, cutoff
+            )
             # Rounding follows the size of the terms that the model adds, not only of their sum.
             terms = add_up(diagonal(gram) * theta**2)
             rounding = max(float(eps), resolution) ** 2 * (terms + (0 if robust else size))
@@ -303,8 +319,9 @@ class LeastSquares:
 
     def _status(self, status: Array, count: Array, white: Whitener) -> Array:
         # Where squares underflow, every point looks stationary.
-        limits, largest = jnp.finfo(count.dtype), jnp.max(jnp.abs(white(self.y.ravel())))
-        faint = (largest > 0) & (largest < math.sqrt(limits.tiny / limits.eps))
+        limits, y = jnp.finfo(count.dtype), self.y.ravel()
+        (total,) = sums([jnp.abs(white(y))])
+        faint = (total > 0) & (total < count * math.sqrt(limits.tiny / limits.eps))
         faults = [
             (faint, Status.NOT_FINITE),
             (count < len(self.model.parameters.free), Status.TOO_FEW_POINTS),
@@ -312,7 +329,7 @@ class LeastSquares:
         if self.noise.values is not None:
             faults.append((~jnp.isfinite(self._log_det(white)), Status.BAD_WEIGHTS))
         if not self.omit and not self.detailed:
-            faults.append((~jnp.isfinite(self.y).all(), Status.BAD_DATA))
+            faults.append((jnp.isnan(sums([0 * jnp.abs(y)])[0]), Status.BAD_DATA))
         for found, fault in faults:
             status = jnp.where(found, jnp.int32(fault), status)
         return status

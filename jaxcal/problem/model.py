@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array
 
 from jaxcal.numerics import derivatives
+from jaxcal.numerics.jaxprs import LOOPS, operations
 from jaxcal.numerics.lanes import replace_if
 from jaxcal.problem.black_box import BlackBox
 from jaxcal.problem.fingerprint import pin
@@ -38,6 +39,7 @@ class Traits(NamedTuple):
     columns: Any  # the routine from `numerics.derivatives` that suits it; None for a black box
     reads: tuple[bool, ...]  # whether it uses each leaf of x
     resolution: float = 0.0  # the relative rounding of a black box's output, once measured
+    loops: bool = False
 
 
 @jax.tree_util.register_static
@@ -72,7 +74,9 @@ class Model:
         """`vector` with its free entries replaced by `theta`."""
         if len(theta) == len(vector):
             return theta
-        return jnp.asarray(vector).at[np.array(self.parameters.free)].set(theta)
+        # A scatter would split the solver's kernel in two.
+        place = self.parameters.widen(np.arange(len(theta)), -1)
+        return jnp.where(place < 0, vector, jnp.asarray(theta)[np.maximum(place, 0)])
 
     def __call__(self, x: Any, vector: Array) -> Array:
         if self.is_black_box:
@@ -206,8 +210,11 @@ def _trace_traits(call: Callable[..., Array], x: Any, vector: np.ndarray, dtype:
         found.append(_traits(call, x, vector))
         return call(x, vector)
 
-    reads = with_trace(probe, (x, vector), dtype, lambda traced: _reads(traced.jaxpr))
-    return found[-1]._replace(reads=reads)
+    def inspected(traced: Any) -> Traits:
+        loops = any(e.primitive.name in LOOPS for e in operations(traced.jaxpr.eqns))
+        return found[-1]._replace(reads=_reads(traced.jaxpr), loops=loops)
+
+    return with_trace(probe, (x, vector), dtype, inspected)
 
 
 def _reads(closed: Any) -> tuple[bool, ...]:

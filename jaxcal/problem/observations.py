@@ -8,14 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcal.numerics.namespace import namespace
+from jaxcal.numerics.namespace import every, namespace
 from jaxcal.problem.arrays import first_position, masked, squeezed
 
 
 def missing_values(array: np.ndarray, given: Any, name: str, nan_policy: str) -> np.ndarray | None:
     """Where `array` is to be omitted, if anywhere. `given` is what the user passed for it."""
     finite = np.isfinite(array)
-    if finite.all():
+    if every(finite):
         return None
     bad = ~finite & ~np.asarray(masked(given))
     if nan_policy == "raise" and bad.any():
@@ -38,7 +38,7 @@ def missing_inputs(
     leaves, structure = jax.tree.flatten(x)
     lost = None
     for i, leaf in enumerate(leaves):
-        if not reads[i] or np.isfinite(leaf).all():
+        if not reads[i] or every(np.isfinite(leaf)):
             continue
         path = jax.tree.leaves_with_path(x)[i][0]
         label = name + jax.tree_util.keystr(path)

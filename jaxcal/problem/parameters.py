@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcal.numerics.namespace import every
 from jaxcal.problem.arrays import as_array, is_pandas, is_rectangular
 
 MAX_PARAMETERS = 5_000
@@ -98,7 +99,7 @@ def read_start(
         raise ValueError(f"{name} is in per_fit, so each part needs the fits on its first axis.")
     vector = np.concatenate([leaf.reshape(*leaf.shape[:batched], -1) for leaf in leaves], axis=-1)
     parameters = _name(tree, signature_of(function))
-    if not batched and not np.isfinite(vector).all():
+    if not batched and not every(np.isfinite(vector)):
         bad = parameters.names[int(np.argmin(np.isfinite(vector)))]
         raise ValueError(f"{name} is not finite for {bad}. Give it a finite value.")
     return parameters, vector

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 from jax import Array
 
-from jaxcal.numerics.namespace import namespace
+from jaxcal.numerics.namespace import every, namespace
 from jaxcal.problem.model import Model
 
 
@@ -51,8 +50,16 @@ class Problem(Protocol):
         """Lower and upper limits of the free parameters, or None."""
 
     @property
-    def lanes(self) -> int:
-        """How many such problems are best solved side by side, under `vmap`."""
+    def y(self) -> Any:
+        """The observations."""
+
+    @property
+    def in_cache(self) -> int:
+        """How many such problems fit a core's cache together: a power of two."""
+
+    @property
+    def is_small(self) -> bool:
+        """Whether a step's operations take less time than handing them to threads would."""
 
     @property
     def careful(self) -> bool:
@@ -85,10 +92,10 @@ def standard_errors(solution: Solution, gradients: Any = None) -> Any:
     the covariance, which avoids cancellation, in NumPy or JAX and over leading batch axes.
     """
     xp = namespace(solution.basis, gradients)
-    single = xp is np and gradients is None and solution.basis.ndim == 2
-    if single and math.isfinite(solution.noise) and all(solution.determined.tolist()):
-        # The usual estimate skips the masks below, which cost as much as a small solve.
-        return solution.noise * np.hypot.reduce(solution.basis, axis=1, initial=0)
+    usual = xp is np and gradients is None and every(solution.determined)
+    if usual and every(np.isfinite(solution.noise)):
+        # Without open directions the masks below are not needed, and they cost as much as a solve.
+        return np.sqrt(np.vecdot(solution.basis, solution.basis)) * solution.noise[..., None]
     if gradients is None:
         along, size = solution.basis, 1 / solution.scale**2
     else:

@@ -14,6 +14,7 @@ from jaxcal.inference import targets
 from jaxcal.inference.bootstrap import replicate, studentised_interval, uncensored
 from jaxcal.inference.profile import profile_curves, profile_interval
 from jaxcal.inference.wald import check_level, covariance, inside, wald_interval
+from jaxcal.numerics.namespace import every
 from jaxcal.problem.arrays import check_choice
 from jaxcal.problem.least_squares import LeastSquares
 from jaxcal.problem.model import Model, in_use
@@ -124,7 +125,7 @@ class Estimate(Solved):
     @property
     def converged(self) -> bool:
         """Whether the solver reached a stationary point."""
-        return bool(self._solution.status == Status.CONVERGED)
+        return int(self._solution.status) == Status.CONVERGED
 
     @property
     def steps(self) -> int:
@@ -244,7 +245,7 @@ class Estimate(Solved):
     def _vouch(self, advice: str) -> None:
         """Raise unless the estimate converged, and warn of what the data leave open."""
         solution = self._solution
-        if solution.status != Status.CONVERGED:
+        if not self.converged:
             raise ConvergenceError(
                 f"No convergence after {self.steps} steps. {self.status.message} The last point is "
                 "this error's .result.",
@@ -256,7 +257,7 @@ class Estimate(Solved):
                 "are unknown. Add data, or give the known noise as sigma.",
                 IdentifiabilityWarning,
             )
-        elif not solution.determined.all():
+        elif not every(solution.determined):
             names = [
                 n for n, error in zip(self.names, self._stderr, strict=True) if np.isinf(error)
             ]

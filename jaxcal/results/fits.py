@@ -52,7 +52,8 @@ class Fits(Solved):
         index = range(len(self))[operator.index(index)]
         solution = jax.tree.map(lambda leaf: leaf[index], self._solution)
         row, lost = jax.tree.map(lambda leaf: leaf[0], self._rows.read(np.array([index])))
-        problem, converged = with_row(self._problem, row), solution.status == Status.CONVERGED
+        problem = with_row(self._problem, {**row, "y": row["y"].copy()})
+        converged = solution.status == Status.CONVERGED
         theta = np.where(np.isnan(self._theta[index]), problem.start, self._theta[index])
         with in_use(self._function()):
             model = bind(self._function(), self._parameters, problem.x, theta, problem.model.dtype)

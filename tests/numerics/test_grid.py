@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy.interpolate import BSpline
 
 from jaxcal.numerics import grid, scatter
-from jaxcal.numerics.asinh import asinh
+from jaxcal.numerics.elementary import asinh
 
 SPLINE = BSpline.basis_element(np.arange(-2, 3), extrapolate=False)
 

@@ -1,0 +1,34 @@
+"""Walking and editing traced programs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from jax.extend import core
+
+LOOPS = frozenset({"scan", "while"})
+
+
+def operations(equations: Sequence[Any]) -> Iterator[Any]:
+    """The equations, and those of the programs that they call."""
+    for equation in equations:
+        yield equation
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from operations(inner.eqns)
+
+
+def edited(value: Any, edit: Callable[[Any], Any]) -> Any:
+    """`value` with `edit` applied to it, if it is a program or a tuple of them."""
+    if isinstance(value, core.Jaxpr):
+        return edit(value)
+    if isinstance(value, core.ClosedJaxpr):
+        return value.replace(jaxpr=edit(value.jaxpr))
+    if isinstance(value, tuple) and any(core.jaxprs_in_params({"": value})):
+        return getattr(value, "_make", tuple)(edited(part, edit) for part in value)
+    return value
+
+
+def within(equation: Any, edit: Callable[[Any], Any]) -> Any:
+    """`equation`, with `edit` applied to the programs that it calls."""
+    return equation.replace(params={name: edited(v, edit) for name, v in equation.params.items()})
