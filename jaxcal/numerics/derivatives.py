@@ -8,13 +8,32 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcal.numerics.curvature import UNROLLED
+from jaxcal.numerics.jaxprs import LOOPS, operations
+
 Function = Callable[[Array], Array]
 
 
 def forward_columns(function: Function, theta: Array) -> tuple[Array, Array]:
     """The value, and its derivative in each parameter along a new first axis."""
+    at_once = len(theta) if len(theta) <= UNROLLED else _columns_at_once(function, theta)
+    if at_once < len(theta):
+        value, along = jax.linearize(function, theta)
+        return value, lax.map(along, jnp.eye(len(theta), dtype=theta.dtype), batch_size=at_once)
     columns, value = jax.jacfwd(lambda t: (function(t),) * 2, has_aux=True)(theta)
     return value, jnp.moveaxis(columns, -1, 0)
+
+
+def _columns_at_once(function: Function, theta: Array) -> int:
+    """How many directions to differentiate in together, so that the work stays in the cache."""
+    traced = jax.make_jaxpr(function)(theta)
+    inner = list(operations(traced.eqns))
+    largest = max((getattr(v.aval, "size", 0) for e in inner for v in e.outvars), default=0)
+    # A loop would store every pass, and a matrix product is at its best on many columns.
+    together = any(e.primitive.name in LOOPS | {"dot_general"} for e in inner)
+    if together or largest <= 2 * traced.out_avals[0].size:
+        return len(theta)
+    return max(1, (2**18 if jax.default_backend() == "cpu" else 2**27) // largest)
 
 
 def reverse_columns(function: Function, theta: Array) -> tuple[Array, Array]:
