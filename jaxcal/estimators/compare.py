@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from scipy import special
+import scipy
 
 from jaxcal.problem.calibrating import read_contrast
 from jaxcal.results.calibration import Calibration
@@ -81,7 +81,9 @@ def _of_fits(fits: list[Fit], labels: tuple[str, ...]) -> FitComparison:
             known = fit._problem.noise.form.known
             statistic[i] = gain / extra / (1 if known else rss[i] / dof[i])
         pvalue[i] = (
-            special.chdtrc(extra, gain) if known else special.fdtrc(extra, dof[i], statistic[i])
+            scipy.special.chdtrc(extra, gain)
+            if known
+            else scipy.special.fdtrc(extra, dof[i], statistic[i])
         )
     return FitComparison(labels, dof, rss, aic, bic, statistic, pvalue)
 

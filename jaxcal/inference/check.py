@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 import numpy as np
-from scipy import special
+import scipy
 
 _KEPT = 2**14
 
@@ -54,7 +54,7 @@ def check_fit(
     gaps = np.abs(np.sort(ranks, axis=0) - (np.arange(n)[:, None] + 0.5) / n)
     distance = float(gaps.max() + 0.5 / n)
     root = (1 / n + 1 / draws) ** -0.5
-    pvalue = min(1.0, d * float(special.kolmogorov((root + 0.12 + 0.11 / root) * distance)))
+    pvalue = min(1.0, d * float(scipy.special.kolmogorov((root + 0.12 + 0.11 / root) * distance)))
 
     least, most = (ordered[:, 0], ordered[:, -1]) if extremes is None else extremes.swapaxes(0, 1)
     low, high = ordered[:, draws // 10], ordered[:, -1 - draws // 10]

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import Array
-from scipy import special
 
 from jaxcal.contrasts import Exceedance
 from jaxcal.contrasts.protocol import Quantity, Sample
@@ -92,11 +92,11 @@ def in_own_units(
     """Value, error and limits, with logits turned back into probabilities."""
     if not isinstance(quantity, Exceedance):
         return value, stderr, *limits
-    probability, unreached = special.expit(value), np.isinf(value)
+    probability, unreached = scipy.special.expit(value), np.isinf(value)
     # Where no draw falls on one side, m draws bound the probability of that side.
     unseen = -np.expm1(np.log((1 - level) / 2) / m)
-    low = np.where(unreached, probability * (1 - unseen), special.expit(limits[0]))
-    high = np.where(unreached, np.maximum(probability, unseen), special.expit(limits[1]))
+    low = np.where(unreached, probability * (1 - unseen), scipy.special.expit(limits[0]))
+    high = np.where(unreached, np.maximum(probability, unseen), scipy.special.expit(limits[1]))
     with np.errstate(invalid="ignore"):
         stderr = np.where(unreached, 1 / m, stderr * probability * (1 - probability))
     return probability, stderr, low, high

@@ -6,7 +6,7 @@ import numbers
 from typing import Any
 
 import numpy as np
-from scipy import special
+import scipy
 
 from jaxcal.problem.protocol import Solution, standard_errors
 
@@ -21,7 +21,9 @@ def critical_value(level: float, dof: Any) -> Any:
     """The two-sided quantile of Student's t: the normal one where `dof` is infinite."""
     tail = (1 + check_level(level)) / 2
     distinct, index = np.unique(dof, return_inverse=True)
-    values = np.where(np.isinf(distinct), special.ndtri(tail), special.stdtrit(distinct, tail))
+    values = np.where(
+        np.isinf(distinct), scipy.special.ndtri(tail), scipy.special.stdtrit(distinct, tail)
+    )
     return np.where(distinct > 0, values, np.inf)[index].reshape(np.shape(dof))[()]
 
 

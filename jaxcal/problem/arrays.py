@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -10,11 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+_WORTH_ALIGNING = 2**14  # elements
+
 
 def as_array(value: Any, name: str, *, allow_complex: bool = False) -> np.ndarray:
     """A float64 (or complex128) copy, with NaN for masked and missing entries."""
     if type(value) is np.ndarray and value.dtype.kind in "fiub":
-        return value.astype(np.float64)
+        return float_copy(value)
     if isinstance(value, jax.core.Tracer):
         raise TypeError(
             f"{name} is being traced by jit, vmap or grad. Inside those, use jc.solver or "
@@ -36,10 +39,25 @@ def as_array(value: Any, name: str, *, allow_complex: bool = False) -> np.ndarra
     return np.ma.filled(array, np.nan)
 
 
+def float_copy(array: np.ndarray) -> np.ndarray:
+    if array.size < _WORTH_ALIGNING or not array.flags.c_contiguous:
+        return array.astype(np.float64)
+    copy = aligned_empty(array.shape, np.dtype(np.float64))
+    copy[...] = array
+    return copy
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+    """An array on a 64-byte boundary, which XLA reads in place on a CPU and need not copy."""
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + 64, np.uint8)
+    return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+
+
 def as_tree(value: Any, name: str) -> Any:
     """Inputs as a pytree of arrays. A DataFrame becomes a dict of its numeric columns."""
     if type(value) is np.ndarray and value.dtype.kind in "fiu":
-        return value.astype(np.float64)
+        return float_copy(value)
     if value is None:
         return None
     if is_pandas(value) and value.ndim == 2:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import scipy.linalg
+import scipy
 
 from jaxcal.numerics.derivatives import forward_columns
 from jaxcal.numerics.linear import solve_linear

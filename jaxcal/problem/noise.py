@@ -6,13 +6,12 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax
-import jax.scipy.linalg
 import numpy as np
-import scipy.linalg
+import scipy
 from jax import Array
 
 from jaxcal.numerics.namespace import namespace
-from jaxcal.problem.arrays import as_array, check_choice, first_position, squeezed
+from jaxcal.problem.arrays import as_array, check_choice, first_position, float_copy, squeezed
 from jaxcal.problem.fingerprint import Pinned, pin
 
 MAX_COVARIANCE = 20_000
@@ -33,7 +32,18 @@ class Noise:
     form: NoiseForm = dataclasses.field(metadata={"static": True})
     values: Any = None  # `sigma` or `weights`: broadcastable to y, or a matrix
     groups: Any = None  # the number of each observation's group, broadcastable to y
-    lower: Any = None  # the Cholesky factor of a whole covariance, where checking it gave that
+    # Set where checking a covariance has factored it in place, so that one matrix serves for both.
+    # `values` then has the Cholesky factor on and below its diagonal, and the covariance above.
+    variances: Any = None
+
+    @property
+    def given(self) -> Any:
+        """`values`, as they were before any factoring."""
+        if self.variances is None:
+            return self.values
+        xp = namespace(self.values)
+        above = xp.triu(self.values, 1)
+        return above + above.T + xp.diag(self.variances)
 
 
 class Whitener(NamedTuple):
@@ -41,7 +51,7 @@ class Whitener(NamedTuple):
 
     used: Any  # None if all are
     weights: Any  # 1 / standard deviation, or None
-    lower: Any  # the Cholesky factor of the covariance, or None
+    lower: Any  # the covariance's Cholesky factor in the lower triangle, or None
 
     def __call__(self, values: Any) -> Any:
         """Whiten along the last axis. Imaginary parts follow the real ones."""
@@ -55,11 +65,12 @@ class Whitener(NamedTuple):
         if self.lower is None:
             return values
         linalg = scipy.linalg if xp is np else jax.scipy.linalg
-        return linalg.solve_triangular(self.lower, values.T, lower=True).T
+        # LAPACK reads by columns, so the transposes spare it a copy of the factor.
+        return linalg.solve_triangular(self.lower.T, values.T, trans="T").T
 
     def colour(self, white: Array) -> Array:
         """The inverse, for one real vector."""
-        values = white if self.lower is None else self.lower @ white
+        values = white if self.lower is None else jax.numpy.tril(self.lower) @ white
         return values if self.weights is None else values / self.weights
 
     def scaled(self, factor: Any) -> Whitener:
@@ -78,17 +89,18 @@ class Whitener(NamedTuple):
 
 
 def whitener(noise: Noise, shape: tuple[int, ...], present: Any) -> Whitener:
-    form, values = noise.form, noise.values
-    if values is None:
+    if noise.values is None:
         return Whitener(present, None, None)
-    if noise.lower is not None and present is None:
-        return Whitener(None, None, noise.lower)
+    if noise.variances is not None and present is None:
+        return Whitener(None, None, noise.values)
+    form, values = noise.form, noise.given
     xp = namespace(values, present)
     if form.matrix:
         covariance = values if form.known else xp.linalg.inv(values)
         if present is not None:
             covariance = xp.where(present & present[:, None], covariance, xp.eye(len(present)))
-        return Whitener(present, None, _cholesky(covariance))
+        lower = _factored(float_copy(covariance)) if xp is np else xp.linalg.cholesky(covariance)
+        return Whitener(present, None, lower)
     values = xp.broadcast_to(values, shape).ravel()
     if form.known:
         return Whitener(present, 1 / xp.where(values > 0, values, np.nan), None)
@@ -96,11 +108,12 @@ def whitener(noise: Noise, shape: tuple[int, ...], present: Any) -> Whitener:
     return Whitener(used, xp.sqrt(xp.where(used, values, 1)), None)
 
 
-def _cholesky(matrix: Any) -> Any:
-    """The lower factor. One routine for all on the host, so that a loaded fit keeps every bit."""
-    if isinstance(matrix, np.ndarray):
-        return scipy.linalg.cholesky(matrix.T, check_finite=False).T
-    return jax.numpy.linalg.cholesky(matrix)
+def _factored(matrix: np.ndarray) -> np.ndarray:
+    """Overwrite the lower triangle with the Cholesky factor.
+
+    All factoring on the host goes through here, so that a loaded fit keeps every bit.
+    """
+    return scipy.linalg.cho_factor(matrix.T, overwrite_a=True, check_finite=False)[0].T
 
 
 def read_noise(
@@ -120,7 +133,7 @@ def read_noise(
             "Give sigma (known noise) or weights (relative, with the level estimated), not both."
         )
     name, values = ("weights", weights) if sigma is None else ("sigma", sigma)
-    function, matrix, groups, labels, lower = None, False, None, (), None
+    function, matrix, groups, labels, variances = None, False, None, (), None
     if callable(sigma):
         raise TypeError(
             "sigma cannot be a function. For noise that depends on the fit, use weights."
@@ -146,7 +159,7 @@ def read_noise(
         if not matrix:
             values = values.reshape(values.shape[:per_fit] + aligned(own, y.shape, name))
         if not traced and not per_fit and matrix:
-            lower = _check_matrix(values, name, present)
+            values, variances = _checked_matrix(values, name, present)
         elif not traced and not per_fit:
             _check_values(values, name, y.shape, present)
     if noise_groups is not None:
@@ -157,7 +170,7 @@ def read_noise(
             )
         groups, labels = _read_groups(noise_groups, y.shape, present)
     form = NoiseForm(sigma is not None, matrix, function, len(labels), loss)
-    return Noise(form, values, groups, lower if form.known and present is None else None), labels
+    return Noise(form, values, groups, variances), labels
 
 
 def aligned(shape: tuple[int, ...], target: tuple[int, ...], name: str) -> tuple[int, ...]:
@@ -184,9 +197,9 @@ def _check_values(values: np.ndarray, name: str, shape: tuple[int, ...], present
         raise ValueError(f"{name} must be {sign} and finite, but it is {values[bad][0]:g}{where}.")
 
 
-def _check_matrix(values: np.ndarray, name: str, present: Any) -> np.ndarray:
-    """Returns the lower Cholesky factor."""
-    kept = np.arange(len(values))
+def _checked_matrix(given: np.ndarray, name: str, present: Any) -> tuple[np.ndarray, Any]:
+    """The `values` and `variances` of its `Noise`. `given` may be overwritten."""
+    values, kept = given, np.arange(len(given))
     if present is not None and name == "sigma":
         kept = np.flatnonzero(present)
         values = values[np.ix_(kept, kept)]
@@ -198,12 +211,16 @@ def _check_matrix(values: np.ndarray, name: str, present: Any) -> np.ndarray:
             f"The matrix {name} must be finite and symmetric, but is not at position ({row}, {column})."
         )
     try:
-        return _cholesky(values)
+        if exact and name == "sigma" and present is None:
+            variances = np.diag(values).copy()
+            return _factored(values), variances
+        _factored(float_copy(values))
     except np.linalg.LinAlgError:
         raise ValueError(
             f"The matrix {name} must be positive definite. Look for a zero on its diagonal, or for "
             "observations that are perfectly correlated."
         ) from None
+    return given, None
 
 
 def _read_groups(

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy import special
+import scipy
 
 from jaxcal.execution.programs import run
 from jaxcal.inference.targets import Output
@@ -49,7 +49,9 @@ class Fit(Estimate):
         form = self._problem.noise.form
         if form.loss != "squares" and not form.known:
             dof = 0.3675 * dof  # the efficiency of a median absolute residual
-        low, high = (self.sigma * np.sqrt(dof / special.chdtri(dof, p)) for p in (tail, 1 - tail))
+        low, high = (
+            self.sigma * np.sqrt(dof / scipy.special.chdtri(dof, p)) for p in (tail, 1 - tail)
+        )
         return low, high
 
     @property

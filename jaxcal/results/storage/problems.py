@@ -154,7 +154,7 @@ def write_least_squares(problem: LeastSquares) -> Record:
             "matrix": form.matrix,
             "function": form.function is not None,
             "loss": form.loss,
-            "values": noise.values,
+            "values": noise.given,
             "group_count": form.groups,
             "groups": noise.groups,
         },
