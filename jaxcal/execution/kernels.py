@@ -24,11 +24,11 @@ from jaxcal.numerics.jaxprs import LOOPS, operations, within
 # and so might any operation that is not listed.
 _FUNCTIONS = """
     acos acosh asin asinh atan atanh cbrt cos cosh digamma erf erf_inv erfc exp exp2 expm1 lgamma
-    log log1p logistic rsqrt sin sinh tan tanh
+    log log2 log1p logistic rsqrt sin sinh tan tanh
 """
 _ARITHMETIC = """
     abs add add_any and atan2 bitcast_convert_type ceil clamp complex conj convert_element_type div
-    eq eq_to floor ge gt imag integer_pow is_finite le le_to lt lt_to max min mul ne neg not or pow
+    eq eq_to floor ge gt imag integer_pow is_finite le le_to lt lt_to max min mul ne neg not or pow nextafter one_minus_square polynomial
     real rem round select_n shift_left shift_right_arithmetic shift_right_logical sign sqrt square
     sub xor
 """
@@ -107,19 +107,20 @@ def _kernel(stretch: list[Any], inputs: list[Any], outputs: list[Any]) -> list[A
 
     def stand_in(*arguments: Any) -> Any:
         blank = jax.jit(lambda *_: [lax.full(v.aval.shape, 0, v.aval.dtype) for v in results])
-        arguments = lax.optimization_barrier(arguments)
-        with set_xla_metadata(xla_cpu_small_call=True, inlineable=False):
-            returned = blank(*arguments)
-        return lax.optimization_barrier(returned)
+        first, *rest = blank(*lax.optimization_barrier(arguments))
+        # A mark on a result goes to the call alone. As a context, it would reach the calls inside.
+        marked = set_xla_metadata(first, xla_cpu_small_call=True, inlineable=False)
+        return lax.optimization_barrier([marked, *rest])
 
     def filled(blank: Any) -> Any:
         return _fenced(blank.replace(invars=inputs, outvars=results, eqns=stretch))
 
     # Tracing a stand-in gives the call its form, and spares tracing the stretch again.
-    before, call, after = jax.make_jaxpr(stand_in)(*(variable.aval for variable in inputs)).eqns
+    before, call, mark, after = jax.make_jaxpr(stand_in)(*(variable.aval for variable in inputs)).eqns
     return [
         before.replace(invars=inputs),
         within(call, filled),
+        mark,
         after.replace(outvars=outputs + after.outvars[len(outputs) :]),
     ]
 
@@ -131,18 +132,13 @@ def _fenced(jaxpr: Any) -> Any:
     """
 
     def fence(array: Any) -> Any:
-        with set_xla_metadata(inlineable=False):
-            return jax.jit(lax.stop_gradient)(array)
+        return set_xla_metadata(jax.jit(lax.stop_gradient)(array), inlineable=False)
 
     equations = []
     for equation in jaxpr.eqns:
         if equation.primitive.name in _FUNCTIONS.split() and equation.outvars[0].aval.size >= 8:
-            (call,) = jax.make_jaxpr(fence)(equation.outvars[0].aval).eqns
-            unfenced = core.Var(equation.outvars[0].aval)
-            equations += [
-                equation.replace(outvars=[unfenced]),
-                call.replace(invars=[unfenced], outvars=equation.outvars),
-            ]
+            call, mark = jax.make_jaxpr(fence)(equation.outvars[0].aval).eqns
+            equations += [equation.replace(outvars=call.invars), call, mark.replace(outvars=equation.outvars)]
         else:
             equations.append(
                 within(equation, _fenced) if equation.primitive.name in _CALLS else equation
