@@ -112,6 +112,12 @@ class _OnGrid(Matcher):
         )
         return both[:, 0], both[:, 1:].swapaxes(0, 1)
 
+    def parts(self, frame: _Frame, cotangents: Array, outputs: Array) -> Array:
+        positions = self._positions(frame, outputs)
+        if len(self.axes) == 1:
+            return grid.interpolate(cotangents[:, 0], positions)
+        return jax.vmap(grid.interpolate, 1)(cotangents, positions[:, self.axes]).sum(axis=0)
+
     def _by_pair(self, function: Callable[..., Array], *arrays: Array) -> Array:
         """Map over the pairs of outputs, which are on the last axis of `arrays`."""
         if len(self.axes) == 1:

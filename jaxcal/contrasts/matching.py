@@ -30,6 +30,9 @@ class FeatureMatcher(Matcher):
     ) -> tuple[Array, Array]:
         return self.estimator.linearise(frame, outputs, columns, weights)
 
+    def parts(self, frame: Any, cotangents: Array, outputs: Array) -> Array:
+        return self.estimator.parts(frame, cotangents, outputs)
+
     def features(self, summaries: Array) -> Array:
         return jax.vmap(self.estimator.estimate)(self.frames, summaries)
 

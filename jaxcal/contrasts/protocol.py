@@ -55,6 +55,12 @@ class Summary(abc.ABC):
         )
         return summary, jax.vmap(along)(columns)
 
+    def parts(self, frame: Any, cotangents: Array, outputs: Array) -> Array:
+        """`cotangent · summarise(draw)` for each of `cotangents` and each draw: (k, draws)."""
+        ones = jnp.ones(len(outputs), outputs.dtype)
+        _, pullback = jax.vjp(lambda weights: self.summarise(frame, outputs, weights), ones)
+        return jax.vmap(pullback)(cotangents)[0]
+
 
 class Matcher(Summary):
     sees_whole_law = False

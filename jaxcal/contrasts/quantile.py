@@ -54,6 +54,11 @@ class _Inverse(Estimator):
         )
         return both[:, 0], both[:, 1:].swapaxes(0, 1)
 
+    def parts(self, frame: Any, cotangents: Array, outputs: Array) -> Array:
+        return jax.vmap(grid.interpolate, (1, 0))(cotangents, self._positions(frame, outputs)).sum(
+            0
+        )
+
     def _positions(self, frame: Any, outputs: Array) -> Array:
         """(quantiles, draws, 1)."""
         anchor, width = (part[:, None, None] for part in frame)

@@ -14,10 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcal.execution import devices, kernels
+from jaxcal.execution import devices
 from jaxcal.execution.programs import run
 from jaxcal.execution.progress import progress_bar
 from jaxcal.execution.single import hasty
+from jaxcal.numerics import kernels
 from jaxcal.numerics.gauss_newton import NEEDS_CARE
 from jaxcal.problem.protocol import Problem
 from jaxcal.status import Status

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jaxcal.execution import devices, kernels
+from jaxcal.execution import devices
 from jaxcal.execution.swaps import needs_swaps, swapped
+from jaxcal.numerics import kernels
 from jaxcal.numerics.jaxprs import edited
 
 _LARGE = 2**17  # elements

@@ -16,7 +16,7 @@ from jaxcal.problem.calibrating import pin_contrast
 from jaxcal.problem.contrast_problem import ContrastProblem
 from jaxcal.problem.draws import Block
 from jaxcal.problem.fingerprint import Pinned
-from jaxcal.problem.influence import draw_influence, parts_of, pulls_on
+from jaxcal.problem.influence import draw_influence, pulls_on
 from jaxcal.problem.model import Model
 from jaxcal.problem.protocol import Solution, standard_errors
 from jaxcal.problem.simulation import Simulation
@@ -60,7 +60,7 @@ class Feature(NamedTuple):
 
         def sums(block: Block) -> Any:
             outputs = plain.outputs(plain.inputs(block.x, block.numbers), vector)
-            influence = parts_of(estimator, frame, cotangents, outputs) / totals.weight[0]
+            influence = estimator.parts(frame, cotangents, outputs).T / totals.weight[0]
             return own.scatter(
                 influence + (0 if moves is None else moves(block) @ gradients.T), block.weights
             )

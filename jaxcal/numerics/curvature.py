@@ -60,6 +60,14 @@ def sums(terms: Sequence[Array]) -> Sequence[Array]:
     return lax.reduce(list(terms), zeros, lambda a, b: list(map(lax.add, a, b)), (0,))
 
 
+def sum_rows(array: Array) -> Array:
+    """The sum over a long last axis. XLA's own is slow for a few rows."""
+    rows = array.reshape(-1, array.shape[-1])
+    if len(rows) > 2 * UNROLLED:
+        return array.sum(axis=-1)
+    return jnp.stack(sums(list(rows))).reshape(array.shape[:-1])
+
+
 def cross(left: Array, right: Array) -> Array:
     """`left @ right.T`. XLA's matrix product is slow for a few long rows."""
     if len(left) * len(right) > 2 * UNROLLED:

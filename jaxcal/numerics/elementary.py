@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -56,7 +57,7 @@ def _turned_sine(x: Array, quarters: int) -> Array:
     for piece in _HALF_PI:
         x = x - turns * piece
     odd, even = (
-        _polynomial(x * x, [(-1) ** k / math.factorial(2 * k + extra) for k in range(1, 9)])
+        polynomial(x * x, [(-1) ** k / math.factorial(2 * k + extra) for k in range(1, 9)])
         for extra in (1, 0)
     )
     # Converting to integers would not vectorise on every processor.
@@ -105,12 +106,12 @@ def _leading(x: Array) -> Array:
 
 def _log_series(ratio: Array) -> Array:
     """`log((1 + ratio) / (1 - ratio)) / ratio - 2`."""
-    return ratio**2 * _polynomial(ratio**2, [2 / k for k in range(3, 25, 2)])
+    return ratio**2 * polynomial(ratio**2, [2 / k for k in range(3, 25, 2)])
 
 
-def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
+def polynomial(x: Array, coefficients: Sequence[Any]) -> Array:
     """The constant comes first."""
-    value = jnp.full_like(x, coefficients[-1])
+    value = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
         value = value * x + coefficient
     return value

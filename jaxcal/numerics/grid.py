@@ -2,99 +2,149 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxcal.numerics.scatter import sum_by_cell
+from jaxcal.numerics import kernels
+from jaxcal.numerics.elementary import polynomial
+from jaxcal.numerics.lanes import when_batched
+from jaxcal.numerics.scatter import sum_in_turn, sum_windows
 
 _FEW = 12  # fewer factors than this are written out
+_IN_TURN = 3  # derivatives that, with the mass, fill a window of `sum_in_turn`
 SPLINE_VARIANCE = 1 / 3  # in cells²: how much spreading a sample blurs it
 # Row k: the coefficient of offset**k in the cubic B-spline's weight on each of four nodes.
-_SPLINE = ((1, 4, 1, 0), (-3, 0, 3, 0), (3, -6, 3, 0), (-1, 3, -3, 1))
+_SPLINE = np.array([[1, 4, 1, 0], [-3, 0, 3, 0], [3, -6, 3, 0], [-1, 3, -3, 1]]) / 6
+_SLOPE = np.diag([1, 2, 3], 1) @ _SPLINE
 
 
 def spread(
-    positions: Array, weights: Array, cells: int, group: Array | int = 0, groups: int = 1
+    positions: Array, weights: Array, cells: int, group: Array | None = None, groups: int = 1
 ) -> Array:
     """Spread weighted samples, of shape (size, d) and in units of cells, with a cubic B-spline.
 
     Each of `groups` has its own grid, on the first axis. Samples beyond the grid pile up on the
     three outermost nodes.
     """
-    index, offsets, _ = _locate(positions, cells)
-    index = index + group * (cells - 3) ** positions.shape[1]
-    return _masses(_moments(index, offsets, [weights], cells, groups)[0])
+    (corners, offsets, _), (size, d) = _locate(positions, cells), positions.shape
+    if groups > 1:
+        corners = jnp.column_stack([corners[:, 0] + group * cells, corners[:, 1:]])
+    windows = _windows(offsets.T, weights).reshape(size, *[4] * d)
+    masses = sum_windows(corners, windows, (groups * cells, *[cells] * (d - 1)))
+    return masses.reshape(groups, *[cells] * d)
 
 
 def spread_linearised(positions: Array, moves: Array, weights: Array, cells: int) -> Array:
     """One grid's masses, followed by their derivative along each of `moves` (p, size, d).
 
-    Differentiating `spread` gives the same, but with a scatter and a transpose for each.
+    Differentiating `spread` gives the same, but with a scatter for each.
     """
     p, size, d = moves.shape
-    index, offsets, inside = _locate(positions, cells)
-    moves = jnp.where(inside, moves * weights[:, None], 0).swapaxes(1, 2).reshape(p * d, size)
-    moments = _moments(
-        index,
-        offsets,
-        [weights, *moves] if p * d < _FEW else jnp.vstack([weights, moves]),
-        cells,
-        1,
-    )[:, 0]
-    # The derivative of a moment is a multiple of the one below it.
-    lower = jnp.diag(jnp.arange(1, 4, dtype=moments.dtype), 1)
-    changes = [
-        jnp.moveaxis(jnp.moveaxis(moments[1 + axis :: d], axis - d, -1) @ lower, -1, axis - d)
-        for axis in range(d)
-    ]
-    return _masses(jnp.concatenate([moments[:1], sum(changes[1:], changes[0])]))
+    corners, offsets, inside = _locate(positions, cells)
+    moves = jnp.where(inside, moves * weights[:, None], 0).swapaxes(1, 2)
+
+    def at_once(corners: Array, offsets: Array, weights: Array, moves: Array) -> Array:
+        # The mass and its derivatives lie side by side, so a window's last axis is one run.
+        windows = _windows(offsets.T, weights, moves).reshape(size, *[4] * (d - 1), -1)
+        stride = jnp.array([1] * (d - 1) + [p + 1], corners.dtype)
+        table = sum_windows(corners * stride, windows, (*[cells] * (d - 1), cells * (p + 1)))
+        return jnp.moveaxis(table.reshape(*[cells] * d, p + 1), -1, 0)
+
+    def in_turn(corners: Array, offsets: Array, weights: Array, moves: Array) -> Array:
+        def some(moves: Array) -> Array:
+            width, parts = 1 + _IN_TURN, ([offsets[:, 0]], weights, [list(m) for m in moves])
+            table = sum_in_turn(corners[:, 0] * width, _windows, parts, cells * width)
+            return table.reshape(cells, width).T
+
+        moves = jnp.pad(moves, ((0, -p % _IN_TURN), (0, 0), (0, 0)))
+        tables = lax.map(some, moves.reshape(-1, _IN_TURN, d, size))
+        return jnp.concatenate([tables[0, :1], tables[:, 1:].reshape(-1, cells)[:p]])
+
+    looped = d == 1 and kernels.available()
+    return (when_batched(in_turn, at_once) if looped else at_once)(corners, offsets, weights, moves)
+
+
+def interpolate(tables: Array, positions: Array) -> Array:
+    """For each of `tables` (k, cells…) and each sample, the sum of its masses times the table.
+
+    This is the transpose of `spread`. It has derivatives in the positions alone.
+    """
+    cells, pieces = tables.shape[1], lax.stop_gradient(tables)
+    corners, offsets, _ = _locate(positions, cells)
+    index: Any = 0
+    for axis, corner in enumerate(corners.T):
+        # Between nodes the sum is a cubic, whose coefficients go on a new axis.
+        place = 2 * axis + 1
+        near = jnp.stack([lax.slice_in_dim(pieces, k, k + cells - 3, axis=place) for k in range(4)])
+        pieces = jnp.moveaxis(jnp.tensordot(_SPLINE.astype(near.dtype), near, 1), 0, axis)
+        index = index * (cells - 3) + corner
+    return _piecewise(pieces.reshape(*pieces.shape[: corners.shape[1] + 1], -1), index, offsets.T)
+
+
+@jax.custom_jvp
+def _piecewise(pieces: Array, index: Array, offsets: Array) -> Array:
+    """From coefficients (powers…, k, cells), each sample's polynomial at its offsets (d, size)."""
+    if not len(offsets):
+        options = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+        return jax.vmap(lambda row: row.at[index].get(**options))(pieces)
+    return polynomial(offsets[0], [_piecewise.fun(part, index, offsets[1:]) for part in pieces])
+
+
+@_piecewise.defjvp
+def _piecewise_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # Each derivative looks up coefficients of its own: XLA fuses only a lookup that has one use.
+    pieces, index, offsets = primals
+    slopes = []
+    for axis, change in enumerate(tangents[2]):
+        higher = jnp.moveaxis(pieces, axis, -1)[..., 1:]
+        lowered = jnp.moveaxis(higher * jnp.arange(1, pieces.shape[axis]), -1, axis)
+        slopes.append(_piecewise(lowered, index, offsets) * change)
+    return _piecewise(*primals), sum(slopes[1:], slopes[0])
 
 
 def _locate(positions: Array, cells: int) -> tuple[Array, Array, Array]:
-    """Each sample's cell, its offset there, and whether it is on the grid."""
+    """Each sample's first node, its offset from the second, and whether it is on the grid."""
+    # With another shape the result gets new memory. XLA 0.10 does not vectorise work in place.
+    positions = kernels.stored(positions.T).T
     inside = (positions >= 1) & (positions <= cells - 2)
     # A NaN goes to the edge too, so that every index is in range.
     positions = jnp.where(inside, positions, jnp.where(positions > 1, cells - 2, 1))
-    corner = jnp.minimum(jnp.floor(positions), cells - 3)
-    index: Any = 0
-    for axis in corner.astype(jnp.int32).T:
-        index = index * (cells - 3) + axis - 1
-    return index, positions - corner, inside
+    second = jnp.minimum(jnp.floor(positions), cells - 3)
+    return second.astype(jnp.int32) - 1, positions - second, inside
 
 
-def _moments(index: Array, offsets: Array, factors: Any, cells: int, groups: int) -> Array:
-    """For each of `factors`, its sum times the offsets' powers: (k, groups, cells…, powers…)."""
-    d = offsets.shape[1]
-    # Rows are built by selecting on the column's number: XLA vectorises that, but not a stack.
-    column = jnp.arange(len(factors) * 4**d)
-    if isinstance(factors, list):
-        rows = factors[0][:, None]
-        for k, factor in enumerate(factors[1:], start=1):
-            rows = jnp.where(column >> 2 * d == k, factor[:, None], rows)
-    else:
-        rows = jnp.repeat(factors.T, 4**d, axis=1)
-    for axis, offset in enumerate(offsets.T[..., None]):
-        power = column >> 2 * (d - 1 - axis)
-        rows = rows * jnp.where(power & 1, offset, 1) * jnp.where(power & 2, offset**2, 1)
-    # One scatter of each sample's moments is far cheaper than one for each node.
-    table = sum_by_cell(index, rows, groups * (cells - 3) ** d)
-    table = table.reshape(len(table), -1, 4**d).swapaxes(0, 1)
-    return table.reshape((-1, groups) + (cells - 3,) * d + (4,) * d)
+def _windows(offsets: Any, weights: Array, moves: Any = ()) -> Array:
+    """What samples add to their 4ᵈ nodes: on each, the mass and then its derivatives.
+
+    `offsets` has the axes first, and `moves` the derivatives and then the axes.
+    """
+    d = len(offsets)
+    *nodes, factor = np.indices([4] * d + [1 + len(moves)]).reshape(d + 1, -1)
+    terms = []
+    for moved in range(d if len(moves) else 1):
+        term = _by_column([weights * (moved == 0), *(move[moved] for move in moves)], factor)
+        for axis, (offset, node) in enumerate(zip(offsets, nodes, strict=True)):
+            table = np.where((axis == moved) & (factor > 0), _SLOPE[:, node], _SPLINE[:, node])
+            term = term * polynomial(offset[..., None], list(table.astype(offset.dtype)))
+        terms.append(term)
+    return sum(terms[1:], terms[0])
 
 
-def _masses(moments: Array) -> Array:
-    """From moments (k, cells…, powers…) to the masses on the nodes (k, cells…)."""
-    for axis in range(moments.ndim // 2, 0, -1):
-        powers = jnp.unstack(moments, axis=-1)
-        nodes: Any = [
-            sum(c[k] / 6 * power for c, power in zip(_SPLINE, powers, strict=True))
-            for k in range(4)
-        ]
-        first, *rest = (_pad(node, axis, k, 3 - k) for k, node in enumerate(nodes))
-        moments = sum(rest, first)
-    return moments
+def _by_column(factors: Sequence[Array], choice: np.ndarray) -> Array:
+    """`factors[choice[j]]` in column `j`."""
+    if len(factors) >= _FEW:
+        return jnp.tile(jnp.stack(factors, axis=-1), len(choice) // len(factors))
+    # XLA vectorises a choice by the column's number, but not a stack.
+    columns = factors[0][..., None]
+    for k, factor in enumerate(factors[1:], start=1):
+        columns = jnp.where(choice == k, factor[..., None], columns)
+    return columns
 
 
 def without_overflow(masses: Array) -> Array:
@@ -104,6 +154,7 @@ def without_overflow(masses: Array) -> Array:
     return masses
 
 
+@functools.partial(jax.jit, static_argnums=2)  # a calibration traces it some twenty times
 def blur(masses: Array, widths: Array, reach: int) -> Array:
     """Convolve spread masses, so that each sample becomes a Gaussian of `widths` cells."""
     taps = jnp.arange(-reach, reach + 1)

@@ -68,7 +68,7 @@ def draw_influence(
     if matcher.logarithmic:
         return _through_logs(matcher, pulls, outputs, columns, weights)
     slope = _slope(matcher, pulls, pulls.risk, outputs)
-    return _per_draw(matcher, pulls, pulls.gradient, outputs) + add_up(slope * columns).T
+    return (_per_draw(matcher, pulls, pulls.gradient, outputs) + add_up(slope * columns)).T
 
 
 def measure_influences(
@@ -95,7 +95,8 @@ def measure_influences(
     own = pulls, back(jnp.concatenate([expected_rows, signs]))
 
     def group(x: Any, weights: Array, own: tuple[_Pulls, Array]) -> tuple[_Sums, Array]:
-        pulls, expected = own
+        # Tied to the block, `own` stays in the loop, where XLA merges what is worked out twice.
+        x, (pulls, expected) = jax.lax.optimization_barrier((x, own))
         outputs, columns = simulation.linearised(x, vector)
         extremes = jnp.stack([outputs.min(axis=0), outputs.max(axis=0)])
         influence = draw_influence(matcher, pulls, outputs, columns, weights)
@@ -109,7 +110,7 @@ def measure_influences(
         hessian = cross(bent.reshape(p, -1), columns.reshape(p, -1))
         hessian = hessian + _own_curvature(simulation, x, vector, slope * weights[:, None])
         chance = add_up(_slope(matcher, pulls, expected[p], outputs) * columns)
-        as_data = _per_draw(matcher, pulls, expected[:p], outputs).T
+        as_data = _per_draw(matcher, pulls, expected[:p], outputs)
         moments = cross(as_data, weights[None])[:, 0], cross(as_data * weights, as_data)
         return _Sums(hessian, cross(chance * weights, chance), moments, None, extremes), influence
 
@@ -149,22 +150,14 @@ def measure_influences(
 
 def _slope(matcher: Any, pulls: _Pulls, cotangent: Array, outputs: Array) -> Array:
     """The derivative of `cotangent · summaries` in each draw's output."""
-    each = jnp.full(len(outputs), 1 / pulls.weight)
-    return jax.vjp(lambda outputs: matcher.summarise(pulls.frames, outputs, each), outputs)[1](
-        cotangent
-    )[0]
+    return jax.grad(lambda outputs: _per_draw(matcher, pulls, cotangent[None], outputs).sum())(
+        outputs
+    )
 
 
 def _per_draw(matcher: Any, pulls: Any, cotangents: Array, outputs: Array) -> Array:
-    """Each draw's part of `cotangent · summaries`, for several cotangents: (draws, k)."""
-    return parts_of(matcher, pulls.frames, cotangents / pulls.weight, outputs)
-
-
-def parts_of(summary: Any, frame: Any, cotangents: Array, outputs: Array) -> Array:
-    """`cotangent · summarise(draw)` for each draw and cotangent."""
-    ones = jnp.ones(len(outputs), outputs.dtype)
-    _, pullback = jax.vjp(lambda weights: summary.summarise(frame, outputs, weights), ones)
-    return jax.vmap(pullback, out_axes=1)(cotangents)[0]
+    """Each draw's part of `cotangent · summaries`, for several cotangents: (k, draws)."""
+    return matcher.parts(pulls.frames, cotangents / pulls.weight, outputs)
 
 
 def _through_logs(

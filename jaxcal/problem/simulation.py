@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcal.contrasts.protocol import Summary
-from jaxcal.numerics.curvature import cross
+from jaxcal.numerics.curvature import add_up, cross, sum_rows, sums
 from jaxcal.numerics.lanes import select
 from jaxcal.problem.draws import Block, Draws
 from jaxcal.problem.model import Model
@@ -144,12 +144,12 @@ class Simulation:
             if derivatives:
                 outputs, columns = self.linearised(x, vector)
                 values, tangents = summary.linearise(frame, outputs, columns, weights)
-                effect = jnp.abs(columns).sum(axis=1)
+                effect = sum_rows(jnp.abs(columns).swapaxes(1, 2))
             else:
                 outputs = self.outputs(x, vector)
                 values, tangents, effect = summary.summarise(frame, outputs, weights), None, None
-            failed = jnp.sum(lax.stop_gradient(outputs) * 0)
-            return Totals(values, tangents, weights.sum(), failed, effect), None
+            weight, failed = sums([weights, add_up(lax.stop_gradient(outputs) * 0)])
+            return Totals(values, tangents, weight, failed, effect), None
 
         totals = self.draws.total(
             lambda block: self.each_group(group, block, summary.frames)[0],
@@ -167,9 +167,10 @@ class Simulation:
 
     def scatter(self, influence: Array, weights: Array) -> tuple[Array, Array, Array]:
         """One block's part of the sums from which `variance` follows. `influence` is (draws, k)."""
-        weighted = weights[:, None] * influence
-        by_team = weighted.reshape(-1, self.teams, influence.shape[1]).sum(axis=0)
-        return weights.reshape(-1, self.teams).sum(axis=0), by_team, cross(weighted.T, influence.T)
+        weighted = weights * influence.T
+        both = jnp.vstack([weights, weighted]).reshape(len(weighted) + 1, -1, self.teams)
+        by_team = sum_rows(both.swapaxes(1, 2))
+        return by_team[0], by_team[1:].T, cross(weighted, influence.T)
 
     @staticmethod
     def variance(sums: tuple[Array, Array, Array]) -> Array:

@@ -35,7 +35,12 @@ def with_trace(
     """
 
     def attempt(wary: bool) -> tuple[T, list[weakref.ref[np.ndarray]]]:
-        with precision(dtype), _epoch(next(_epochs)), jax.default_matmul_precision("highest"):
+        with (
+            precision(dtype),
+            _epoch(next(_epochs)),
+            jax.default_matmul_precision("highest"),
+            _no_collections(),
+        ):
             traced = jax.jit(lambda *leaves: function(*leaves)).trace(*arguments)
             captured = [
                 a for a in captured_arrays(traced.jaxpr) if isinstance(a, np.ndarray) and a.ndim
@@ -60,6 +65,18 @@ def with_trace(
         if any(array() is not None for array in captured):
             _forget()
     return result
+
+
+@contextlib.contextmanager
+def _no_collections() -> Iterator[None]:
+    """A trace makes many objects and little garbage, and looking for it took a fifth of the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class _OtherPrecision(Exception):

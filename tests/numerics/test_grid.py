@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy.interpolate import BSpline
+from scipy.interpolate import BSpline, NdBSpline
 
 from jaxcal.numerics import grid, scatter
 from jaxcal.numerics.elementary import asinh
@@ -47,7 +47,40 @@ def test_masses_and_their_derivatives_are_those_of_the_spline(d, p):
 
 def test_a_gpus_copies_of_the_table_sum_to_the_same(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert scatter.copies_for(1000, 7) > 1
+    assert scatter.copies_for(1000, (8,)) > 1
     index = np.random.default_rng(0).integers(7, size=1000)
-    sums = scatter.sum_by_cell(jnp.array(index), jnp.arange(1000.0)[:, None], 7)
-    np.testing.assert_array_equal(sums[:, 0], np.bincount(index, np.arange(1000)))
+    windows = jnp.arange(1000.0)[:, None] * jnp.array([1, 2])
+    sums = scatter.sum_windows(jnp.array(index)[:, None], windows, (8,))
+    np.testing.assert_array_equal(sums, np.convolve(np.bincount(index, np.arange(1000)), [1, 2]))
+
+
+def test_a_batch_of_samples_is_spread_as_each_is_alone():
+    random = np.random.default_rng(0)
+    positions, moves = random.uniform(-1, 17, (2, 50, 1)), random.normal(size=(4, 50, 1))
+
+    def masses(positions):
+        return grid.spread_linearised(positions, moves, jnp.ones(50), 16)
+
+    with jax.enable_x64():
+        together, alone = jax.jit(jax.vmap(masses))(positions), jax.jit(masses)(positions[1])
+    np.testing.assert_allclose(together[1], alone, atol=1e-13)
+
+
+@pytest.mark.parametrize("d", [1, 2])
+def test_interpolation_and_its_derivatives_are_those_of_the_spline(d):
+    random = np.random.default_rng(0)
+    positions, table = random.uniform(2, 13, (50, d)), random.normal(size=(16,) * d)
+    reference = NdBSpline((np.arange(-2, 18),) * d, table, 3)
+
+    def value(position):
+        return grid.interpolate(table[None], position[None])[0, 0]
+
+    with jax.enable_x64():
+        values, slopes, bends = (
+            np.array(jax.jit(jax.vmap(f))(positions))
+            for f in (value, jax.grad(value), jax.hessian(value))
+        )
+    first, last = np.eye(d, dtype=int)[[0, -1]]
+    np.testing.assert_allclose(values, reference(positions), atol=1e-14)
+    np.testing.assert_allclose(slopes[:, -1], reference(positions, nu=last), atol=1e-13)
+    np.testing.assert_allclose(bends[:, 0, -1], reference(positions, nu=first + last), atol=1e-13)

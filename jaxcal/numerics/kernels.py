@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,8 +17,7 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 
-from jaxcal.execution import devices
-from jaxcal.numerics.jaxprs import LOOPS, operations, within
+from jaxcal.numerics.jaxprs import LOOPS, edited, operations, within
 
 # What XLA can compile in such a kernel. Sorts, scatters, libraries and callbacks need its runtime,
 # and so might any operation that is not listed.
@@ -28,9 +27,9 @@ _FUNCTIONS = """
 """
 _ARITHMETIC = """
     abs add add_any and atan2 bitcast_convert_type ceil clamp complex conj convert_element_type div
-    eq eq_to floor ge gt imag integer_pow is_finite le le_to lt lt_to max min mul ne neg not or pow nextafter one_minus_square polynomial
-    real rem round select_n shift_left shift_right_arithmetic shift_right_logical sign sqrt square
-    sub xor
+    eq eq_to floor ge gt imag integer_pow is_finite le le_to lt lt_to max min mul ne neg nextafter
+    not one_minus_square or polynomial pow real rem round select_n shift_left shift_right_arithmetic
+    shift_right_logical sign sqrt square sub xor
 """
 _ARRAYS = """
     argmax argmin broadcast_in_dim concatenate copy cummax cummin cumprod cumsum dynamic_slice
@@ -50,7 +49,25 @@ _SHORTEST = 24  # operations: fewer are a task or two anyway
 
 def available() -> bool:
     # XLA may abort where it cannot make such a kernel, so only releases that were tried are asked.
-    return devices.on_cpu() and jax.__version_info__ < (0, 13)
+    return jax.default_backend() == "cpu" and jax.__version_info__ < (0, 13)
+
+
+def as_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The one array that `function` returns. It must be plain, and is not to be differentiated."""
+
+    def whole(jaxpr: Any) -> Any:
+        return jaxpr.replace(eqns=_kernel(jaxpr.eqns, _inputs(jaxpr.eqns), list(jaxpr.outvars)))
+
+    closed = edited(jax.make_jaxpr(function)(*arguments), whole)
+    return core.jaxpr_as_fun(closed)(*jax.tree.leaves(arguments))[0]
+
+
+def stored(array: Any) -> Any:
+    """`array`, written to memory. XLA would otherwise work it out again for each use."""
+    if not available():
+        return array
+    # XLA 0.10 removes a barrier before it fuses operations, but does not fuse across a call.
+    return set_xla_metadata(jax.jit(lax.optimization_barrier)(array), inlineable=False)
 
 
 def outlined(jaxpr: Any) -> Any:
@@ -116,7 +133,9 @@ def _kernel(stretch: list[Any], inputs: list[Any], outputs: list[Any]) -> list[A
         return _fenced(blank.replace(invars=inputs, outvars=results, eqns=stretch))
 
     # Tracing a stand-in gives the call its form, and spares tracing the stretch again.
-    before, call, mark, after = jax.make_jaxpr(stand_in)(*(variable.aval for variable in inputs)).eqns
+    before, call, mark, after = jax.make_jaxpr(stand_in)(
+        *(variable.aval for variable in inputs)
+    ).eqns
     return [
         before.replace(invars=inputs),
         within(call, filled),
@@ -131,14 +150,15 @@ def _fenced(jaxpr: Any) -> Any:
     In a kernel, LLVM does not vectorise a loop that reads one scalar before and after such a call.
     """
 
-    def fence(array: Any) -> Any:
-        return set_xla_metadata(jax.jit(lax.stop_gradient)(array), inlineable=False)
-
     equations = []
     for equation in jaxpr.eqns:
         if equation.primitive.name in _FUNCTIONS.split() and equation.outvars[0].aval.size >= 8:
-            call, mark = jax.make_jaxpr(fence)(equation.outvars[0].aval).eqns
-            equations += [equation.replace(outvars=call.invars), call, mark.replace(outvars=equation.outvars)]
+            call, mark = jax.make_jaxpr(stored)(equation.outvars[0].aval).eqns
+            equations += [
+                equation.replace(outvars=call.invars),
+                call,
+                mark.replace(outvars=equation.outvars),
+            ]
         else:
             equations.append(
                 within(equation, _fenced) if equation.primitive.name in _CALLS else equation
