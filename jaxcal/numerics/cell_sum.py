@@ -9,13 +9,14 @@ from jax import Array, lax
 
 from jaxcal.numerics.cells import MOMENTS, Cells, accumulate
 from jaxcal.numerics.dense_sum import map_points, shifted_log, shifted_sum, standardise
+from jaxcal.numerics.elementary import polynomial
 from jaxcal.numerics.lanes import any_lane
 
 WINDOW = 176  # occupied cells, which reach over 7 bandwidths each way: the kernel is then 1e-11
 FAR_WINDOW = 64  # far out, the kernel falls faster from one cell to the next
 NEAR = 16  # bandwidths from the nearest cell, within which the series is used
 REACH = 24  # bandwidths, beyond which a cell is nothing to a point that has one NEAR
-POINT_BLOCK = 256
+POINT_BLOCK = 128
 END_CELLS, END_GROWTH, END_SCALE = 96, 1.15, 2**-13  # together they span 80 ordinary cells
 
 
@@ -60,7 +61,7 @@ def log_cell_sum(points: Array, cells: Cells, width: Array, bandwidth: Array) ->
         return jnp.where(near, _series(gaps, window(polynomials, WINDOW), bandwidth), far_values)
 
     # A block's gradient is as large as the table, so large tables get large blocks.
-    return map_points(log_sums, points, max(POINT_BLOCK, len(cells.centres) // 64))
+    return map_points(log_sums, points, max(POINT_BLOCK, len(cells.centres) // 128))
 
 
 def beyond(points: Array, ends: Array, bandwidth: Array) -> Array:
@@ -92,7 +93,8 @@ def log_end_sum(
             return rows, offsets / widths.at[rows].get(mode="clip")
 
         def log_sums() -> Array:
-            moments = accumulate(locate, END_CELLS, samples, weights)[None]
+            blank = jnp.zeros((END_CELLS + 1, MOMENTS), samples.dtype)
+            moments = accumulate(locate, blank, samples, weights)[None, :END_CELLS]
             return map_points(
                 lambda depths: _quadrature(depths[:, None] - centres, moments, widths, bandwidth),
                 inwards * (points - end),
@@ -122,9 +124,7 @@ def _series(gaps: Array, polynomials: Array, bandwidth: Array) -> Array:
     t = standardise(jnp.where(kept, gaps, 0), bandwidth)
     exponents = jnp.where(kept, -(t**2) / 2, -jnp.inf)
     shift = lax.stop_gradient(exponents).max(-1, initial=-(REACH**2) / 2)
-    *coefficients, series = jnp.unstack(polynomials, axis=-1)
-    for coefficient in reversed(coefficients):
-        series = series * t + coefficient
+    series = polynomial(t, jnp.unstack(polynomials, axis=-1))
     return shifted_log(shift, (series * jnp.exp(exponents - shift[:, None])).sum(-1))
 
 

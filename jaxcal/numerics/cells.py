@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcal.numerics.dense_sum import split
+from jaxcal.numerics.dense_sum import split, usable
 
 MOMENTS = 8
 GRID = 2**14  # cells round the median that are addressed directly, with no sort
@@ -53,9 +53,9 @@ class Grid(NamedTuple):
         """Mark the samples that count, but lie outside."""
         return _counts(samples, weights) & (self.locate(samples)[0] == GRID)
 
-    def moments(self, samples: Array, weights: Array) -> Array:
-        """Return the moments of every cell, occupied or not."""
-        return accumulate(self.locate, GRID, samples, weights)
+    def added(self, table: Array, samples: Array, weights: Array) -> Array:
+        """Add to the moments of every cell, which are followed by a row for the samples outside."""
+        return accumulate(self.locate, table, samples, weights)
 
     def cells(self, moments: Array) -> Cells:
         """Keep the occupied cells."""
@@ -69,17 +69,18 @@ class Grid(NamedTuple):
 
 
 def accumulate(
-    locate: Callable[[Array], tuple[Array, Array]], size: int, samples: Array, weights: Array
+    locate: Callable[[Array], tuple[Array, Array]], table: Array, samples: Array, weights: Array
 ) -> Array:
-    """Return the moments of `size` cells. `locate` gives rows (`size` for none) and offsets."""
-    # A last row for the samples outside is cheaper than a bounds check.
-    empty = jnp.zeros((size + 1, MOMENTS), samples.dtype)
+    """Add the samples' moments to `table`. `locate` gives their rows and offsets.
+
+    Samples that belong to no cell go to a last row, which is cheaper than a bounds check.
+    """
 
     def add(table: Array, block: tuple[Array, Array | None]) -> tuple[Array, None]:
         rows, offsets = locate(block[0])
         w = weights if block[1] is None else block[1]
         terms = _terms(offsets, jnp.broadcast_to(jnp.where(w > 0, w, 0), rows.shape))
-        start = table if table.dtype == jnp.float64 else empty
+        start = table if table.dtype == jnp.float64 else jnp.zeros_like(table)
         sums = start.at[rows].add(terms, mode="promise_in_bounds", wrap_negative_indices=False)
         if start is table:
             return sums, None
@@ -88,20 +89,25 @@ def accumulate(
         return table + lax.optimization_barrier(sums), None
 
     blocks = split(samples, BLOCK, jnp.inf), split(weights, BLOCK) if weights.ndim else None
-    return lax.scan(jax.checkpoint(add, prevent_cse=False), empty, blocks)[0][:size]
+    return lax.scan(jax.checkpoint(add, prevent_cse=False), table, blocks)[0]
 
 
-def extremes(samples: Array, weights: Array) -> Array:
-    """Return the least and greatest sample, with no derivative; `(∞, −∞)` if none counts."""
+def extremes(samples: Array, weights: Array) -> tuple[Array, Array]:
+    """Return the least and greatest sample, with no derivative, and whether all are `usable`.
+
+    The extremes are `(∞, −∞)` if no sample counts.
+    """
     samples, counts = lax.stop_gradient(samples), _counts(samples, weights)
     low, high = jnp.where(counts, samples, jnp.inf), jnp.where(counts, samples, -jnp.inf)
+    faults = jnp.where(usable(samples, weights), 0, jnp.ones_like(low))
 
-    def widen(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
-        return jnp.where(a[0] < b[0], a[0], b[0]), jnp.where(a[1] > b[1], a[1], b[1])
+    def widen(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, ...]:
+        return jnp.where(a[0] < b[0], a[0], b[0]), jnp.where(a[1] > b[1], a[1], b[1]), a[2] + b[2]
 
     # One pass, where `min` and `max` would each write out a masked copy of the samples.
-    infinity = jnp.array(jnp.inf, samples.dtype)
-    return jnp.stack(lax.reduce((low, high), (infinity, -infinity), widen, (0,)))
+    nothing = tuple(jnp.array([jnp.inf, -jnp.inf, 0], samples.dtype))
+    low, high, faults = lax.reduce((low, high, faults), nothing, widen, (0,))
+    return jnp.stack([low, high]), faults == 0
 
 
 def sorted_cells(samples: Array, weights: Array, width: Array) -> Cells:

@@ -69,14 +69,16 @@ def log_sum(logs: Array) -> Array:
     return shifted_log(shift, jnp.exp(logs - shift).sum(0))
 
 
-def normalise(
-    log_sums: Array, points: Array, samples: Array, weights: Array, bandwidth: Array
-) -> Array:
+def usable(samples: Array, weights: Array) -> Array:
+    """Whether each coordinate is either padding, or a number with a positive weight."""
+    return (weights == 0) | ((weights > 0) & ~jnp.isnan(samples))
+
+
+def normalise(log_sums: Array, points: Array, all_usable: Array, bandwidth: Array) -> Array:
     """Apply the kernel's constant, and restore the NaNs that the sums stepped over."""
     constant = jnp.log(bandwidth).sum() + len(bandwidth) * math.log(2 * math.pi) / 2
     log_sums = jnp.where(log_sums == -jnp.inf, -jnp.inf, log_sums - constant)
-    usable = (weights == 0) | ((weights > 0) & ~jnp.isnan(samples).any(-1))
-    valid = usable.all() & ((bandwidth > 0) & (bandwidth < jnp.inf)).all()
+    valid = all_usable & ((bandwidth > 0) & (bandwidth < jnp.inf)).all()
     # A product, so that the gradient is NaN as well.
     log_sums *= jnp.where(valid, 1, jnp.nan)
     return jnp.where(jnp.isnan(points).any(-1), jnp.nan, log_sums)
@@ -106,4 +108,4 @@ def dense_log_kernel_sum(points: Array, samples: Array, weights: Array, bandwidt
         return shifted_log(shift, (totals * jnp.exp(shifts - shift)).sum(0))
 
     values = map_points(log_sums, points, max(POINT_BLOCK, PAIR_BLOCK // len(samples)))
-    return normalise(values, points, samples, weights, bandwidth)
+    return normalise(values, points, usable(samples.T, weights).all(), bandwidth)

@@ -11,16 +11,16 @@ from jaxcal.numerics.cell_sum import (
     log_cell_sum,
     log_end_sum,
 )
-from jaxcal.numerics.cells import Grid, extremes, sorted_cells
-from jaxcal.numerics.dense_sum import dense_log_kernel_sum, log_sum, normalise
-from jaxcal.numerics.lanes import any_lane
+from jaxcal.numerics.cells import GRID, MOMENTS, Grid, extremes, sorted_cells
+from jaxcal.numerics.dense_sum import dense_log_kernel_sum, log_sum, normalise, split
 
 __all__ = ["dense_log_kernel_sum", "log_kernel_sum"]
 
 # Each method takes longer to compile than the one before, so it starts where it clearly pays.
 DENSE_SAMPLES, DENSE_PAIRS = 512, 2**18  # up to either, every pair is summed
 SORT_UP_TO = 2**14  # samples; of more, only those that miss the grid are sorted
-CHUNKS = 32  # at most, for samples that miss the grid
+PARTS = 8  # into which many samples are cut
+CHUNKS = 24  # at most, for the samples of a part that miss the grid
 
 
 @jax.jit
@@ -49,11 +49,11 @@ def log_kernel_sum(points: Array, samples: Array, weights: Array, bandwidth: Arr
         array.astype(dtype) for array in (points, samples, weights, bandwidth)
     )
     x, y, b = points[:, 0], samples[:, 0], bandwidth[0]
-    ends = extremes(y, weights)
+    ends, all_usable = extremes(y, weights)
     far = beyond(x, ends, b).any(0)
     method = _by_sorting if m <= SORT_UP_TO else _on_grid
     values, far_values = method(x, y, weights, ends, b)
-    return normalise(jnp.where(far, far_values, values), points, samples, weights, bandwidth)
+    return normalise(jnp.where(far, far_values, values), points, all_usable, bandwidth)
 
 
 def _by_sorting(x: Array, y: Array, weights: Array, ends: Array, b: Array) -> tuple[Array, Array]:
@@ -67,23 +67,23 @@ def _on_grid(x: Array, y: Array, weights: Array, ends: Array, b: Array) -> tuple
     """Do as `_by_sorting`, but sort only the samples that miss a grid round the median."""
     width = cell_width(b)
     grid = Grid.around(y, weights, width)
-    missed = grid.misses(ends, jnp.ones(()))
+    missed, far = grid.misses(ends, jnp.ones(())).any(), beyond(x, ends, b).any()
 
-    # Both branches fill the grid, so that the usual one makes the samples' gradient only once.
-    def usual() -> tuple[Array, Array, Array]:
-        nothing = jnp.full_like(x, -jnp.inf)
-        return grid.moments(y, weights), nothing, nothing
+    def add(moments: Array, part: tuple[Array, Array | None]) -> tuple[Array, Array]:
+        y, w = part[0], weights if part[1] is None else part[1]
 
-    def general() -> tuple[Array, Array, Array]:
-        outside = if_any(missed, lambda: _strays(x, y, weights, grid, b), x)
-        return grid.moments(y, weights), outside, log_end_sum(x, y, weights, ends, b)
+        def rare() -> Array:
+            return jnp.stack([_strays(x, y, w, grid, b), log_end_sum(x, y, w, ends, b)])
 
-    moments, outside, far_values = lax.cond(
-        any_lane(missed.any() | beyond(x, ends, b).any()),
-        jax.checkpoint(general, prevent_cse=False),
-        jax.checkpoint(usual, prevent_cse=False),
-    )
-    inside = log_cell_sum(x, grid.cells(moments), width, b)
+        return grid.added(moments, y, w), if_any(missed | far, rare, jnp.stack([x, x]))
+
+    # XLA reserves memory for a branch that it does not take, so the branch gets a part at a time.
+    size = max(-(-len(y) // PARTS), 2**16, 64 * len(x))
+    parts = split(y, size, jnp.inf), split(weights, size) if weights.ndim else None
+    blank = jnp.zeros((GRID + 1, MOMENTS), y.dtype)
+    moments, rare_sums = lax.scan(jax.checkpoint(add, prevent_cse=False), blank, parts)
+    outside, far_values = log_sum(rare_sums)
+    inside = log_cell_sum(x, grid.cells(moments[:GRID]), width, b)
     return log_sum(jnp.stack([inside, outside])), far_values
 
 
@@ -91,7 +91,7 @@ def _strays(x: Array, y: Array, weights: Array, grid: Grid, b: Array) -> Array:
     """Sum over the samples that miss the grid, in as many chunks as they fill."""
     m = len(y)
     # Every chunk visits every point, so it must be large enough to keep the cost linear.
-    size = min(m, max(-(-m // CHUNKS), SORT_UP_TO, 4 * len(x)))
+    size = min(m, max(-(-m // CHUNKS), 4 * len(x)))
     count = -(-m // size)
     misses = grid.misses(y, weights)
     ranks = jnp.where(misses, jnp.cumsum(misses, dtype=jnp.int32) - 1, count * size)
