@@ -320,7 +320,7 @@ class LeastSquares:
     def _status(self, status: Array, count: Array, white: Whitener) -> Array:
         # Where squares underflow, every point looks stationary.
         limits, y = jnp.finfo(count.dtype), self.y.ravel()
-        (total,) = sums([jnp.abs(white(y))])
+        total, gaps = sums([jnp.abs(white(y)), jnp.tile(0 * jnp.abs(y), 1 + jnp.iscomplexobj(y))])
         faint = (total > 0) & (total < count * math.sqrt(limits.tiny / limits.eps))
         faults = [
             (faint, Status.NOT_FINITE),
@@ -329,7 +329,7 @@ class LeastSquares:
         if self.noise.values is not None:
             faults.append((~jnp.isfinite(self._log_det(white)), Status.BAD_WEIGHTS))
         if not self.omit and not self.detailed:
-            faults.append((jnp.isnan(sums([0 * jnp.abs(y)])[0]), Status.BAD_DATA))
+            faults.append((jnp.isnan(gaps), Status.BAD_DATA))
         for found, fault in faults:
             status = jnp.where(found, jnp.int32(fault), status)
         return status

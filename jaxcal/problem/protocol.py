@@ -95,7 +95,8 @@ def standard_errors(solution: Solution, gradients: Any = None) -> Any:
     usual = xp is np and gradients is None and every(solution.determined)
     if usual and every(np.isfinite(solution.noise)):
         # Without open directions the masks below are not needed, and they cost as much as a solve.
-        return np.sqrt(np.vecdot(solution.basis, solution.basis)) * solution.noise[..., None]
+        errors = np.einsum("...ij,...ij->...i", solution.basis, solution.basis)
+        return np.multiply(np.sqrt(errors, errors), solution.noise[..., None], errors)
     if gradients is None:
         along, size = solution.basis, 1 / solution.scale**2
     else:
