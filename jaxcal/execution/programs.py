@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import gc
 import math
 import threading
@@ -34,6 +33,7 @@ class _Program:
         dtype: str,
         is_small: bool,
     ) -> None:
+        self.last_used = math.inf
         self.layout: list[tuple[slice | None, tuple[int, ...], Any]] = []
 
         def flat(*leaves: Any) -> list[Any]:
@@ -94,7 +94,7 @@ class _Program:
         return jax.tree.unflatten(self.structure, outputs)
 
 
-_programs: collections.OrderedDict[Hashable, _Program] = collections.OrderedDict()
+_programs: dict[Hashable, _Program] = {}
 _lock = threading.RLock()
 
 
@@ -112,8 +112,8 @@ def run(function: Callable[..., Any], dtype: str, *arguments: Any, small: bool =
         if program is None or not program.is_intact():
             program = _programs[key] = _Program(function, structure, leaves, dtype, small)
             if len(_programs) > _KEPT:
-                _programs.popitem(last=False)
-        _programs.move_to_end(key)
+                del _programs[min(_programs, key=lambda key: _programs[key].last_used)]
+        program.last_used = time.perf_counter()
     with precision(dtype):
         try:
             return program(leaves)

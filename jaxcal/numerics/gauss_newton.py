@@ -10,7 +10,14 @@ from jax import Array, lax
 
 from jaxcal.numerics.curvature import Curvature, Root, add_up
 from jaxcal.numerics.lanes import any_lane, select
-from jaxcal.numerics.trust_region import confine, norm, predicted_gain, trust_step
+from jaxcal.numerics.trust_region import (
+    Secant,
+    confine,
+    extrapolated,
+    norm,
+    predicted_gain,
+    trust_step,
+)
 from jaxcal.status import Status
 
 State = TypeVar("State")
@@ -18,6 +25,7 @@ State = TypeVar("State")
 _RUNNING = -1
 NEEDS_CARE = 99  # how a solve that is not `careful` ends when it meets what only such a one handles
 FAR = 30  # a start is far if the first step would be this many times its own size
+_CLOSE = 1  # standard errors from a stationary point, within which steps are extrapolated
 _NEAR = 1e-2  # within this many standard errors of a stationary point, a stall is not a failure
 
 
@@ -35,6 +43,7 @@ class Accuracy(NamedTuple):
     # Whether ill-conditioning, broken derivatives and stalls are dealt with. Most solves meet
     # none of them, and compile and run twice as fast without that code.
     careful: bool = True
+    smooth: bool = False  # whether the objective is smooth enough to extrapolate the last steps
 
 
 class Local(NamedTuple):
@@ -79,6 +88,8 @@ class _Loop(NamedTuple):
     dead: Array
     pressed: Array  # the bounds that cut the last step short
     stalled_at: Array
+    proposed: Array  # the Gauss–Newton move behind the trial
+    close: Array  # whether that was undamped, and short enough to extrapolate from
 
 
 def minimise(
@@ -119,7 +130,14 @@ def minimise(
         leash = jnp.minimum(radius, extent) / 2 / jnp.where(size > 0, size, jnp.inf)
         metric = jnp.maximum(jnp.where(widest > 0, widest, scale), leash)
         radius = jnp.where(running, radius, jnp.inf)
-        trial, decrement, pressed = _propose(theta, local, metric, radius, old, search, accuracy)
+        room = search.bounds and (search.bounds[0] - theta, search.bounds[1] - theta)
+        step = trust_step(local.gradient, local.curvature, metric, radius, room, accuracy.cutoff)
+        ahead, decrement = step.move, step.decrement
+        if accuracy.smooth:
+            change = tried.gradient - old.local.gradient
+            last = Secant(old.proposed, move, change, accept & old.close & ~old.fresh)
+            ahead = extrapolated(step, last, local.gradient)
+        trial, pressed = _inside(search.bounds, theta, ahead, local, old.pressed)
         gain = predicted_gain(local.gradient, local.curvature, trial - theta)
 
         near = decrement <= _NEAR**2 * local.unit + 1e4 * local.rounding
@@ -174,6 +192,8 @@ def minimise(
             dead=dead,
             pressed=pressed,
             stalled_at=stalled_at,
+            proposed=step.move,
+            close=step.undamped & (decrement <= _CLOSE**2 * local.unit),
         )
 
     def unfinished(loop: _Loop) -> Array:
@@ -238,28 +258,19 @@ def _next_radius(radius: Array, length: Array, ratio: Array) -> Array:
     return jnp.where(ratio > 0.75, grown, jnp.where(ratio > 0.25, radius, shrunk))
 
 
-def _propose(
-    theta: Array,
-    local: Local,
-    metric: Array,
-    radius: Array,
-    old: _Loop,
-    search: Search,
-    accuracy: Accuracy,
-) -> tuple[Array, Array, Array]:
-    """The next trial point, the decrement, and the parameters that a bound cut short."""
-    room = search.bounds and (search.bounds[0] - theta, search.bounds[1] - theta)
-    step = trust_step(local.gradient, local.curvature, metric, radius, room, accuracy.cutoff)
-    if room is None or search.bounds is None:
-        return theta + step.move, step.decrement, old.pressed
+def _inside(
+    bounds: tuple[Array, Array] | None, theta: Array, wanted: Array, local: Local, pressed: Array
+) -> tuple[Array, Array]:
+    """The trial point for the `wanted` move, and the parameters that a bound cut short."""
+    if bounds is None:
+        return theta + wanted, pressed
+    low, high = bounds
     # Models are often degenerate on a bound (a zero width), so only a second push reaches it.
-    reach = jnp.where(old.pressed, 1, 0.9).astype(theta.dtype)
-    allowed = (reach * room[0], reach * room[1])
-    move = confine(step.move, allowed, local.gradient, local.curvature)
-    low, high = search.bounds
-    trial = jnp.where(move <= room[0], low, jnp.where(move >= room[1], high, theta + move))
-    pressed = (step.move < allowed[0]) | (step.move > allowed[1])
-    return jnp.clip(trial, low, high), step.decrement, pressed
+    reach = jnp.where(pressed, 1, 0.9).astype(theta.dtype)
+    allowed = (reach * (low - theta), reach * (high - theta))
+    move = confine(wanted, allowed, local.gradient, local.curvature)
+    trial = jnp.where(move <= low - theta, low, jnp.where(move >= high - theta, high, theta + move))
+    return jnp.clip(trial, low, high), (wanted < allowed[0]) | (wanted > allowed[1])
 
 
 def _beginning(start: Array, blank: Any, accuracy: Accuracy) -> _Loop:
@@ -290,4 +301,6 @@ def _beginning(start: Array, blank: Any, accuracy: Accuracy) -> _Loop:
         dead=none,
         pressed=none,
         stalled_at=infinity,
+        proposed=vector,
+        close=no,
     )

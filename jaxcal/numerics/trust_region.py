@@ -13,6 +13,7 @@ from jaxcal.numerics.curvature import Curvature, Root, add_up, damped_root, time
 class Step(NamedTuple):
     move: Array
     decrement: Array  # gᵀH⁻¹g of the undamped step: twice the gain that is still to be had
+    undamped: Array
 
 
 class _Search(NamedTuple):
@@ -84,7 +85,30 @@ def trust_step(
         fits = norm(metric * move) <= 1.2 * radius
         search = search._replace(move=move, decrement=add_up(half**2), again=~fits)
     search = lax.while_loop(lambda search: search.again, refine, search)
-    return Step(search.move, search.decrement)
+    return Step(search.move, search.decrement, search.damping == 0)
+
+
+class Secant(NamedTuple):
+    """What the last accepted step showed."""
+
+    proposed: Array  # its Gauss–Newton move
+    taken: Array
+    gradient_change: Array
+    valid: Array
+
+
+def extrapolated(step: Step, last: Secant, gradient: Array) -> Array:
+    """`step.move`, corrected by Anderson's (1965) mixing with the step before.
+
+    Where residuals remain, Gauss–Newton closes in by a constant factor a step. Two steps show that
+    factor along their direction, and the correction removes it.
+    """
+    change = step.move - last.proposed
+    share = add_up(change * gradient) / add_up(change * last.gradient_change)
+    # Within these limits the step still goes downhill. A parameter that is held stays so.
+    correction = jnp.clip(share, -0.5, 0.5) * (last.taken + change)
+    usable = last.valid & step.undamped & ~jnp.isnan(share) & (step.move != 0)
+    return step.move - jnp.where(usable, correction, 0)
 
 
 def confine(move: Array, room: tuple[Array, Array], gradient: Array, curvature: Curvature) -> Array:

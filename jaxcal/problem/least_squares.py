@@ -71,8 +71,8 @@ class LeastSquares:
             # Forward differences keep half of the output's digits.
             return Accuracy(1e-5, cutoff=max(1e-6, 3 * math.sqrt(self.model.traits.resolution)))
         if self.model.dtype == "float32":
-            return Accuracy(tolerance=1e-3, cutoff=2e-6, careful=self.careful)
-        return Accuracy(tolerance=1e-9, cutoff=1e-13, careful=self.careful)
+            return Accuracy(tolerance=1e-3, cutoff=2e-6, careful=self.careful, smooth=True)
+        return Accuracy(tolerance=1e-9, cutoff=1e-13, careful=self.careful, smooth=True)
 
     @property
     def level_count(self) -> int:
