@@ -18,6 +18,7 @@ MAX_OUTPUTS = 8
 class Density(Builtin):
     bandwidth: Any = None
     smoothing: str = "both"
+    set_by_data = True
 
     def __post_init__(self) -> None:
         if self.smoothing not in ("both", "simulation"):

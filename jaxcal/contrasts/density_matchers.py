@@ -57,7 +57,7 @@ class _OnGrid(Matcher):
         self.sample, self.published = sample, published
         self.axes = np.array(list(itertools.combinations(range(d), min(d, 2))))
         self.cells = _cell_count(d, groups, published)
-        per_bandwidth, self.reach = (3, 16) if d == 1 else (1.5, 8)
+        per_bandwidth, reach = (3, 16) if d == 1 else (1.5, 8)
         centre, scale, ordered = _standardise(sample)
         z = (sample.y - centre[sample.group]) / scale[sample.group]
         if not published:
@@ -89,6 +89,8 @@ class _OnGrid(Matcher):
             high - low > 2 * half, jnp.clip(0, low + half, high - half), (low + high) / 2
         )
         self.frames = _Frame(centre, scale, middle - step * self.cells / 2, step, width / step)
+        blurring = jax.vmap(jax.vmap(lambda cells: grid.blurring(cells, reach)))
+        self.bands = blurring(self.frames.blur)[:, self.axes]
         self.area = jnp.prod(step[:, self.axes], axis=-1)  # of a cell, in standard units
         self.units = jnp.prod(scale[:, self.axes], axis=-1)
         self.positions = jax.vmap(self._positions)(
@@ -127,10 +129,10 @@ class _OnGrid(Matcher):
     def smooth(self, summaries: Array) -> Array:
         """The kernel density's mass in each cell: (groups, pairs, cells)."""
 
-        def one(masses: Array, blur: Array) -> Array:
-            return grid.blur(grid.without_overflow(masses), blur, self.reach).ravel()
+        def one(masses: Array, bands: Array) -> Array:
+            return grid.convolve(grid.without_overflow(masses), bands).ravel()
 
-        return jax.vmap(jax.vmap(one))(summaries, self.frames.blur[:, self.axes])
+        return jax.vmap(jax.vmap(one))(summaries, self.bands)
 
     def observed(self, weights: Array | None) -> Array:
         """As `smooth`, for the observations: masses that sum to each group's count."""

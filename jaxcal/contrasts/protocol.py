@@ -101,6 +101,8 @@ class Estimator(Summary):
 class Builtin(abc.ABC):
     """The base of the contrasts that compare a simulator's output with the data."""
 
+    set_by_data = False  # whether, without conditions, `match` uses only the pilot's shape
+
     @abc.abstractmethod
     def match(self, sample: Sample) -> Matcher: ...
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,7 +45,7 @@ def spread_linearised(positions: Array, moves: Array, weights: Array, cells: int
     Differentiating `spread` gives the same, but with a scatter for each.
     """
     p, size, d = moves.shape
-    corners, offsets, inside = _locate(positions, cells)
+    corners, offsets, inside = _locate(_stored(positions), cells)
     moves = jnp.where(inside, moves * weights[:, None], 0).swapaxes(1, 2)
 
     def at_once(corners: Array, offsets: Array, weights: Array, moves: Array) -> Array:
@@ -76,7 +75,7 @@ def interpolate(tables: Array, positions: Array) -> Array:
     This is the transpose of `spread`. It has derivatives in the positions alone.
     """
     cells, pieces = tables.shape[1], lax.stop_gradient(tables)
-    corners, offsets, _ = _locate(positions, cells)
+    corners, offsets, _ = _locate(_stored(positions), cells)
     index: Any = 0
     for axis, corner in enumerate(corners.T):
         # Between nodes the sum is a cubic, whose coefficients go on a new axis.
@@ -108,10 +107,13 @@ def _piecewise_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return _piecewise(*primals), sum(slopes[1:], slopes[0])
 
 
+def _stored(positions: Array) -> Array:
+    # With another shape the result gets new memory. XLA 0.10 does not vectorise work in place.
+    return kernels.stored(positions.T).T
+
+
 def _locate(positions: Array, cells: int) -> tuple[Array, Array, Array]:
     """Each sample's first node, its offset from the second, and whether it is on the grid."""
-    # With another shape the result gets new memory. XLA 0.10 does not vectorise work in place.
-    positions = kernels.stored(positions.T).T
     inside = (positions >= 1) & (positions <= cells - 2)
     # A NaN goes to the edge too, so that every index is in range.
     positions = jnp.where(inside, positions, jnp.where(positions > 1, cells - 2, 1))
@@ -154,34 +156,40 @@ def without_overflow(masses: Array) -> Array:
     return masses
 
 
-@functools.partial(jax.jit, static_argnums=2)  # a calibration traces it some twenty times
-def blur(masses: Array, widths: Array, reach: int) -> Array:
-    """Convolve spread masses, so that each sample becomes a Gaussian of `widths` cells."""
-    taps = jnp.arange(-reach, reach + 1)
-    for axis in range(masses.ndim):
-        kernel = jnp.exp(-(taps**2) / (2 * (widths[axis] ** 2 - SPLINE_VARIANCE)))
-        masses = _convolve(masses, kernel / kernel.sum(), axis)
-    return masses
+def blurring(width: Array, reach: int) -> Array:
+    """The band for `convolve` that turns each spread sample into a Gaussian of `width` cells."""
+    lag = _lags(reach)
+    taps = jnp.where(
+        jnp.abs(lag) <= reach, jnp.exp(-(lag**2) / (2 * (width**2 - SPLINE_VARIANCE))), 0
+    )
+    return taps / taps[:, 0].sum()
 
 
 def sharpen(masses: Array) -> Array:
     """Undo the spline's blur, to fourth order in the width of a cell."""
-    for axis in range(masses.ndim):
-        masses = _convolve(masses, jnp.array([-1, 8, -1], masses.dtype) / 6, axis)
+    lag = _lags(1)
+    band = (8 * (lag == 0) - (jnp.abs(lag) == 1)).astype(masses.dtype) / 6
+    return convolve(masses, jnp.stack([band] * masses.ndim))
+
+
+@jax.jit  # a calibration traces it some twenty times
+def convolve(masses: Array, bands: Array) -> Array:
+    """Convolve along each axis with its band."""
+    # Each stretch of cells depends on itself and its two neighbours: one small matrix product.
+    for axis, band in enumerate(bands):
+        rows = jnp.moveaxis(masses, axis, -1)
+        padded = _pad(rows.reshape(*rows.shape[:-1], -1, band.shape[1]), masses.ndim - 1, 1, 1)
+        windows = jnp.concatenate(
+            [padded[..., :-2, :], padded[..., 1:-1, :], padded[..., 2:, :]], -1
+        )
+        masses = jnp.moveaxis((windows @ band).reshape(rows.shape), -1, axis)
     return masses
 
 
-def _convolve(masses: Array, kernel: Array, axis: int) -> Array:
-    # Each stretch of cells depends on itself and its two neighbours: one small matrix product.
-    reach, cells = len(kernel) // 2, masses.shape[axis]
+def _lags(reach: int) -> Array:
+    """From each cell of three stretches to each of the middle one."""
     stretch = max(reach, 16)
-    assert cells % stretch == 0
-    lag = jnp.arange(3 * stretch)[:, None] - jnp.arange(stretch) - stretch
-    band = jnp.where(jnp.abs(lag) <= reach, kernel[jnp.clip(lag + reach, 0, 2 * reach)], 0)
-    rows = jnp.moveaxis(masses, axis, -1)
-    rows = _pad(rows.reshape(*rows.shape[:-1], -1, stretch), masses.ndim - 1, 1, 1)
-    windows = jnp.concatenate([rows[..., :-2, :], rows[..., 1:-1, :], rows[..., 2:, :]], axis=-1)
-    return jnp.moveaxis((windows @ band).reshape(*rows.shape[:-2], cells), -1, axis)
+    return jnp.arange(3 * stretch)[:, None] - jnp.arange(stretch) - stretch
 
 
 def _pad(array: Array, axis: int, before: int, after: int) -> Array:

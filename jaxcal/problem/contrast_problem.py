@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -94,12 +95,12 @@ class ContrastProblem:
         rounds = 2 if self.simulation.conditions else 1
         pilots = 0 if self.contrast.code.pilot_levels(self.y) is None else rounds
 
-        failures = self.simulation.failures(self.start)[0]
+        failures, match = self.simulation.failures(self.start)[0], self._matching(start)
 
         def stage(index: Array, last: _Stage) -> _Stage:
             piloting, anchor = index < pilots, last.theta
             sample = self.sample(anchor)
-            matcher = self.contrast.code.match(sample)
+            matcher = match(sample)
             theta = anchor
             if pilots:
                 theta = lax.cond(
@@ -116,7 +117,7 @@ class ContrastProblem:
             steps = last.steps + jnp.where(piloting, 0, outcome.steps)
             return _Stage(end, anchor, sample.pilot, steps, outcome.status, outcome.kept)
 
-        first = self._first_stage(start)
+        first = self._first_stage(start, match)
         theta, anchor, pilot, steps, status, totals = lax.fori_loop(
             0, pilots + rounds, stage, first
         )
@@ -125,7 +126,7 @@ class ContrastProblem:
             status = jnp.where(found, jnp.int32(Status.BAD_DATA), status)
 
         sample, vector = self.sample_with(pilot), self.vector(theta)
-        matcher = self.contrast.code.match(sample)
+        matcher = match(sample)
         slopes = self._slopes(matcher, totals, sample)
         value, failed = slopes.value, failures.astype(slopes.value.dtype)
         influences = measure_influences(self.bounded, matcher, sample, vector, totals)
@@ -236,10 +237,18 @@ class ContrastProblem:
         suspect = (status == Status.STALLED) | (status == Status.NOT_FINITE)
         return status if self.careful else jnp.where(suspect, NEEDS_CARE, status)
 
-    def _first_stage(self, start: Array) -> _Stage:
+    def _matching(self, start: Array) -> Callable[[Sample], Matcher]:
+        """The contrast's `match`. Where the data alone decide it, it is compiled only once."""
+        contrast = self.contrast.code
+        if self.simulation.conditions or not contrast.set_by_data:
+            return contrast.match
+        matcher = contrast.match(self.sample(start))
+        return lambda _: matcher
+
+    def _first_stage(self, start: Array, match: Callable[[Sample], Matcher]) -> _Stage:
         def shapes() -> tuple[Array, Array]:
             sample = self.sample(start)
-            return sample.pilot, _on_pilot(self.contrast.code.match(sample), sample.pilot)
+            return sample.pilot, _on_pilot(match(sample), sample.pilot)
 
         pilot, summaries = jax.tree.map(jnp.zeros_like, jax.eval_shape(shapes))
         p, zero = len(start), jnp.zeros((), start.dtype)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxcal.contrasts.protocol import Matcher, Sample
@@ -89,7 +90,7 @@ def measure_influences(
         return matcher.rows(summaries, change, expected=True)
 
     expected_rows = jax.vmap(rows)(tangents)
-    signs = jax.random.rademacher(jax.random.key(0), (1, expected_rows.shape[1]), vector.dtype)
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], np.int8), (1, expected_rows.shape[1]))
     back = jax.vmap(lambda row: jax.vjp(rows, summaries)[1](row)[0], out_axes=1)
     pulls = pulls_on(matcher, totals)
     own = pulls, back(jnp.concatenate([expected_rows, signs]))
