@@ -15,6 +15,8 @@ from jaxcal.execution import devices
 from jaxcal.execution.archive import damaged, read_archive, write_archive
 from jaxcal.execution.batches import Batch, segments, store
 from jaxcal.execution.progress import progress_bar
+from jaxcal.problem.least_squares import LeastSquares
+from jaxcal.problem.protocol import Problem
 from jaxcal.status import Status
 
 CHECKPOINT = "checkpoint"
@@ -121,7 +123,7 @@ def _comes_out_again(batch: Batch, stored: Any) -> bool:
         for begin, part in parts:
             end = min(begin + len(part[0]), len(stored[0]))
             old = _rows(stored, slice(begin, end))
-            if not _agree(_rows(part, slice(end - begin)), old, batch.problem.model.dtype):
+            if not _agree(_rows(part, slice(end - begin)), old, batch.problem):
                 return False
             witnesses += np.sum(old[0] == Status.CONVERGED)
             if witnesses >= _WITNESSES or end == len(stored[0]):
@@ -133,7 +135,7 @@ def _rows(results: Any, rows: Any) -> Any:
     return jax.tree.map(lambda array: array[rows], results)
 
 
-def _agree(again: Any, stored: Any, dtype: str) -> bool:
+def _agree(again: Any, stored: Any, problem: Problem) -> bool:
     if jax.tree.map(np.shape, again) != jax.tree.map(np.shape, stored):
         return False
     # Rounding differs between machines, and may tip a borderline replication.
@@ -141,14 +143,12 @@ def _agree(again: Any, stored: Any, dtype: str) -> bool:
         return False
     good = (again[0] == Status.CONVERGED) & (stored[0] == Status.CONVERGED)
     new, old = _rows((again[1], stored[1]), good)
-    # A few robust fits stop a little short of their fixed point, wherever their path led them.
-    tight = 1e-6 if dtype == "float64" else 1e-1  # of a standard error
+    share = 1e-6 if problem.model.dtype == "float64" else 1e-1  # of a standard error
+    # A few robust fits have two fixed points, or stop just short of one, as their path decides.
+    needed = 0.9 if isinstance(problem, LeastSquares) and problem.reweights else 1
     for name in old:
         errors = np.nan_to_num(np.abs(old[name.replace("value", "stderr")]), posinf=0)
-        near, same = (
-            np.isclose(new[name], old[name], 1e-9, share * errors, equal_nan=True)
-            for share in (1e-1, tight)
-        )
-        if not near.all() or same.sum() < 0.9 * same.size:
+        same = np.isclose(new[name], old[name], 1e-9, share * errors, equal_nan=True)
+        if same.sum() < needed * same.size:
             return False
     return True

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -20,13 +20,11 @@ from jaxcal.numerics.trust_region import (
 )
 from jaxcal.status import Status
 
-State = TypeVar("State")
-
-_RUNNING = -1
+RUNNING = -1
 NEEDS_CARE = 99  # how a solve that is not `careful` ends when it meets what only such a one handles
 FAR = 30  # a start is far if the first step would be this many times its own size
 _CLOSE = 1  # standard errors from a stationary point, within which steps are extrapolated
-_NEAR = 1e-2  # within this many standard errors of a stationary point, a stall is not a failure
+NEAR = 1e-2  # within this many standard errors of a stationary point, a stall is not a failure
 
 
 class Search(NamedTuple):
@@ -109,7 +107,7 @@ def minimise(
 
     def advance(old: _Loop) -> _Loop:
         # In a batch, a lane that has ended stands still until the others have.
-        running = old.status == _RUNNING
+        running = old.status == RUNNING
         tried, kept = linearise(old.trial, old.dead)
         move = old.trial - old.theta
         finite = jnp.isfinite(tried.value + add_up(tried.gradient + tried.curvature.scale))
@@ -140,7 +138,7 @@ def minimise(
         trial, pressed = _inside(search.bounds, theta, ahead, local, old.pressed)
         gain = predicted_gain(local.gradient, local.curvature, trial - theta)
 
-        near = decrement <= _NEAR**2 * local.unit + 1e4 * local.rounding
+        near = decrement <= NEAR**2 * local.unit + 1e4 * local.rounding
         idle = jnp.where(near & (decrement >= old.best), old.idle + 1, 0)
         patience = jnp.where(decrement <= 1e-12 * local.unit + 10 * local.rounding, 2, 8)
         goal = jnp.where(old.steps < 0, enough * decrement, old.goal)
@@ -158,7 +156,7 @@ def minimise(
         if accuracy.careful:
             # A stall may be the metric's fault, or that of a parameter that has lost all effect.
             # Restart without either, for as long as restarts gain something.
-            hopeless = stuck & ~arrived & (local.value >= stalled_at - _NEAR**2 * local.unit)
+            hopeless = stuck & ~arrived & (local.value >= stalled_at - NEAR**2 * local.unit)
             faded = (scale < 1e-6 * widest) & (scale * size < 1e-5 * jnp.sqrt(local.unit))
             dead = dead | (stuck & ~arrived & ~hopeless & faded)
             stalled_at = jnp.where(stuck, local.value, stalled_at)
@@ -168,7 +166,7 @@ def minimise(
             broken = (old.fresh | jnp.isfinite(tried.value)) & ~finite
             endings += [(local.curvature.ill | broken | far | (stuck & ~arrived), NEEDS_CARE)]
             endings += [(old.fresh & ~jnp.isfinite(tried.value), Status.NOT_FINITE)]
-        status = jnp.int32(_RUNNING)
+        status = jnp.int32(RUNNING)
         for condition, ending in endings:
             status = jnp.where(condition, jnp.int32(ending), status)
         status = jnp.where(running, status, old.status)
@@ -179,7 +177,7 @@ def minimise(
             steps=steps,
             kept=kept,
             stale=(blank is not None) & running & ~accept,
-            trial=jnp.where(stuck | (status != _RUNNING), theta, trial),
+            trial=jnp.where(stuck | (status != RUNNING), theta, trial),
             fresh=stuck,
             widest=widest,
             radius=radius,
@@ -197,46 +195,14 @@ def minimise(
         )
 
     def unfinished(loop: _Loop) -> Array:
-        return any_lane((loop.status == _RUNNING) | loop.stale)
+        return any_lane((loop.status == RUNNING) | loop.stale)
 
     return Outcome(*lax.while_loop(unfinished, advance, _beginning(start, blank, accuracy))[:5])
 
 
-def minimise_refreshing(
-    linearise: Callable[[State], Linearise],
-    refresh: Callable[[Any, State], State],
-    state: State,
-    search: Search,
-    accuracy: Accuracy,
-    blank: Any,
-) -> tuple[Outcome, State]:
-    """Alternate `minimise` with `refresh` of the weights or scales, until neither moves."""
-
-    def advance(carry: tuple[Outcome, State, State, Array]) -> tuple[Outcome, State, State, Array]:
-        last, _, state, rounds = carry
-        rest = Search(last.theta, search.bounds, search.max_steps - last.steps)
-        # The next refresh moves the optimum anyway, so later rounds need not go all the way.
-        new = minimise(linearise(state), rest, accuracy, blank, jnp.where(rounds == 0, 0.0, 1e-2))
-        curvature, move = new.local.curvature, new.theta - last.theta
-        moved = -2 * predicted_gain(jnp.zeros_like(move), curvature, move)
-        # A noisy model never settles exactly: once near, it is enough that progress has ended.
-        near = moved <= (_NEAR / 10) ** 2 * new.local.unit
-        settled = (rounds > 1) & (
-            (moved <= accuracy.tolerance**2 * new.local.unit + new.local.rounding)
-            | (near & (rounds > 50))
-        )
-        status = jnp.where((new.status == Status.CONVERGED) & ~settled, _RUNNING, new.status)
-        status = jnp.where(
-            (status == Status.NOT_FINITE) & (rounds > 0), jnp.int32(Status.BAD_WEIGHTS), status
-        )
-        new = new._replace(status=status, steps=last.steps + new.steps)
-        return new, state, refresh(new.kept, state), rounds + 1
-
-    first = Outcome(*_beginning(search.start, blank, accuracy)[:5])._replace(steps=jnp.int32(0))
-    outcome, state, _, _ = lax.while_loop(
-        lambda carry: carry[0].status == _RUNNING, advance, (first, state, state, jnp.int32(0))
-    )
-    return outcome, state
+def unstarted(start: Array, blank: Any, accuracy: Accuracy) -> Outcome:
+    """An outcome of the right structure, for a loop to begin with."""
+    return Outcome(*_beginning(start, blank, accuracy)[:5])._replace(steps=jnp.int32(0))
 
 
 def _gain_ratio(old: _Loop, tried: Local, move: Array, finite: Array, eps: float) -> Array:
@@ -246,7 +212,7 @@ def _gain_ratio(old: _Loop, tried: Local, move: Array, finite: Array, eps: float
     # A difference of values is mostly rounding long before the gradient is, so small gains are
     # measured by the trapezoid rule on the gradient. This supplies the last digits.
     noise = 100 * eps * jnp.abs(local.value) + jnp.sqrt(local.rounding * local.unit) * 10
-    small = (old.near | (old.gain < noise)) & (gain > -noise - 10 * _NEAR**2 * local.unit)
+    small = (old.near | (old.gain < noise)) & (gain > -noise - 10 * NEAR**2 * local.unit)
     gain = jnp.where(small, -add_up((local.gradient + tried.gradient) * move) / 2, gain)
     usable = finite & (old.gain > 0)
     return jnp.where(usable, gain, -1) / jnp.where(usable, old.gain, 1)
@@ -284,7 +250,7 @@ def _beginning(start: Array, blank: Any, accuracy: Accuracy) -> _Loop:
     return _Loop(
         theta=start,
         local=Local(zero, vector, curvature, zero, zero),
-        status=jnp.int32(_RUNNING),
+        status=jnp.int32(RUNNING),
         steps=jnp.int32(-1),
         kept=blank,
         stale=no,

@@ -13,6 +13,7 @@ from jax import Array
 
 from jaxcal.numerics import gauss_newton
 from jaxcal.numerics.curvature import add_up, curvature_of, diagonal, products, sums
+from jaxcal.numerics.fixed_point import minimise_refreshing
 from jaxcal.numerics.gauss_newton import Accuracy, Local, Outcome, Search
 from jaxcal.numerics.lanes import replace_if
 from jaxcal.numerics.namespace import namespace
@@ -104,7 +105,7 @@ class LeastSquares:
                 self._linearise(None, self.detailed), search, self.accuracy, kept
             )
             return self._conclude(outcome, None)
-        outcome, weighting = gauss_newton.minimise_refreshing(
+        outcome, weighting = minimise_refreshing(
             lambda weighting: self._linearise(weighting, keep=True),
             functools.partial(reweighting.refresh, self),
             reweighting.first_weighting(self),

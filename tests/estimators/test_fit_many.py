@@ -138,6 +138,13 @@ def test_intervals_cover_the_truth(options):
     assert_allclose(np.mean(covered, axis=0), 0.95, atol=0.025)
 
 
+def test_a_robust_scale_that_overshoots_still_settles():
+    # Taken as they come, the scales of about three in 10,000 such fits swing for ever.
+    noise = np.random.default_rng(0).standard_t(4, size=(30_000, 25))
+    ys = numpy_decay(X, 2.5, 1.3, 0.5) + 0.02 * noise
+    assert jc.fit_many(decay, X, ys, START, loss="cauchy", progress=False).converged.all()
+
+
 def test_complex_rows_and_zero_times_infinity_fit_as_they_do_alone():
     def model(x, a, k):
         return jnp.sqrt(a * x) + 1j * k
