@@ -2,6 +2,7 @@
 
 import doctest
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from jaxcal.numerics.kernel_sum import dense_log_kernel_sum, log_kernel_sum
 # Shapes are shared, since compiling takes most of the time. The sizes are summed densely, by
 # sorting, and on a grid; the last is prime, so that its blocks need padding.
 SIZES = SMALL, MEDIUM, LARGE = 7, 5000, 20_011
+PARTED = 140_009  # enough to be cut into parts
 N = 60
 
 # For large programs that run once, on little data.
@@ -68,8 +70,9 @@ def value_and_pullback(x, y, b, cotangent):
     return value, pullback(cotangent)
 
 
-@pytest.mark.parametrize("m", SIZES)
-@pytest.mark.parametrize("spread", SPREADS)
+@pytest.mark.parametrize(
+    ("spread", "m"), [*itertools.product(SPREADS, SIZES), ("Cauchy", PARTED), ("clusters", PARTED)]
+)
 def test_density_and_gradients_match_the_full_sum(spread, m):
     rng, b = np.random.default_rng(0), 0.76  # cells are nearly at their widest
     y = SPREADS[spread](rng, m)
@@ -84,8 +87,14 @@ def test_density_and_gradients_match_the_full_sum(spread, m):
     assert_near(d_b, (slopes * t).sum() - bulk.sum() / b, 1e-5)
 
 
-@pytest.mark.parametrize("m", SIZES)
-@pytest.mark.parametrize("spread", ["normal", "narrow", "sharp edge", "Cauchy", "ties", "offset"])
+@pytest.mark.parametrize(
+    ("spread", "m"),
+    [
+        *itertools.product(["normal", "narrow", "sharp edge", "Cauchy", "ties", "offset"], SIZES),
+        ("normal", PARTED),
+        ("sharp edge", PARTED),
+    ],
+)
 def test_far_tails_keep_their_values_and_slopes(spread, m):
     y, b = SPREADS[spread](np.random.default_rng(1), m), 0.76
     distances = b * np.geomspace(5, 1000, N // 2)

@@ -40,7 +40,8 @@ class _Program:
             outputs, self.structure = jax.tree.flatten(
                 function(*jax.tree.unflatten(structure, leaves))
             )
-            small, large, offset = [jnp.zeros(0)], [], 0
+            small: list[Any]
+            small, large, offset = [], [], 0
             self.layout.clear()
             for output in map(jnp.asarray, outputs):
                 if (
@@ -55,7 +56,9 @@ class _Program:
                 kind = None if jnp.issubdtype(output.dtype, jnp.floating) else output.dtype
                 self.layout.append((slice(offset, offset + output.size), output.shape, kind))
                 offset += math.prod(output.shape)
-            return devices.gathered([jnp.concatenate(small), *large], leaves_on_mesh)
+            return devices.gathered(
+                [jnp.concatenate(small or [jnp.zeros(1)]), *large], leaves_on_mesh
+            )
 
         self.borrows_much = sum(leaf.size for leaf in leaves) > 2**19
         leaves_on_mesh = devices.on_mesh(leaves)

@@ -24,7 +24,7 @@ _SLOPE = np.diag([1, 2, 3], 1) @ _SPLINE
 
 
 def spread(
-    positions: Array, weights: Array, cells: int, group: Array | None = None, groups: int = 1
+    positions: Array, weights: Array, cells: int, group: Array | int = 0, groups: int = 1
 ) -> Array:
     """Spread weighted samples, of shape (size, d) and in units of cells, with a cubic B-spline.
 

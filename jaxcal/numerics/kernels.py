@@ -33,9 +33,9 @@ _ARITHMETIC = """
 """
 _ARRAYS = """
     argmax argmin broadcast_in_dim concatenate copy cummax cummin cumprod cumsum dynamic_slice
-    dynamic_update_slice gather iota optimization_barrier pad reduce reduce_and reduce_max
-    reduce_min reduce_or reduce_prod reduce_sum reshape rev slice split squeeze stack stop_gradient
-    tile transpose unstack
+    dynamic_update_slice gather iota optimization_barrier pad platform_index reduce reduce_and
+    reduce_max reduce_min reduce_or reduce_prod reduce_sum reshape rev slice split squeeze stack
+    stop_gradient tile transpose unstack
 """
 _RANDOM = "random_bits random_fold_in random_seed random_split random_unwrap random_wrap"
 _CALLS = LOOPS | {"cond", "jit", "closed_call", "remat2"}

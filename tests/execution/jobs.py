@@ -18,6 +18,7 @@ TRUTH = {"a": 2.5, "k": 1.3}
 SAMPLE = 1 + 2 * stats.norm.ppf((np.arange(101) + 0.5) / 101)
 M = 35_003  # five blocks, the last one short
 LONG = 40_003  # several segments of a study, on one device or on two
+SLOPES = np.linspace(1, 2, 130)
 MOMENTS = jc.contrasts.Moments(lambda y: jnp.array([y, y**2]))
 
 
@@ -67,6 +68,19 @@ def studies(folder):
     )
     resumed = study(checkpoint=folder / "study.jaxcal")
     return {"study_calibration": table(small), "study_fit": table(resumed)}
+
+
+def stacks(folder):
+    """Batches that call LAPACK on many matrices: in the model, and for the noise groups."""
+    x = np.linspace(1, 2, 400)
+
+    def solved(x, slope):
+        matrices = (jnp.eye(12) + jnp.tri(12, k=-1)) / (slope * x)[:, None, None]
+        return jnp.linalg.solve(matrices, jnp.ones((len(x), 12, 1)))[:, 0, 0]
+
+    slopes = jc.fit_many(solved, x, SLOPES[:, None] * x, 1.5).theta
+    grouped = study(replications=5000, noise_groups=np.arange(25) % 2)
+    return {"slopes": slopes, "converged": grouped.converged}
 
 
 def everything(folder):

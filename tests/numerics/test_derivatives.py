@@ -40,3 +40,15 @@ def test_fractional_ranks_interpolate_and_have_a_gradient():
     value, gradient = jax.jit(jax.value_and_grad(at_positions))(jnp.array([5.0, 1, 9, 2]), 1.25)
     assert value == 2.75
     assert gradient.tolist() == [0.25, 0, 0, 0.75]
+
+
+def test_a_large_inner_array_is_differentiated_in_blocks_with_flat_memory():
+    x, centres = np.linspace(0, 50, 1000), np.arange(101) / 2
+
+    def lines(centres):
+        return jnp.sum(1 / (1 + (x - centres[:, None]) ** 2), axis=0)
+
+    program = jax.jit(lambda t: derivatives.forward_columns(lines, t)).lower(centres).compile()
+    gaps = x - centres[:, None]
+    assert_allclose(program(centres)[1], 2 * gaps / (1 + gaps**2) ** 2, atol=1e-5)
+    assert program.memory_analysis().temp_size_in_bytes < 20 * 4 * gaps.size

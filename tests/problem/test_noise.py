@@ -66,6 +66,19 @@ def test_a_full_covariance_agrees_with_scipy():
     assert fit.loglik == pytest.approx(stats.multivariate_normal.logpdf(Y, fit.fitted, COVARIANCE))
 
 
+def test_factoring_a_covariance_loses_nothing_of_it():
+    given = COVARIANCE.copy()
+    ys = np.stack([Y, changed(Y, 7, np.nan)])
+    fits, kept = (
+        jc.fit_many(decay, X, ys, START, sigma=given, nan_policy="omit"),
+        np.arange(25) != 7,
+    )
+    np.testing.assert_array_equal(given, COVARIANCE)
+    assert_same(fits[1], jc.fit(decay, X[kept], Y[kept], START, sigma=given[np.ix_(kept, kept)]))
+    study = jc.study_fit(linear, DESIGN, np.ones(3), sigma=given, replications=4000)
+    assert_allclose(study.rmse, jc.fit_linear(DESIGN, Y, sigma=given).stderr, rtol=0.05)
+
+
 @pytest.mark.parametrize(
     ("weights", "reference"),
     [
