@@ -145,7 +145,8 @@ def _agree(again: Any, stored: Any, problem: Problem) -> bool:
     new, old = _rows((again[1], stored[1]), good)
     share = 1e-6 if problem.model.dtype == "float64" else 1e-1  # of a standard error
     # A few robust fits have two fixed points, or stop just short of one, as their path decides.
-    needed = 0.9 if isinstance(problem, LeastSquares) and problem.reweights else 1
+    robust = isinstance(problem, LeastSquares) and problem.noise.form.loss != "squares"
+    needed = 0.9 if robust else 1
     for name in old:
         errors = np.nan_to_num(np.abs(old[name.replace("value", "stderr")]), posinf=0)
         same = np.isclose(new[name], old[name], 1e-9, share * errors, equal_nan=True)

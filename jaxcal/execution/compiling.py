@@ -12,7 +12,7 @@ from jaxcal.execution.swaps import needs_swaps, swapped
 from jaxcal.numerics import kernels
 from jaxcal.numerics.jaxprs import edited
 
-_LARGE = 2**17  # elements
+_WORTH_THREADS = 2**17  # elements in an output
 _CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 if jax.__version_info__ < (0, 11):
     # These releases still have XLA's older code generator, which compiles in half the time.
@@ -34,7 +34,7 @@ def compile_traced(traced: Any, arguments: list[Any], small: bool) -> Any:
         skipped.append("tree_reduction_rewriter")
     if not small:
         options["xla_backend_optimization_level"] = 1  # long loops run as fast, and compile sooner
-    if small or max(output.size for output in traced.out_info) < _LARGE:
+    if small or max(output.size for output in traced.out_info) < _WORTH_THREADS:
         # The work is in blocks that fit the cache, and handing half of one to a thread costs more.
         skipped.append("cpu-parallel-task-assigner")
     if jaxpr is not original:

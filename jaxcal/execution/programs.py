@@ -121,6 +121,11 @@ def run(function: Callable[..., Any], dtype: str, *arguments: Any, small: bool =
         try:
             return program(leaves)
         except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if "Incorrect output dtype" in str(error):
+                error.add_note(
+                    "A callback in the model runs on a thread that does not share jaxcal's double "
+                    "precision. Wrap the NumPy code in jc.black_box, or turn on jax_enable_x64."
+                )
             if "equinox" not in str(error).lower():
                 raise
             raise RuntimeError(

@@ -91,7 +91,7 @@ def _solve_by_rows(params: dict[str, Any], matrix: Array, sides: Array) -> Array
 def _in_small_stacks(equation: Any, stack: tuple[int, ...], height: int, *operands: Array) -> Any:
     results = lax.map(
         lambda matrices: equation.primitive.bind(*matrices, **equation.params),
-        [operand.reshape(-1, *operand.shape[len(stack) :]) for operand in operands],
+        [operand.reshape(math.prod(stack), *operand.shape[len(stack) :]) for operand in operands],
         batch_size=height,
     )
     return jax.tree.map(lambda result: result.reshape(*stack, *result.shape[1:]), results)

@@ -30,7 +30,7 @@ class _Round(NamedTuple):
     used: Any  # the state that `outcome` was found with
     refreshed: Any  # the state that `outcome` implies
     following: Any  # the state for the next round
-    count: Array
+    number: Array
 
 
 def minimise_refreshing(
@@ -44,7 +44,7 @@ def minimise_refreshing(
     """Alternate `minimise` with `refresh`, until neither moves. The state's floats are positive."""
 
     def advance(old: _Round) -> _Round:
-        last, state, rounds = old.outcome, old.following, old.count
+        last, state, rounds = old.outcome, old.following, old.number
         rest = Search(last.theta, search.bounds, search.max_steps - last.steps)
         # The next refresh moves the optimum anyway, so later rounds need not go all the way.
         new = minimise(linearise(state), rest, accuracy, blank, jnp.where(rounds == 0, 0.0, 1e-2))
@@ -82,7 +82,7 @@ def _damped(old: _Round, refreshed: Any) -> Any:
 
     now, before = changes(refreshed, old.following), changes(old.refreshed, old.used)
     share = jnp.sum(now * (now - before)) / jnp.sum((now - before) ** 2)
-    share = jnp.where((old.count > 2) & (share > 0), jnp.minimum(share, 0.75), 0)
+    share = jnp.where((old.number > 2) & (share > 0), jnp.minimum(share, 0.75), 0)
 
     def mixed(new: Array, last: Array) -> Array:
         return (

@@ -27,6 +27,8 @@ from jaxcal.problem.protocol import Solution
 from jaxcal.problem.reweighting import Curve, Weighting
 from jaxcal.status import Status
 
+_SMALL = 2**17  # numbers in the Jacobian and residuals: a megabyte, which fits a core's cache
+
 
 class FitDetails(NamedTuple):
     rss: Any
@@ -55,7 +57,7 @@ class LeastSquares:
 
     @property
     def is_small(self) -> bool:
-        return not self.model.is_black_box and self._footprint < 2**17
+        return not self.model.is_black_box and self._footprint < _SMALL
 
     @property
     def in_cache(self) -> int:
@@ -321,6 +323,7 @@ class LeastSquares:
     def _status(self, status: Array, count: Array, white: Whitener) -> Array:
         # Where squares underflow, every point looks stationary.
         limits, y = jnp.finfo(count.dtype), self.y.ravel()
+        # One pass. Zero times anything that is not finite is NaN.
         total, gaps = sums([jnp.abs(white(y)), jnp.tile(0 * jnp.abs(y), 1 + jnp.iscomplexobj(y))])
         faint = (total > 0) & (total < count * math.sqrt(limits.tiny / limits.eps))
         faults = [

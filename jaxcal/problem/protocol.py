@@ -95,6 +95,9 @@ def standard_errors(solution: Solution, gradients: Any = None) -> Any:
     usual = xp is np and gradients is None and every(solution.determined)
     if usual and every(np.isfinite(solution.noise)):
         # Without open directions the masks below are not needed, and they cost as much as a solve.
+        if solution.basis.ndim == 2:
+            # `fit_linear` takes columns of any size, whose squares may not be representable.
+            return solution.noise * np.hypot.reduce(solution.basis, axis=1, initial=0)
         errors = np.einsum("...ij,...ij->...i", solution.basis, solution.basis)
         return np.multiply(np.sqrt(errors, errors), solution.noise[..., None], errors)
     if gradients is None:

@@ -70,13 +70,11 @@ def with_trace(
 @contextlib.contextmanager
 def _no_collections() -> Iterator[None]:
     """A trace makes many objects and little garbage, and looking for it took a fifth of the time."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():
+            gc.disable()
+            stack.callback(gc.enable)
         yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 class _OtherPrecision(Exception):

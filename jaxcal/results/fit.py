@@ -195,7 +195,7 @@ class Fit(Estimate):
                 weights = repinned(self._problem.noise, self._problem.y, model.dtype).form.function
                 assert weights is not None
                 return level / np.sqrt(np.asarray(weights.code(fitted), float))
-        distinct = np.ones(1) if values is None else np.unique(values[values > 0])
+        distinct = np.ones(1) if values is None or form.matrix else np.unique(values[values > 0])
         if form.groups or form.matrix or len(distinct) > 1:
             raise ValueError(
                 "The noise of this fit is uneven, so noise=True does not say how noisy a new "

@@ -177,3 +177,10 @@ def test_only_fits_to_the_same_data_compare():
         jc.compare(fit, jc.fit_linear(DESIGN, np.log(Y)))
     with pytest.raises(TypeError, match="two or more"):
         jc.compare([fit, fit])
+
+
+@pytest.mark.parametrize("unit", [1e-160, 1e170])
+def test_errors_follow_a_column_whose_square_is_out_of_range(unit):
+    x = np.linspace(0.1, 3, 12)
+    plain, scaled = (jc.fit_linear(np.c_[size * x, x * x], np.exp(-x)) for size in (1, unit))
+    assert_allclose(scaled.stderr * [unit, 1], plain.stderr, rtol=1e-12)
