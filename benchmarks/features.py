@@ -142,6 +142,37 @@ def ode():
     )
 
 
+def batches():
+    def dose(x, theta, xp):
+        return theta[0] / (1 + (theta[1] / x) ** theta[2])
+
+    def ring(t, theta, xp):
+        return theta[0] * xp.exp(-theta[1] * t) * xp.sin(theta[2] * t + theta[3])
+
+    def spot(pixels, theta, xp):
+        squares = (pixels[0] - theta[1]) ** 2 + (pixels[1] - theta[2]) ** 2
+        return theta[0] * xp.exp(-squares / (2 * theta[3] ** 2)) + theta[4]
+
+    for title, model, x, truth in (
+        ("Hill curves of 40 points", dose, np.geomspace(0.01, 100, 40), [2, 1.5, 1.3]),
+        ("damped sines of 200 points", ring, np.linspace(0, 5, 200), [2, 0.3, 3, 0.5]),
+        ("spots of 5 × 5 pixels", spot, np.mgrid[:5.0, :5.0].reshape(2, -1), [5, 2.1, 1.8, 1, 0.5]),
+    ):
+        curve, start = model(x, np.array(truth), np), 0.9 * np.array(truth)
+        ys = curve + 0.05 * np.random.default_rng(0).normal(size=(50_000, len(curve)))
+
+        def ours(model=model, x=x, ys=ys, start=start):
+            return estimates(
+                jc.fit_many(lambda x, theta: model(x, theta, jnp), x, ys, start, progress=False)
+            )
+
+        def loop(model=model, x=x, ys=ys, start=start):
+            return np.swapaxes([by_curve_fit(model, x, y, start) for y in ys[:1000]], 0, 1)
+
+        peer = Peer("`curve_fit` in a loop", loop, 1, 0.02)
+        race(f"`fit_many`: 50,000 {title}", Case(ours, [peer], 0.05))
+
+
 def predict():
     x, (y,) = peaks.data(1)
     fit = jc.fit(peaks.peak, x, y, peaks.START)
@@ -229,6 +260,7 @@ if __name__ == "__main__":
             parameters,
             outputs,
             ode,
+            batches,
             predict,
             contrasts,
             optimizer,
