@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxcal.execution.batches import Batch, solve_many
+from jaxcal.execution.batches import Batch, overwrite, solve_many
 from jaxcal.problem import amplitudes, reweighting
 from jaxcal.problem.fit_rows import Rows, build_rows, with_row
 from jaxcal.problem.fitting import FitOptions, check_common, read_options
@@ -115,8 +115,7 @@ def _revisit(rows: Rows, solution: Solution, chosen: np.ndarray) -> None:
     _, again = solve_many(
         Batch(_revisit_row, rows.problem, None, items, len(chosen), 0, one_solve=False)
     )
-    for whole, part in zip(jax.tree.leaves(solution), jax.tree.leaves(again), strict=True):
-        whole[chosen] = part
+    overwrite(solution, chosen, again)
 
 
 def _revisit_row(problem: LeastSquares, _: None, item: Any, __: Array) -> tuple[Array, Solution]:

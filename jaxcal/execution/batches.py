@@ -66,18 +66,18 @@ def store(results: Any, part: Any, begin: int, count: int) -> Any:
     """Write one segment's results into arrays for all, made on first use."""
     if results is None:
         results = jax.tree.map(lambda a: np.zeros((count, *a.shape[1:]), a.dtype), part)
-    _overwrite(results, slice(begin, begin + len(part[0])), part)
+    overwrite(results, slice(begin, begin + len(part[0])), part)
     return results
 
 
-def _overwrite(results: Any, rows: Any, part: Any) -> None:
+def overwrite(results: Any, rows: Any, part: Any) -> None:
     for whole, piece in zip(jax.tree.leaves(results), jax.tree.leaves(part), strict=True):
         whole[rows] = piece
 
 
 def _replaced(results: Any, rows: Any, part: Any) -> Any:
     results = jax.tree.map(np.array, results)
-    _overwrite(results, rows, part)
+    overwrite(results, rows, part)
     return results
 
 

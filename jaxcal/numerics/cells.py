@@ -53,10 +53,6 @@ class Grid(NamedTuple):
         """Mark the samples that count, but lie outside."""
         return _counts(samples, weights) & (self.locate(samples)[0] == GRID)
 
-    def added(self, table: Array, samples: Array, weights: Array) -> Array:
-        """Add to the moments of every cell, which are followed by a row for the samples outside."""
-        return accumulate(self.locate, table, samples, weights)
-
     def cells(self, moments: Array) -> Cells:
         """Keep the occupied cells."""
         occupied = moments[:, 0] > 0

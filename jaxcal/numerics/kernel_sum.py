@@ -11,7 +11,7 @@ from jaxcal.numerics.cell_sum import (
     log_cell_sum,
     log_end_sum,
 )
-from jaxcal.numerics.cells import GRID, MOMENTS, Grid, extremes, sorted_cells
+from jaxcal.numerics.cells import GRID, MOMENTS, Grid, accumulate, extremes, sorted_cells
 from jaxcal.numerics.dense_sum import dense_log_kernel_sum, log_sum, normalise, split
 
 __all__ = ["dense_log_kernel_sum", "log_kernel_sum"]
@@ -75,7 +75,8 @@ def _on_grid(x: Array, y: Array, weights: Array, ends: Array, b: Array) -> tuple
         def rare() -> Array:
             return jnp.stack([_strays(x, y, w, grid, b), log_end_sum(x, y, w, ends, b)])
 
-        return grid.added(moments, y, w), if_any(missed | far, rare, jnp.stack([x, x]))
+        moments = accumulate(grid.locate, moments, y, w)
+        return moments, if_any(missed | far, rare, jnp.stack([x, x]))
 
     # XLA reserves memory for a branch that it does not take, so the branch gets a part at a time.
     size = max(-(-len(y) // PARTS), 2**16, 64 * len(x))

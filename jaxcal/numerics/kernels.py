@@ -40,7 +40,8 @@ _ARRAYS = """
 _RANDOM = "random_bits random_fold_in random_seed random_split random_unwrap random_wrap"
 _CALLS = LOOPS | {"cond", "jit", "closed_call", "remat2"}
 _CALLS |= {"custom_jvp_call", "custom_vjp_call", "custom_vmap_call"}
-_PLAIN = _CALLS.union(*map(str.split, (_FUNCTIONS, _ARITHMETIC, _ARRAYS, _RANDOM)))
+_FENCED = frozenset(_FUNCTIONS.split())
+_PLAIN = _CALLS.union(_FENCED, *map(str.split, (_ARITHMETIC, _ARRAYS, _RANDOM)))
 
 _LARGE = 2**15  # elements: from here on, XLA 0.12 prefers its threads and declines
 _SMALL_PRODUCT = 2**12  # multiplications, beyond which a library's matrix product is faster
@@ -81,12 +82,13 @@ def outlined(jaxpr: Any) -> Any:
     for plain, group in itertools.groupby(jaxpr.eqns, lambda e: all(map(_fits, operations([e])))):
         stretch = list(group)
         end += len(stretch)
-        outputs = [v for e in stretch for v in e.outvars if last_use.get(id(v), -1) >= end]
-        inputs = _inputs(stretch)
         if not plain:
             calls = _CALLS | {"shard_map"}
             equations += [within(e, outlined) if e.primitive.name in calls else e for e in stretch]
-        elif inputs and outputs and _is_long(stretch):
+            continue
+        inputs = _inputs(stretch)
+        outputs = [v for e in stretch for v in e.outvars if last_use.get(id(v), -1) >= end]
+        if inputs and outputs and _is_long(stretch):
             equations += _kernel(stretch, inputs, outputs)
         else:
             equations += stretch
@@ -152,7 +154,7 @@ def _fenced(jaxpr: Any) -> Any:
 
     equations = []
     for equation in jaxpr.eqns:
-        if equation.primitive.name in _FUNCTIONS.split() and equation.outvars[0].aval.size >= 8:
+        if equation.primitive.name in _FENCED and equation.outvars[0].aval.size >= 8:
             call, mark = jax.make_jaxpr(stored)(equation.outvars[0].aval).eqns
             equations += [
                 equation.replace(outvars=call.invars),

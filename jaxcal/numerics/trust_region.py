@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcal.numerics.curvature import Curvature, Root, add_up, damped_root, times
+from jaxcal.numerics.curvature import Curvature, add_up, damped_root, times
 
 
 class Step(NamedTuple):
@@ -56,7 +56,8 @@ def trust_step(
             return jnp.zeros(direction.shape, bool)
         return ((room[0] >= 0) & (direction <= 0)) | ((room[1] <= 0) & (direction >= 0))
 
-    def attempt(root: Root, search: _Search) -> _Search:
+    def refine(search: _Search) -> _Search:
+        root = damped_root(curvature, jnp.sqrt(search.damping) * metric, search.held, cutoff)
         half = root.half_solve(gradient)
         move = -times(root.basis, half)
         length = norm(metric * move)
@@ -71,10 +72,6 @@ def trust_step(
         decrement = jnp.where(search.tries == 0, add_up(half**2), search.decrement)
         damping = jnp.where(too_long, damping, search.damping)
         return _Search(move, decrement, damping, held, search.tries + 1, again)
-
-    def refine(search: _Search) -> _Search:
-        damping = jnp.sqrt(search.damping) * metric
-        return attempt(damped_root(curvature, damping, search.held, cutoff), search)
 
     zero = jnp.zeros_like(radius)
     search = _Search(gradient, zero, zero, blocked(-gradient), jnp.int32(0), jnp.bool_(True))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -40,18 +39,13 @@ def as_array(value: Any, name: str, *, allow_complex: bool = False) -> np.ndarra
 
 
 def float_copy(array: np.ndarray) -> np.ndarray:
+    """A large copy lies on a 64-byte boundary, where XLA reads it in place on a CPU."""
     if array.size < _WORTH_ALIGNING or not array.flags.c_contiguous:
         return array.astype(np.float64)
-    copy = aligned_empty(array.shape, np.dtype(np.float64))
+    memory = np.empty(array.size + 8)
+    copy = memory[-memory.ctypes.data % 64 // 8 :][: array.size].reshape(array.shape)
     copy[...] = array
     return copy
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
-    """An array on a 64-byte boundary, which XLA reads in place on a CPU and need not copy."""
-    size = math.prod(shape) * dtype.itemsize
-    raw = np.empty(size + 64, np.uint8)
-    return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
 def as_tree(value: Any, name: str) -> Any:

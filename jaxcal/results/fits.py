@@ -52,6 +52,7 @@ class Fits(Solved):
         index = range(len(self))[operator.index(index)]
         solution = jax.tree.map(lambda leaf: leaf[index], self._solution)
         row, lost = jax.tree.map(lambda leaf: leaf[0], self._rows.read(np.array([index])))
+        # The row may be a view of the user's `ys`, which they are free to change.
         problem = with_row(self._problem, {**row, "y": row["y"].copy()})
         converged = solution.status == Status.CONVERGED
         theta = np.where(np.isnan(self._theta[index]), problem.start, self._theta[index])
