@@ -14,7 +14,7 @@ import numpy as np
 import jaxcal as jc
 from benchmarks.harness import print_header, print_machine, print_row, seconds, show
 
-TESTS = ["tests/test_kde.py", "tests/calibration", "tests/estimators", "tests/numerics"]
+TESTS = ["tests/test_kde.py", "tests/simulation", "tests/api", "tests/numerics"]
 
 
 def spot(x, height, row, column, width, offset):

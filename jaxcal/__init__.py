@@ -1,15 +1,22 @@
 """Calibrate models and stochastic simulators against data, and know how sure the result is."""
 
 from jaxcal import contrasts, kde
-from jaxcal.estimators.calibrate import calibrate
-from jaxcal.estimators.compare import compare
-from jaxcal.estimators.fit import fit, fit_linear
-from jaxcal.estimators.fit_many import fit_many
-from jaxcal.estimators.objective import objective
-from jaxcal.estimators.solver import solver
-from jaxcal.estimators.study import study_calibration, study_fit
-from jaxcal.inference.check import FitCheck
-from jaxcal.problem.black_box import black_box
+from jaxcal.api.calibrate import calibrate
+from jaxcal.api.compare import compare
+from jaxcal.api.fit import fit, fit_linear
+from jaxcal.api.fit_many import fit_many
+from jaxcal.api.objective import objective
+from jaxcal.api.solver import solver
+from jaxcal.api.study import study_calibration, study_fit
+from jaxcal.core.black_box import black_box
+from jaxcal.core.status import (
+    ConvergenceError,
+    ConvergenceWarning,
+    IdentifiabilityWarning,
+    JaxcalWarning,
+    OutOfReachWarning,
+    Status,
+)
 from jaxcal.results.calibration import Calibration
 from jaxcal.results.comparison import CalibrationComparison, Comparison, FitComparison
 from jaxcal.results.estimate import Estimate
@@ -18,14 +25,7 @@ from jaxcal.results.fits import Fits
 from jaxcal.results.prediction import Prediction
 from jaxcal.results.storage import load
 from jaxcal.results.study import Study
-from jaxcal.status import (
-    ConvergenceError,
-    ConvergenceWarning,
-    IdentifiabilityWarning,
-    JaxcalWarning,
-    OutOfReachWarning,
-    Status,
-)
+from jaxcal.simulation.check import FitCheck
 
 __version__ = "0.1.0"
 

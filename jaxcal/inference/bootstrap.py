@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxcal.execution.batches import Batch, solve_many
+from jaxcal.core.arrays import as_count
+from jaxcal.core.protocol import Problem, Solution, Target, standard_errors
+from jaxcal.core.status import ConvergenceWarning, Status, warn
 from jaxcal.inference.wald import check_level
-from jaxcal.problem.arrays import as_count
-from jaxcal.problem.protocol import Problem, Solution, Target, standard_errors
-from jaxcal.status import ConvergenceWarning, Status, warn
+from jaxcal.runtime.batches import Batch, solve_many
 
 MAX_REPLICATIONS = 10**6
 

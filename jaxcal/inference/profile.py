@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcal.execution.batches import Batch, solve_many
+from jaxcal.core.bounds import Box
+from jaxcal.core.protocol import Problem, Solution, standard_errors
+from jaxcal.core.status import ConvergenceWarning, Status, warn
 from jaxcal.inference.wald import critical_value
-from jaxcal.problem.bounds import Box
-from jaxcal.problem.protocol import Problem, Solution, standard_errors
-from jaxcal.status import ConvergenceWarning, Status, warn
+from jaxcal.runtime.batches import Batch, solve_many
 
 _OPEN = 1e6  # a profile that is still below its limit this many standard errors out is open
 _ROUNDS = 80

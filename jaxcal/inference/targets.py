@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcal.problem.black_box import BlackBox
-from jaxcal.problem.model import Model, bind
-from jaxcal.problem.protocol import Problem, Solution, standard_errors
+from jaxcal.core.black_box import BlackBox
+from jaxcal.core.model import Model
+from jaxcal.core.protocol import Problem, Solution, standard_errors
+from jaxcal.runtime.binding import bind
 
 
 class Start(NamedTuple):

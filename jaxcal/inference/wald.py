@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from jaxcal.problem.protocol import Solution, standard_errors
+from jaxcal.core.protocol import Solution, standard_errors
 
 
 def check_level(level: Any) -> float:

@@ -13,21 +13,23 @@ import jax
 import numpy as np
 
 from jaxcal.contrasts import Exceedance, Quantile, Regression
-from jaxcal.execution.programs import run
-from jaxcal.inference import outputs, targets
+from jaxcal.core.arrays import as_array, as_count, as_tree, check_choice, one_row
+from jaxcal.core.model import Model, in_use
+from jaxcal.core.protocol import standard_errors
+from jaxcal.inference import targets
 from jaxcal.inference.bootstrap import studentised_interval
-from jaxcal.inference.check import FitCheck
-from jaxcal.inference.features import Feature, in_own_units, pin_quantity, recorded_in_turn
 from jaxcal.inference.wald import check_level, critical_value, wald_interval
-from jaxcal.problem.arrays import as_array, as_count, as_tree, check_choice, one_row
-from jaxcal.problem.calibrating import bind_simulator, pin_contrast, read_contrast, repin_sampler
-from jaxcal.problem.contrast_problem import ContrastProblem
-from jaxcal.problem.inputs import Inputs
-from jaxcal.problem.model import Model, bind, in_use
-from jaxcal.problem.protocol import standard_errors
-from jaxcal.problem.simulation import Simulation
 from jaxcal.results.estimate import CHANGED, Estimate, same_values
 from jaxcal.results.prediction import Prediction, read_only
+from jaxcal.runtime.binding import bind
+from jaxcal.runtime.programs import run
+from jaxcal.simulation import outputs
+from jaxcal.simulation.build import bind_simulator, pin_contrast, read_contrast, repin_sampler
+from jaxcal.simulation.check import FitCheck
+from jaxcal.simulation.features import Feature, in_own_units, pin_quantity, recorded_in_turn
+from jaxcal.simulation.inputs import Inputs
+from jaxcal.simulation.problem import ContrastProblem
+from jaxcal.simulation.simulation import Simulation
 
 MAX_SIMULATED = 10**8
 

@@ -9,20 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from jaxcal.execution.programs import run
+from jaxcal.core.arrays import check_choice
+from jaxcal.core.model import Model, in_use
+from jaxcal.core.parameters import Parameters
+from jaxcal.core.protocol import Solution, standard_errors
+from jaxcal.core.status import ConvergenceError, IdentifiabilityWarning, Status, warn
+from jaxcal.fitting.problem import LeastSquares
 from jaxcal.inference import targets
 from jaxcal.inference.bootstrap import replicate, studentised_interval, uncensored
 from jaxcal.inference.profile import profile_curves, profile_interval
 from jaxcal.inference.wald import check_level, covariance, inside, wald_interval
 from jaxcal.numerics.namespace import every
-from jaxcal.problem.arrays import check_choice
-from jaxcal.problem.least_squares import LeastSquares
-from jaxcal.problem.model import Model, in_use
-from jaxcal.problem.parameters import Parameters
-from jaxcal.problem.protocol import Solution, standard_errors
 from jaxcal.results.prediction import Prediction, prediction, read_only
 from jaxcal.results.presentation import Presentable
-from jaxcal.status import ConvergenceError, IdentifiabilityWarning, Status, warn
+from jaxcal.runtime.programs import run
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -9,17 +9,18 @@ from typing import Any
 import numpy as np
 import scipy
 
-from jaxcal.execution.programs import run
+from jaxcal.core.arrays import as_array, as_tree, check_choice, is_pandas
+from jaxcal.core.model import Model, in_use
+from jaxcal.fitting.linear import design_like, linear_model
+from jaxcal.fitting.noise import repinned
+from jaxcal.fitting.problem import LeastSquares
 from jaxcal.inference.targets import Output
 from jaxcal.inference.wald import check_level
-from jaxcal.problem.arrays import as_array, as_tree, check_choice, is_pandas
-from jaxcal.problem.least_squares import LeastSquares
-from jaxcal.problem.linear import design_like, linear_model
-from jaxcal.problem.model import Model, bind, in_use
-from jaxcal.problem.noise import repinned
-from jaxcal.problem.tracing import precision
 from jaxcal.results.estimate import Estimate
 from jaxcal.results.prediction import Prediction, read_only
+from jaxcal.runtime.binding import bind
+from jaxcal.runtime.programs import run
+from jaxcal.runtime.tracing import precision
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

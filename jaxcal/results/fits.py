@@ -12,19 +12,20 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxcal.execution.batches import Batch, solve_many
-from jaxcal.execution.programs import run
+from jaxcal.core.model import in_use
+from jaxcal.core.protocol import Solution
+from jaxcal.core.status import Status
+from jaxcal.fitting.noise import repinned
+from jaxcal.fitting.problem import LeastSquares
+from jaxcal.fitting.rows import Rows, with_row
 from jaxcal.inference import targets
 from jaxcal.inference.wald import wald_interval
-from jaxcal.problem.fit_rows import Rows, with_row
-from jaxcal.problem.least_squares import LeastSquares
-from jaxcal.problem.model import bind, in_use
-from jaxcal.problem.noise import repinned
-from jaxcal.problem.protocol import Solution
 from jaxcal.results.estimate import Solved
 from jaxcal.results.fit import Fit
 from jaxcal.results.prediction import Prediction, prediction, read_only
-from jaxcal.status import Status
+from jaxcal.runtime.batches import Batch, solve_many
+from jaxcal.runtime.binding import bind
+from jaxcal.runtime.programs import run
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

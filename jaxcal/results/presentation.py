@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from jaxcal.results import rendering
-from jaxcal.results.extras import require
-from jaxcal.results.tables import Report, as_frame
+from jaxcal.views import rendering
+from jaxcal.views.extras import require
+from jaxcal.views.tables import Report, as_frame
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxcal.problem.parameters import Parameters
+from jaxcal.core.parameters import Parameters
+from jaxcal.core.status import Status
 from jaxcal.results.prediction import Prediction, read_only
 from jaxcal.results.presentation import Presentable
-from jaxcal.status import Status
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

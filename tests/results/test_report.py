@@ -12,7 +12,7 @@ from scipy import stats
 
 import jaxcal as jc
 from jaxcal.examples import height_weight
-from jaxcal.results.digits import rounded
+from jaxcal.views.digits import rounded
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxcal.OutOfReachWarning")
 

@@ -12,9 +12,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import jaxcal as jc
-from jaxcal.execution.archive import FORMAT_VERSION, read_archive, write_archive
-from jaxcal.problem.inputs import read_inputs
 from jaxcal.results.storage import laws, save
+from jaxcal.simulation.inputs import read_inputs
+from jaxcal.storage.archive import FORMAT_VERSION, read_archive, write_archive
 from tests.fixtures import make
 from tests.fixtures.make import LINE, NOISE, SAMPLE, X, Y, decay, shifted
 

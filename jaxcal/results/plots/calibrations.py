@@ -8,11 +8,11 @@ from matplotlib.figure import Figure
 from scipy import special
 
 from jaxcal.results.calibration import Calibration
-from jaxcal.results.digits import rounded
 from jaxcal.results.plots import canvas
 from jaxcal.results.plots.canvas import ALERT, MODEL, keyed, literal
 from jaxcal.results.plots.distributions import data_and_densities, extent
 from jaxcal.results.reports.estimates import contrast_name, verdict
+from jaxcal.views.digits import rounded
 
 MOST_OUTPUTS = 4
 

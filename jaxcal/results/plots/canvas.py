@@ -11,7 +11,7 @@ from matplotlib import pyplot
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jaxcal.results.rendering import printable
+from jaxcal.views.rendering import printable
 
 MOST_PANELS = 24
 DATA, MODEL, ALERT = "0.25", "C0", "C3"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxcal.problem.linear import linear_model
+from jaxcal.fitting.linear import linear_model
 from jaxcal.results.fit import Fit
 
 MOST_OUTPUTS = 6

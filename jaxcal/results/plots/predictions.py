@@ -7,11 +7,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from jaxcal.results.digits import percent
 from jaxcal.results.plots import canvas
 from jaxcal.results.plots.canvas import ALERT, GUIDE, MODEL, keyed
 from jaxcal.results.prediction import Prediction
 from jaxcal.results.reports.predictions import flat_parts
+from jaxcal.views.digits import percent
 
 _MOST_BARS = 100
 

@@ -6,11 +6,11 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from jaxcal.inference.wald import critical_value
-from jaxcal.results.digits import percent
 from jaxcal.results.estimate import Estimate
 from jaxcal.results.plots import canvas
 from jaxcal.results.plots.canvas import ALERT, GUIDE, MODEL, keyed, literal
 from jaxcal.results.reports.estimates import LEVEL
+from jaxcal.views.digits import percent
 
 
 def of_estimate(estimate: Estimate) -> Figure:

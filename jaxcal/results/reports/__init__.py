@@ -14,7 +14,7 @@ from jaxcal.results.fits import Fits
 from jaxcal.results.prediction import Prediction
 from jaxcal.results.reports import batches, comparisons, estimates, predictions
 from jaxcal.results.study import Study
-from jaxcal.results.tables import Report
+from jaxcal.views.tables import Report
 
 _REPORTS: dict[type, Callable[[Any], Report]] = {
     Fit: estimates.of_fit,

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxcal.results.digits import percent
+from jaxcal.core.status import Status
 from jaxcal.results.fits import Fits
 from jaxcal.results.study import Study
-from jaxcal.results.tables import Column, Report, Table
-from jaxcal.status import Status
+from jaxcal.views.digits import percent
+from jaxcal.views.tables import Column, Report, Table
 
 
 class Replicated(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from jaxcal.results.comparison import CalibrationComparison, FitComparison
-from jaxcal.results.tables import Column, Report, Table
+from jaxcal.views.tables import Column, Report, Table
 
 
 def of_fits(comparison: FitComparison) -> Report:

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from jaxcal.contrasts import Contrast
-from jaxcal.contrasts.density import Density
-from jaxcal.problem.calibrating import read_contrast
 from jaxcal.results.calibration import Calibration
-from jaxcal.results.digits import correlation
 from jaxcal.results.estimate import Estimate
 from jaxcal.results.fit import Fit
-from jaxcal.results.tables import Column, Report, Table, measured
+from jaxcal.simulation.build import read_contrast
+from jaxcal.simulation.contrasts.density import Density
+from jaxcal.views.digits import correlation
+from jaxcal.views.tables import Column, Report, Table, measured
 
 LEVEL = 0.95
 _STRONG = 0.8  # a correlation worth reporting

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from jaxcal.results.prediction import Prediction
-from jaxcal.results.tables import Column, Report, Table, measured
+from jaxcal.views.tables import Column, Report, Table, measured
 
 
 def of_prediction(prediction: Prediction) -> Report:

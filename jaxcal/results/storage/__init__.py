@@ -10,11 +10,11 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from jaxcal.execution.archive import damaged, read_archive, write_archive
-from jaxcal.execution.checkpoint import CHECKPOINT
 from jaxcal.results.storage.reattach import Code, reattached
 from jaxcal.results.storage.records import KINDS
 from jaxcal.results.storage.values import join_arrays, split_arrays
+from jaxcal.storage.archive import damaged, read_archive, write_archive
+from jaxcal.storage.checkpoint import CHECKPOINT
 
 
 def save(result: Any, path: str | os.PathLike[str]) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxcal.problem.inputs import Inputs
 from jaxcal.results.storage.values import Record, read_tree, write_tree
+from jaxcal.simulation.inputs import Inputs
 
 # The laws outside SciPy's two univariate base classes, with the attributes that define them.
 _OTHERS = {

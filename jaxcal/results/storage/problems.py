@@ -9,18 +9,11 @@ from typing import Any, NoReturn
 import numpy as np
 
 from jaxcal import contrasts
-from jaxcal.contrasts.protocol import Builtin, Sample
-from jaxcal.execution.devices import on_host
-from jaxcal.problem.calibrating import read_contrast as as_builtin
-from jaxcal.problem.contrast_problem import ContrastDetails, ContrastProblem
-from jaxcal.problem.draws import Draws, Plan
-from jaxcal.problem.fingerprint import Pinned, pin
-from jaxcal.problem.least_squares import Curve, FitDetails, LeastSquares, Weighting
-from jaxcal.problem.linear import linear_model
-from jaxcal.problem.model import Model, Traits
-from jaxcal.problem.noise import Noise, NoiseForm
-from jaxcal.problem.protocol import Solution
-from jaxcal.problem.simulation import Simulation
+from jaxcal.core.model import Model, Traits
+from jaxcal.core.protocol import Solution
+from jaxcal.fitting.linear import linear_model
+from jaxcal.fitting.noise import Noise, NoiseForm
+from jaxcal.fitting.problem import Curve, FitDetails, LeastSquares, Weighting
 from jaxcal.results.storage.values import (
     Record,
     read_parameters,
@@ -28,6 +21,13 @@ from jaxcal.results.storage.values import (
     write_parameters,
     write_tree,
 )
+from jaxcal.runtime.devices import on_host
+from jaxcal.runtime.fingerprint import Pinned, pin
+from jaxcal.simulation.build import read_contrast as as_builtin
+from jaxcal.simulation.contrasts.protocol import Builtin, Sample
+from jaxcal.simulation.draws import Draws, Plan
+from jaxcal.simulation.problem import ContrastDetails, ContrastProblem
+from jaxcal.simulation.simulation import Simulation
 
 ABSENT = Pinned(None, "absent")
 

@@ -11,26 +11,27 @@ import jax
 import numpy as np
 
 from jaxcal.contrasts import Regression
-from jaxcal.execution import devices
-from jaxcal.execution.programs import run
-from jaxcal.inference import outputs
-from jaxcal.problem import reweighting
-from jaxcal.problem.arrays import as_tree
-from jaxcal.problem.calibrating import pin_contrast, read_contrast, repin_sampler
-from jaxcal.problem.draws import make_draws
-from jaxcal.problem.fingerprint import Pinned
-from jaxcal.problem.inputs import read_inputs
-from jaxcal.problem.least_squares import LeastSquares
-from jaxcal.problem.model import Model, bind, in_use
-from jaxcal.problem.noise import repinned
-from jaxcal.problem.parameters import Parameters, read_start
-from jaxcal.problem.simulation import Simulation
+from jaxcal.core.arrays import as_tree
+from jaxcal.core.model import Model, in_use
+from jaxcal.core.parameters import Parameters, read_start
+from jaxcal.fitting import reweighting
+from jaxcal.fitting.noise import repinned
+from jaxcal.fitting.problem import LeastSquares
 from jaxcal.results.calibration import Calibration
 from jaxcal.results.estimate import same_values
 from jaxcal.results.fit import Fit
 from jaxcal.results.fits import Fits
 from jaxcal.results.storage.problems import AbsentContrast, write_contrast
 from jaxcal.results.study import Study
+from jaxcal.runtime import devices
+from jaxcal.runtime.binding import bind
+from jaxcal.runtime.fingerprint import Pinned
+from jaxcal.runtime.programs import run
+from jaxcal.simulation import outputs
+from jaxcal.simulation.build import pin_contrast, read_contrast, repin_sampler
+from jaxcal.simulation.draws import make_draws
+from jaxcal.simulation.inputs import read_inputs
+from jaxcal.simulation.simulation import Simulation
 
 _ADVICE = {
     "model": "Pass the one that it was estimated with, and restore any values that it reads. If "
@@ -177,7 +178,7 @@ def _with_draws(result: Calibration, spread: bool) -> Simulation:
     if spread and devices.count() > 1 and plan.m > plan.block and not model.is_black_box:
         plan = plan._replace(mesh=devices.mesh())
     draws = make_draws(result._inputs, plan, *simulation.draws.stream.tolist())
-    return replace(simulation, draws=devices.divided(draws, model.dtype))
+    return replace(simulation, draws=draws.divided(model.dtype))
 
 
 def _gives_stored_outputs(result: Calibration) -> bool:

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxcal.contrasts import Regression
-from jaxcal.inference.check import FitCheck
-from jaxcal.problem.fit_rows import Rows
+from jaxcal.fitting.rows import Rows
 from jaxcal.results.calibration import Calibration
 from jaxcal.results.comparison import CalibrationComparison, FitComparison
 from jaxcal.results.fit import Fit
@@ -20,6 +19,7 @@ from jaxcal.results.storage import laws, problems, values
 from jaxcal.results.storage.problems import CONTRAST_SOLUTION, FIT_SOLUTION, Fields
 from jaxcal.results.storage.values import Record
 from jaxcal.results.study import Study
+from jaxcal.simulation.check import FitCheck
 
 _PREDICTION = Fields(
     Prediction, value="value", stderr="stderr", low="low", high="high", level="level", truth="truth"

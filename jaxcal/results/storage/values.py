@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcal.problem.parameters import Node, Parameters
+from jaxcal.core.parameters import Node, Parameters
 from jaxcal.results.prediction import read_only
 
 Record = dict[str, Any]

@@ -1,0 +1,213 @@
+"""Contrast estimation of a stochastic simulator."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcal.api.fit import solve_least_squares
+from jaxcal.contrasts import LogDensity, Mean, Regression
+from jaxcal.core.model import in_use
+from jaxcal.core.options import check_common
+from jaxcal.core.status import OutOfReachWarning, Status, warn
+from jaxcal.fitting.build import FitOptions, build_fit
+from jaxcal.fitting.problem import LeastSquares
+from jaxcal.results.calibration import Calibration
+from jaxcal.runtime import devices
+from jaxcal.runtime.programs import run
+from jaxcal.runtime.progress import clock
+from jaxcal.runtime.single import solve_one
+from jaxcal.simulation import outputs
+from jaxcal.simulation.build import (
+    CalibrateOptions,
+    bind_simulator,
+    build_calibration,
+    pin_optimizer,
+    read_contrast,
+    read_sample,
+    simulate_under,
+)
+from jaxcal.simulation.check import check_fit
+from jaxcal.simulation.contrasts.density import Density
+from jaxcal.simulation.inputs import Inputs, read_inputs
+from jaxcal.simulation.problem import ContrastProblem
+from jaxcal.simulation.simulation import Simulation
+from jaxcal.solve.starts import scatter
+
+_ADVICE = (
+    "A contrast that matches fewer features than there are parameters leaves the rest near the "
+    "start, though its own features are still predicted well. Otherwise a parameter may be "
+    "redundant, or act only through a discrete choice such as u < theta, which has no gradient. "
+    "Use LogDensity or more features, hold it with fixed=, or smooth the choice with jax.nn.sigmoid."
+)
+
+
+def calibrate(
+    simulator: Callable[..., Any],
+    y: Any,
+    start: Any,
+    *,
+    inputs: Any = None,
+    m: int | None = None,
+    contrast: Any = LogDensity(),  # noqa: B008 (it is immutable)
+    conditions: Any = None,
+    optimizer: Any = None,
+    bounds: Any = None,
+    fixed: Any = (),
+    starts: int = 1,
+    nan_policy: str = "raise",
+    max_steps: int | None = None,
+    seed: int = 0,
+    dtype: str = "float64",
+    progress: bool | None = None,
+) -> Calibration:
+    """Find the parameters at which a simulator's output is distributed like the data.
+
+    The inputs behind each observation are unknown; only their law is. The estimate minimises the
+    mean of a contrast `Ψ(ρ(θ), y)`, for `ρ(θ)` a feature of the output over `m` draws (Rachdi,
+    Fort and Klein, 2013).
+
+    Args:
+        simulator: `simulator(x, theta)` on one draw `x`, written with `jax.numpy` or wrapped in
+            `black_box`. It returns one number, or `d` where `y` has shape `(n, d)`.
+        y: The observations.
+        start: As in `fit`.
+        inputs: The law of `x`: frozen `scipy.stats` distributions or arrays of draws, alone or in
+            a pytree, or a JAX function `sampler(key, size)`, which needs no memory for its draws.
+        m: The number of draws: by default the arrays' length, else `max(100_000, 20 * n)`.
+        contrast: What to match, from `jc.contrasts`.
+        conditions: A dict of the inputs that were recorded, with a row for each observation. It is
+            merged into `x`.
+        optimizer: An optax optimizer to use in place of Gauss–Newton, for very many parameters.
+        bounds: As in `fit`.
+        fixed: As in `fit`.
+        starts: As in `fit`.
+        nan_policy: As in `fit`. `"omit"` drops whole observations.
+        max_steps: The limit on the solver's steps: 500 by default, or 10,000 for an `optimizer`.
+        seed: Seeds the draws and the extra starts.
+        dtype: As in `fit`.
+        progress: Whether to show the time taken so far; by default, after two seconds.
+
+    Raises:
+        ConvergenceError: If no stationary point is reached. Its `result` holds the last point.
+
+    Examples:
+        >>> import numpy as np, jaxcal as jc
+        >>> from scipy import stats
+        >>> y = stats.expon(scale=2).ppf((np.arange(200) + 0.5) / 200)
+        >>> cal = jc.calibrate(lambda x, mean: mean * x, y, 1.0, inputs=stats.expon())
+        >>> print(f"{cal.theta:.1f} ± {cal.stderr:.2f}")
+        2.0 ± 0.14
+    """
+    options = CalibrateOptions(
+        inputs,
+        m,
+        contrast,
+        conditions,
+        optimizer,
+        bounds,
+        fixed,
+        starts,
+        nan_policy,
+        max_steps,
+        seed,
+        dtype,
+    )
+    max_steps = check_common(options, options.default_steps)
+    regression = isinstance(read_contrast(contrast), Regression)
+    with in_use(simulator), clock(progress, "calibrating"):
+        result = (_by_regression if regression else _by_contrast)(
+            simulator, y, start, options, max_steps
+        )
+    result._vouch(_ADVICE)
+    if isinstance(contrast, Density) and result.check.out_of_reach:
+        warn(
+            f"{result.check.out_of_reach} of the {result.n} observations lie far beyond anything that "
+            "the calibrated simulator produces, and have almost no say in the estimate. Check them, "
+            "or give the simulator heavier tails.",
+            OutOfReachWarning,
+        )
+    return result
+
+
+def _by_contrast(
+    simulator: Callable[..., Any], y: Any, start: Any, options: CalibrateOptions, max_steps: int
+) -> Calibration:
+    data, recorded = read_sample(y, options.conditions, options.nan_policy)
+    if len(data) > 1:
+        read_contrast(options.contrast).check(data.reshape(len(data), -1))  # type: ignore[union-attr]
+    mesh = devices.mesh() if devices.count() > 1 else None
+    problem, inputs = build_calibration(simulator, data, recorded, start, options, mesh)
+    problem = problem.with_draws(problem.simulation.draws.divided(options.dtype))
+    cube = scatter(options.starts, len(problem.model.parameters.free), options.seed)
+    solution = solve_one(problem, cube, max_steps)
+    if solution.status == Status.NOT_FINITE:
+        raise ValueError(_not_finite(problem))
+    details = solution.details
+    check = check_fit(problem.y, problem.group, details.probe, details.extremes)
+    solution = solution._replace(details=details._replace(probe=None, extremes=None))
+    return Calibration(
+        problem, solution, max_steps, options.contrast, check, problem.simulation, inputs
+    )
+
+
+def _by_regression(
+    simulator: Callable[..., Any], y: Any, start: Any, options: CalibrateOptions, max_steps: int
+) -> Calibration:
+    problem, simulation, inputs = build_regression(simulator, options.contrast.x, y, start, options)
+    solution = solve_least_squares(problem, options.starts, options.seed, max_steps)
+    vector = problem.model.parameters.widen(solution.theta, problem.start)
+    data = problem.y.reshape(len(problem.y), -1)
+    data = data[np.isfinite(data).all(axis=1)]
+    probe = run(outputs.probe_outputs, options.dtype, simulation, vector)
+    check = check_fit(data, np.zeros(len(data), int), probe)
+    return Calibration(problem, solution, max_steps, options.contrast, check, simulation, inputs)
+
+
+def build_regression(
+    simulator: Callable[..., Any], x: Any, y: Any, start: Any, options: CalibrateOptions
+) -> tuple[LeastSquares, Simulation, Inputs]:
+    """The least-squares problem, and the simulation that predicts from it."""
+    if options.conditions is not None:
+        raise ValueError("Regression(x) has every input recorded, so put the conditions in its x.")
+    shared = {
+        name: getattr(options, name) for name in FitOptions._fields if name in options._fields
+    }
+    problem, _, lost = build_fit(simulator, x, y, start, FitOptions(**shared), each_draw=True)
+    problem = dataclasses.replace(
+        problem, optimizer=pin_optimizer(options.optimizer, options.dtype)
+    )
+    if options.inputs is None:
+        rows = slice(None) if lost is None else ~lost.reshape(len(lost), -1).any(axis=1)
+        inputs = Inputs(None, jax.tree.map(lambda leaf: leaf[rows], problem.x))
+        m = inputs.count(None, 0)
+    else:
+        inputs = read_inputs(options.inputs)
+        m = inputs.count(options.m, len(problem.y))
+    model = bind_simulator(
+        simulator, problem.model.parameters, problem.start, inputs, None, options.dtype
+    )
+    return (
+        problem,
+        simulate_under(model, inputs, m, None, len(problem.y), Mean(), options.seed, None)[0],
+        inputs,
+    )
+
+
+def _not_finite(problem: ContrastProblem) -> str:
+    count, draw = run(Simulation.failures, problem.model.dtype, problem.simulation, problem.start)
+    if not count:
+        return (
+            "The contrast or its derivative is not finite at the start, though the simulator is. "
+            "Check its features on y and on the simulator's outputs, or choose another start."
+        )
+    shown = jax.tree.map(lambda leaf: leaf.tolist(), draw)
+    return (
+        f"The simulator is not finite at the start for {count:,} of the draws, such as x = {shown}. "
+        "Draws are never dropped: choose another start, or make the simulator finite for every "
+        "possible input."
+    )

@@ -1,0 +1,176 @@
+"""Least squares for one data set."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxcal.core.arrays import check_choice, first_position
+from jaxcal.core.model import in_use
+from jaxcal.core.options import DEFAULT_STEPS, check_common
+from jaxcal.core.protocol import Solution
+from jaxcal.core.status import Status
+from jaxcal.fitting import amplitudes
+from jaxcal.fitting.build import FitOptions, build_fit
+from jaxcal.fitting.linear import build_linear, solve_directly
+from jaxcal.fitting.problem import LeastSquares
+from jaxcal.results.fit import Fit
+from jaxcal.runtime.programs import run
+from jaxcal.runtime.single import solve_one
+from jaxcal.solve.starts import scatter
+
+_ADVICE = (
+    "A parameter may be redundant, have no effect at this point, or act only through a jump such as "
+    "where(x < position, ...), which has no gradient. Hold it with fixed=, try another start, or "
+    "smooth the jump with jax.nn.sigmoid."
+)
+
+
+def fit(
+    model: Callable[..., Any],
+    x: Any,
+    y: Any,
+    start: Any,
+    *,
+    sigma: Any = None,
+    weights: Any = None,
+    noise_groups: Any = None,
+    loss: str = "squares",
+    bounds: Any = None,
+    fixed: Any = (),
+    starts: int = 1,
+    nan_policy: str = "raise",
+    max_steps: int | None = None,
+    seed: int = 0,
+    dtype: str = "float64",
+) -> Fit:
+    """Fit `y = model(x, theta) + noise` by least squares.
+
+    The covariance is `σ² (XᵀX)⁻¹`, for `X` the weighted derivatives of the model at the estimate.
+
+    Args:
+        model: `model(x, theta)` or, as in SciPy, `model(x, a, b, ...)`, written with `jax.numpy`
+            or wrapped in `black_box`. Its output has the shape of `y`.
+        x: The inputs: an array, a pytree of arrays, or a DataFrame, read by column name.
+        y: The observations, real or complex, with any number of axes.
+        start: A number, a sequence, or a dict (any pytree) of numbers and arrays.
+        sigma: Known noise: a standard deviation, one for each observation, or a covariance
+            matrix. The errors are not rescaled by the residuals.
+        weights: Relative inverse variances, with the noise level estimated: one for each
+            observation, a matrix, or a function of the fitted values.
+        noise_groups: Labels, broadcast to `y`. Each group gets its own estimated noise level.
+        loss: `"squares"`, or the robust `"huber"` or `"cauchy"`.
+        bounds: `{name: (low, high)}` with `None` for no limit, one `(low, high)` for all
+            parameters, or a `scipy.optimize.Bounds`.
+        fixed: Names of parameters that stay at their start.
+        starts: Solve from `start` and this many points less one, and keep the best.
+        nan_policy: `"raise"`, or `"omit"` to drop observations that are not finite.
+        max_steps: The limit on the solver's steps; 2,000 by default.
+        seed: Seeds the extra starts.
+        dtype: `"float64"`, or `"float32"` for cards whose double precision is slow.
+
+    Raises:
+        ConvergenceError: If no stationary point is reached. Its `result` holds the last point.
+
+    Examples:
+        >>> import jax.numpy as jnp, jaxcal as jc
+        >>> t, y = [0, 1, 2, 3, 4], [2.02, 1.19, 0.75, 0.44, 0.28]
+        >>> fit = jc.fit(lambda t, a, k: a * jnp.exp(-k * t), t, y, {"a": 1, "k": 1})
+        >>> print(f"{fit.theta['k']:.2f} ± {fit.stderr['k']:.2f}")
+        0.50 ± 0.01
+    """
+    options = FitOptions(
+        sigma,
+        weights,
+        noise_groups,
+        loss,
+        bounds,
+        fixed,
+        starts,
+        nan_policy,
+        max_steps,
+        seed,
+        dtype,
+    )
+    max_steps = check_common(options)
+    with in_use(model):
+        problem, groups, lost = build_fit(model, x, y, start, options)
+        solution = solve_least_squares(problem, starts, seed, max_steps)
+    result = Fit(problem, solution, max_steps, groups, lost)
+    result._vouch(_ADVICE)
+    return result
+
+
+def fit_linear(
+    X: Any,
+    y: Any,
+    *,
+    names: Sequence[str] | None = None,
+    sigma: Any = None,
+    weights: Any = None,
+    nan_policy: str = "raise",
+) -> Fit:
+    """Fit `y = X @ theta + noise`, with nothing to compile and no start to choose.
+
+    Args:
+        X: The design matrix. It gets no constant column unless you add one.
+        y: One observation for each row of `X`.
+        names: A name for each column; by default, those of a DataFrame.
+        sigma: As in `fit`.
+        weights: As in `fit`.
+        nan_policy: As in `fit`.
+
+    Examples:
+        >>> import jaxcal as jc
+        >>> fit = jc.fit_linear([[1, 0], [1, 1], [1, 2], [1, 3]], [1.1, 2.9, 5.1, 6.9])
+        >>> fit.theta.round(2)
+        array([1.06, 1.96])
+    """
+    check_choice(nan_policy, "nan_policy", ("raise", "omit"))
+    problem, lost = build_linear(X, y, names, sigma, weights, nan_policy)
+    iterated = problem.reweights
+    solution = solve_one(problem, None, DEFAULT_STEPS) if iterated else solve_directly(problem)
+    result = Fit(problem, solution, DEFAULT_STEPS, (), lost)
+    result._vouch("Their columns of X are zero, or combinations of each other. Drop one.")
+    return result
+
+
+def solve_least_squares(problem: LeastSquares, starts: int, seed: int, max_steps: int) -> Solution:
+    cube = scatter(starts, len(problem.model.parameters.free), seed)
+    solution = solve_one(problem, cube, max_steps)
+    _check_start(problem, solution)
+    if _may_have_faded(problem, solution):
+        return run(LeastSquares.revisit, problem.model.dtype, problem, solution)
+    return solution
+
+
+def _may_have_faded(problem: LeastSquares, solution: Solution) -> bool:
+    """Whether `revisit` has anything to do. One residual tells most fits from exact ones."""
+    details, first = solution.details, problem.y.item(0)
+    if (
+        abs(first - details.curve.fitted.item(0)) > 1e-5 * abs(first) > 0
+        or problem.model.is_black_box
+    ):
+        return False
+    return amplitudes.negligible(problem, solution, details.weighting).sum() > 1
+
+
+def _check_start(problem: LeastSquares, solution: Solution) -> None:
+    """Raise if the solver could not start, and say where."""
+    if int(solution.status) != Status.NOT_FINITE:
+        return
+    curve, used = solution.details.curve, np.isfinite(problem.y)
+    for subject, values in (("model", curve.fitted[None]), ("model's derivative", curve.columns)):
+        bad = ~np.isfinite(values).all(axis=0).reshape(used.shape) & used
+        if bad.any():
+            raise ValueError(
+                f"The {subject} is not finite at the start, at position "
+                f"{first_position(np.atleast_1d(bad))} of y ({bad.sum()} in all). Choose a start "
+                "where it is defined and does not overflow."
+            )
+    raise ValueError(
+        "The sum of squares overflows or underflows at the start. Choose a nearer start, or units "
+        "in which y is nearer to 1."
+    )

@@ -1,0 +1,93 @@
+"""A contrast's risk as a differentiable function of the parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcal.contrasts import LogDensity, Regression
+from jaxcal.core.arrays import as_count, as_tree, inexact, one_row
+from jaxcal.core.parameters import read_traced
+from jaxcal.fitting.build import check_output
+from jaxcal.runtime.binding import bind_traced
+from jaxcal.simulation.build import plan_draws, read_contrast, read_sample
+from jaxcal.simulation.contrasts.protocol import Sample
+from jaxcal.simulation.draws import make_draws
+from jaxcal.simulation.inputs import read_inputs
+from jaxcal.simulation.simulation import Simulation
+
+
+def objective(
+    simulator: Callable[..., Any],
+    y: Any,
+    *,
+    inputs: Any = None,
+    m: int | None = None,
+    contrast: Any = LogDensity(),  # noqa: B008 (it is immutable)
+    seed: int = 0,
+) -> Callable[[Any], Array]:
+    """Make `risk(theta)`, the number that `calibrate` minimises, for `jit`, `vmap` and `grad`.
+
+    It runs in the precision that JAX is set to, on the same draws for every `theta`, and is NaN
+    where any draw fails. The arguments are those of `calibrate`.
+
+    Examples:
+        >>> import jax, jaxcal as jc
+        >>> shift = lambda x, theta: x + theta
+        >>> risk = jc.objective(shift, [1.0, 3.0], inputs=[-1.0, 1.0], contrast=jc.contrasts.Mean())
+        >>> print(risk(2.0), jax.grad(risk)(2.0))
+        1.0 0.0
+    """
+    chosen = read_contrast(contrast)
+    traced = isinstance(y, jax.core.Tracer)
+    data: Any = y if traced else read_sample(y, None, "raise")[0]
+    table = data.reshape(len(data), -1)
+    if isinstance(chosen, Regression):
+        return _regression_risk(simulator, table, as_tree(chosen.x, "Regression's x"))
+    if not traced:
+        chosen.check(table)
+    law = read_inputs(inputs)
+    size, seed = law.count(m, len(table)), as_count(seed, "seed", least=0, most=2**32 - 1)
+    made: dict[Any, Any] = {}
+
+    def risk(theta: Any) -> Array:
+        parameters, vector = read_traced(theta, simulator, "theta")
+        example = law.draw(1, (0,)) if law.sampler is None else law.sampler(jax.random.key(0), 1)
+        example = jax.tree.map(lambda leaf: inexact(leaf)[0], example)
+        model = bind_traced(simulator, parameters, example, vector, each_draw=True)
+        check_output(model, data.shape[1:], is_complex=False)
+        plan = plan_draws(model, law, size, len(table), chosen, cached=False)
+        if plan not in made:
+            made[plan] = make_draws(law, plan, seed)
+        simulation = Simulation(model, jax.tree.map(jnp.array, made[plan]))
+        observed = jnp.array(table, vector.dtype)
+        # The data stand in for the simulator in setting widths, which must not depend on theta.
+        group = jnp.zeros(len(table), jnp.int32)
+        sample = Sample(
+            observed, group, observed[None], size, len(table), False, not model.traits.shape
+        )
+        matcher = chosen.match(sample)
+        totals = simulation.summarise(matcher, vector, derivatives=False)
+        return matcher.minimised(totals.summaries) + totals.failed
+
+    return risk
+
+
+def _regression_risk(simulator: Callable[..., Any], y: Any, x: Any) -> Callable[[Any], Array]:
+    example = one_row(x, len(y), "Regression's x")
+
+    def risk(theta: Any) -> Array:
+        parameters, vector = read_traced(theta, simulator, "theta")
+        model = bind_traced(
+            simulator, parameters, jax.tree.map(jnp.array, example), vector, each_draw=True
+        )
+        check_output(model, y.shape[1:], is_complex=False)
+        return jnp.sum(
+            (model(jax.tree.map(jnp.array, x), vector).reshape(y.shape) - jnp.array(y)) ** 2
+        ) / len(y)
+
+    return risk

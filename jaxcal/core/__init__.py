@@ -1,0 +1,1 @@
+"""What every estimate is made of: parameters, models, data, solutions and statuses."""

@@ -1,0 +1,85 @@
+"""Bounds and fixed parameters."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxcal.core.arrays import as_array
+from jaxcal.core.parameters import Parameters
+
+Box = tuple[np.ndarray, np.ndarray]
+
+_FORMS = (
+    "bounds must be {name: (low, high)} with None for no limit, one (low, high) of numbers for all "
+    "parameters, or a scipy.optimize.Bounds. Nested lists are refused, since they can be read two "
+    "ways."
+)
+
+
+def constrain(
+    parameters: Parameters, start: np.ndarray, bounds: Any, fixed: Any
+) -> tuple[Parameters, Box | None]:
+    """The parameters with their free ones marked, and the limits of those, if any is finite."""
+    if bounds is None and isinstance(fixed, tuple) and not fixed:
+        return parameters, None
+    if isinstance(fixed, Mapping):
+        raise TypeError("fixed must list names. Give their values in start.")
+    low, high = _limits(parameters, bounds)
+    lowest, highest = (pick.reduce(np.atleast_2d(start)) for pick in (np.fmin, np.fmax))
+    for i, name in enumerate(parameters.names):
+        if not low[i] <= high[i]:
+            raise ValueError(
+                f"bounds of {name}: low ({low[i]:g}) must not be above high ({high[i]:g})."
+            )
+        for value in (lowest[i], highest[i]):
+            if value < low[i] or value > high[i]:
+                raise ValueError(
+                    f"The start of {name}, {value:g}, is outside its bounds "
+                    f"({low[i]:g}, {high[i]:g}). Move the start or widen the bounds."
+                )
+    free = low < high
+    for name in [fixed] if isinstance(fixed, str) else fixed if fixed is not None else ():
+        free[parameters.covered(name, "fixed")] = False
+    if not free.any():
+        raise ValueError("Every parameter is fixed, so there is nothing to estimate.")
+    parameters = dataclasses.replace(parameters, free=tuple(np.flatnonzero(free).tolist()))
+    box = low[free], high[free]
+    return parameters, box if np.isfinite(box).any() else None
+
+
+def _limits(parameters: Parameters, bounds: Any) -> Box:
+    size = len(parameters.names)
+    low, high = np.full(size, -np.inf), np.full(size, np.inf)
+    entries: list[tuple[str, Any, Any]]
+    if bounds is None:
+        entries = []
+    elif isinstance(bounds, Mapping):
+        # Parents go first, so that an element's own entry overrides theirs.
+        names = sorted(bounds, key=lambda name: len(str(name)))
+        entries = [(f"[{n!r}]", parameters.covered(n, "bounds"), bounds[n]) for n in names]
+    elif hasattr(bounds, "lb"):
+        entries = [("", range(size), (bounds.lb, bounds.ub))]
+    elif _is_pair(bounds) and all(b is None or isinstance(b, numbers.Real) for b in bounds):
+        entries = [("", range(size), bounds)]
+    else:
+        raise ValueError(_FORMS)
+    for label, positions, pair in entries:
+        if not _is_pair(pair):
+            raise ValueError(f"bounds{label} is {pair!r}. {_FORMS}")
+        for side, limit, none in zip((low, high), pair, (-np.inf, np.inf), strict=True):
+            values = as_array(none if limit is None else limit, f"bounds{label}").ravel()
+            if len(values) not in (1, len(positions)):
+                raise ValueError(
+                    f"bounds{label} has {len(values)} limits for {len(positions)} parameters."
+                )
+            side[positions] = values
+    return low, high
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, tuple | list | np.ndarray) and len(value) == 2

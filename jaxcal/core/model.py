@@ -1,0 +1,132 @@
+"""The user's model or simulator, checked once and callable on a flat vector."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcal.core.black_box import BlackBox
+from jaxcal.core.parameters import Parameters
+from jaxcal.numerics import derivatives
+from jaxcal.numerics.lanes import replace_if
+
+
+class Traits(NamedTuple):
+    """What tracing the model shows."""
+
+    shape: tuple[int, ...]
+    is_complex: bool
+    columns: Any  # the routine from `numerics.derivatives` that suits it; None for a black box
+    reads: tuple[bool, ...]  # whether it uses each leaf of x
+    resolution: float = 0.0  # the relative rounding of a black box's output, once measured
+    loops: bool = False
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Model:
+    function: Any = dataclasses.field(compare=False)
+    key: Hashable
+    parameters: Parameters
+    dtype: str
+    traits: Traits
+    each_draw: bool = False  # whether `function` takes one draw, and is mapped over a block of them
+
+    @property
+    def is_black_box(self) -> bool:
+        return isinstance(self.function, BlackBox)
+
+    def in_use(self) -> contextlib.AbstractContextManager[None]:
+        return in_use(self.function)
+
+    def measured(self, x: Any, vector: np.ndarray, bounds: Any) -> Model:
+        """With a black box's resolution, found from the calls that a solve would begin with."""
+        if not self.is_black_box or self.each_draw:
+            return self
+        resolution = self.function.resolution(self.parameters, x, vector, bounds)
+        return dataclasses.replace(self, traits=self.traits._replace(resolution=resolution))
+
+    def free_part(self, vector: Any) -> Any:
+        free = self.parameters.free
+        return vector if len(free) == vector.shape[-1] else vector[..., np.array(free)]
+
+    def merged(self, vector: Array, theta: Array) -> Array:
+        """`vector` with its free entries replaced by `theta`."""
+        if len(theta) == len(vector):
+            return theta
+        # A scatter would split the solver's kernel in two.
+        place = self.parameters.widen(np.arange(len(theta)), -1)
+        return jnp.where(place < 0, vector, jnp.asarray(theta)[np.maximum(place, 0)])
+
+    def __call__(self, x: Any, vector: Array) -> Array:
+        if self.is_black_box:
+            return self._on_host(x, vector, derivatives=False)[0]
+        call = functools.partial(evaluate, self.function, self.parameters)
+        return (jax.vmap(call, (0, None)) if self.each_draw else call)(x, vector)
+
+    def linearised(self, x: Any, vector: Array, bounds: Any = None) -> tuple[Array, Array]:
+        """The output, and its derivative in each free parameter on a new first axis.
+
+        The differences of a black box stay within the free parameters' `bounds`.
+        """
+        if self.is_black_box:
+            rows = self._on_host(x, vector, derivatives=True, bounds=bounds)
+            return rows[0], rows[1:]
+
+        def columns(x: Any) -> tuple[Array, Array]:
+            def call(theta: Array) -> Array:
+                return evaluate(self.function, self.parameters, x, self.merged(vector, theta))
+
+            return self.traits.columns(call, self.free_part(vector))
+
+        return (jax.vmap(columns, out_axes=(0, 1)) if self.each_draw else columns)(x)
+
+    def linearised_safely(self, x: Any, vector: Array, bounds: Any = None) -> tuple[Array, Array]:
+        """As `linearised`, mended where it must be."""
+        value, columns = self.linearised(x, vector, bounds)
+        broken = jnp.any(jnp.isfinite(value) & ~jnp.isfinite(columns))
+        return value, replace_if(broken, lambda: self.mended(x, vector, columns, value), columns)
+
+    def mended(self, x: Any, vector: Array, columns: Array, value: Array | None = None) -> Array:
+        """`columns`, with differences in place of derivatives that are not finite."""
+        if self.is_black_box:
+            return columns
+        value = self(x, vector) if value is None else value
+        return derivatives.mend_columns(
+            lambda t: self(x, self.merged(vector, t)), self.free_part(vector), value, columns
+        )
+
+    def _on_host(self, x: Any, vector: Array, derivatives: bool, bounds: Any = None) -> Array:
+        dtype = jnp.result_type(complex if self.traits.is_complex else float)
+        lead = jax.tree.leaves(x)[0].shape[:1] if self.each_draw else ()
+        output = jax.ShapeDtypeStruct(lead + self.traits.shape, dtype)
+        return self.function.traced(
+            self.parameters,
+            x,
+            vector,
+            output,
+            derivatives=derivatives,
+            draws=self.each_draw,
+            bounds=bounds,
+        )
+
+
+def in_use(function: Any) -> contextlib.AbstractContextManager[None]:
+    """The context for one job with this model."""
+    return function.in_use() if isinstance(function, BlackBox) else contextlib.nullcontext()
+
+
+def evaluate(function: Callable[..., Any], parameters: Parameters, x: Any, vector: Array) -> Array:
+    output = parameters.apply(function, x, vector)
+    if output is None or isinstance(output, dict):
+        raise TypeError(f"The model must return an array, not {type(output).__name__}.")
+    output = jnp.asarray(output)
+    return output.astype(jnp.result_type(complex) if jnp.iscomplexobj(output) else vector.dtype)

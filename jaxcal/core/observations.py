@@ -1,0 +1,99 @@
+"""Observed data: finding what is missing, and refusing or omitting it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcal.core.arrays import first_position, masked, squeezed
+from jaxcal.numerics.namespace import every, namespace
+
+
+def missing_values(array: np.ndarray, given: Any, name: str, nan_policy: str) -> np.ndarray | None:
+    """Where `array` is to be omitted, if anywhere. `given` is what the user passed for it."""
+    finite = np.isfinite(array)
+    if every(finite):
+        return None
+    bad = ~finite & ~np.asarray(masked(given))
+    if nan_policy == "raise" and bad.any():
+        raise ValueError(
+            f"{name} is not finite at position {first_position(np.atleast_1d(bad))} "
+            f'({bad.sum()} in all). Remove those observations, or pass nan_policy="omit".'
+        )
+    return ~finite
+
+
+def missing_inputs(
+    x: Any,
+    given: Any,
+    reads: Sequence[bool],
+    shape: tuple[int, ...],
+    nan_policy: str,
+    name: str = "x",
+) -> tuple[Any, np.ndarray | None]:
+    """`x` with its gaps filled, and the elements of `y` that they take with them."""
+    leaves, structure = jax.tree.flatten(x)
+    lost = None
+    for i, leaf in enumerate(leaves):
+        if not reads[i] or every(np.isfinite(leaf)):
+            continue
+        path = jax.tree.leaves_with_path(x)[i][0]
+        label = name + jax.tree_util.keystr(path)
+        gaps = missing_values(leaf, _follow(given, path), label, nan_policy)
+        assert gaps is not None
+        if gaps.all():
+            raise ValueError(f"{label} has no finite value.")
+        own = on_y(gaps, shape)
+        if own is None:
+            raise ValueError(
+                f"{label} has missing values, but its shape {gaps.shape} does not say which elements "
+                f"of y {shape} they belong to. Remove them yourself."
+            )
+        leaves[i], lost = filled(leaf, gaps), own | (False if lost is None else lost)
+    return (x, None) if lost is None else (jax.tree.unflatten(structure, leaves), lost)
+
+
+def unmasked_gaps(x: Any, given: Any) -> list[np.ndarray]:
+    """For each leaf of `x`, where it is not finite although the user has not masked it."""
+    return [
+        ~np.isfinite(leaf) & ~np.asarray(masked(_follow(given, path)))
+        for path, leaf in jax.tree.leaves_with_path(x)
+    ]
+
+
+def filled(array: Any, gaps: Any) -> Any:
+    """`array` with a neighbour in each gap: no NaN enters a derivative, and times stay in order."""
+    xp = namespace(array)
+    present = ~gaps.ravel()
+    positions = xp.where(present, xp.arange(array.size), xp.argmax(present))
+    return array.ravel()[xp.maximum.accumulate(positions)].reshape(array.shape)
+
+
+def _follow(given: Any, path: Sequence[Any]) -> Any:
+    for entry in path:
+        key = getattr(entry, "key", getattr(entry, "idx", None))
+        given = getattr(given, entry.name) if key is None else given[key]
+    return given
+
+
+def on_y(gaps: Any, shape: tuple[int, ...]) -> Any:
+    """The elements of `y` that gaps in an input take with them; None if its shape does not say."""
+    xp = namespace(gaps)
+    if squeezed(gaps.shape) == squeezed(shape):
+        return gaps.reshape(shape)
+    rank = len(shape)
+    if not rank or not gaps.ndim:
+        return None
+    if gaps.shape[:rank] == shape:
+        return gaps.reshape(*shape, -1).any(axis=-1)
+    if gaps.shape[-rank:] == shape:
+        return gaps.reshape(-1, *shape).any(axis=0)
+    if len(gaps) == shape[0]:
+        rows = gaps.reshape(len(gaps), -1).any(axis=1)
+        return xp.broadcast_to(rows.reshape(-1, *[1] * (rank - 1)), shape)
+    if gaps.shape == shape[-gaps.ndim :]:
+        return xp.broadcast_to(gaps, shape)
+    return None

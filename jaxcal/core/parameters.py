@@ -1,0 +1,229 @@
+"""Parameters: the user's structure and names on one side, a flat vector on the other."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import math
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcal.core.arrays import as_array, is_pandas, is_rectangular
+from jaxcal.numerics.namespace import every
+
+MAX_PARAMETERS = 5_000
+
+
+class Node(NamedTuple):
+    """The structure of `start`. Unlike JAX's, it keeps the order of a dict's keys."""
+
+    kind: str  # "array", "dict", "list", "tuple", or "object" for any other pytree
+    shape: tuple[int, ...] = ()
+    keys: tuple[Any, ...] = ()
+    children: tuple[Node, ...] = ()
+    treedef: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Parameters:
+    tree: Node
+    names: tuple[str, ...]
+    call: str  # the model takes "theta" whole, or spread as "positions" or "keywords"
+    free: tuple[int, ...]
+
+    def unpack(self, vector: Any) -> Any:
+        """The structure of `start`, from a vector (NumPy or JAX) on the last axis."""
+        if self.tree.kind == "array" and len(self.tree.shape) == 1:
+            return vector
+        offset = 0
+
+        def build(node: Node) -> Any:
+            nonlocal offset
+            if node.kind == "array":
+                begin, offset = offset, offset + math.prod(node.shape)
+                part = vector[..., begin:offset].reshape(vector.shape[:-1] + node.shape)
+                return part[()]
+            parts = [build(child) for child in node.children]
+            if node.kind == "object":
+                return node.treedef.unflatten(parts)
+            if node.kind == "dict":
+                return dict(zip(node.keys, parts, strict=True))
+            return parts if node.kind == "list" else tuple(parts)
+
+        return build(self.tree)
+
+    def apply(self, function: Callable[..., Any], x: Any, vector: Any) -> Any:
+        """Call the user's function in the way that its signature asks for."""
+        theta = self.unpack(vector)
+        if self.call == "keywords":
+            return function(x, **theta)
+        return function(x, *theta) if self.call == "positions" else function(x, theta)
+
+    def widen(self, free_values: np.ndarray, rest: Any = 0.0) -> np.ndarray:
+        """Values for all parameters, from those of the free ones on the last axis."""
+        if len(self.free) == len(self.names):
+            return free_values
+        values = np.empty((*free_values.shape[:-1], len(self.names)), free_values.dtype)
+        values[...] = rest
+        values[..., self.free] = free_values
+        return values
+
+    def covered(self, name: Any, argument: str) -> list[int]:
+        """The positions of a parameter, or of all the elements under a parent's name."""
+        prefixes = (f"{name}.", f"{name}[")
+        found = [
+            i for i, own in enumerate(self.names) if own == str(name) or own.startswith(prefixes)
+        ]
+        if not found:
+            shown = ", ".join(self.names[:20]) + (", …" if len(self.names) > 20 else "")
+            raise ValueError(f"{argument} names {name!r}, but the parameters are {shown}.")
+        return found
+
+
+def read_start(
+    start: Any, function: Callable[..., Any] | None, name: str = "start", batched: bool = False
+) -> tuple[Parameters, np.ndarray]:
+    """The parameters, and their values as a vector (a row for each fit if `batched`)."""
+    leaves: list[np.ndarray] = []
+    tree = _describe(start, name, leaves, int(batched))
+    size = sum(math.prod(leaf.shape[batched:]) for leaf in leaves)
+    if not 0 < size <= MAX_PARAMETERS:
+        raise ValueError(f"{name} has {size} parameters; it needs from 1 to {MAX_PARAMETERS:,}.")
+    if batched and len({leaf.shape[:1] for leaf in leaves}) > 1:
+        raise ValueError(f"{name} is in per_fit, so each part needs the fits on its first axis.")
+    vector = np.concatenate([leaf.reshape(*leaf.shape[:batched], -1) for leaf in leaves], axis=-1)
+    parameters = _name(tree, signature_of(function))
+    if not batched and not every(np.isfinite(vector)):
+        bad = parameters.names[int(np.argmin(np.isfinite(vector)))]
+        raise ValueError(f"{name} is not finite for {bad}. Give it a finite value.")
+    return parameters, vector
+
+
+def read_traced(
+    theta: Any, function: Callable[..., Any], name: str
+) -> tuple[Parameters, jax.Array]:
+    """As `read_start`, for values that may be traced."""
+
+    def blank(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: blank(part) for key, part in value.items()}
+        return jax.tree.map(lambda leaf: np.zeros(np.shape(leaf)), value)
+
+    parameters, _ = read_start(blank(theta), function, name)
+    positions = parameters.unpack(np.arange(len(parameters.names)))
+    order = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(positions)])
+    values = jnp.concatenate([jnp.ravel(jnp.array(leaf, float)) for leaf in jax.tree.leaves(theta)])
+    return parameters, values[np.argsort(order)]
+
+
+def _describe(value: Any, name: str, leaves: list[np.ndarray], lead: int) -> Node:
+    if type(value) is float:
+        leaves.append(np.array(value))
+        return Node("array")
+    if type(value) in (list, tuple) and not lead and {*map(type, value)} <= {float, int}:
+        leaves.append(np.array(value, float))
+        return Node("array", (len(value),))
+    if is_pandas(value) and (value.ndim == 2 or value.index.dtype.kind not in "iu"):
+        value = dict(value.items())
+    if isinstance(value, Mapping):
+        children = [
+            _describe(part, f"{name}[{key!r}]", leaves, lead) for key, part in value.items()
+        ]
+        return Node("dict", keys=tuple(value), children=tuple(children))
+    plain = type(value) in (list, tuple)
+    if value is None or (
+        is_rectangular(value, bool(lead)) if plain else jax.tree_util.all_leaves([value])
+    ):
+        leaves.append(as_array(value, name))
+        return Node("array", leaves[-1].shape[lead:])
+    parts, treedef = jax.tree.flatten_with_path(value, is_leaf=lambda part: part is not value)
+    children = [_describe(part, name, leaves, lead) for _, part in parts]
+    if plain:
+        return Node(type(value).__name__, (), tuple(range(len(parts))), tuple(children))
+    keys = tuple(jax.tree_util.keystr(path, simple=True) for path, _ in parts)
+    return Node("object", (), keys, tuple(children), treedef)
+
+
+class _Signature(NamedTuple):
+    positional: tuple[str, ...] = ()  # after x
+    required: int = 0
+    keyword_only: tuple[str, ...] = ()
+    starred: str | None = None
+
+
+_SIGNATURES: dict[Any, _Signature] = {}
+
+
+def signature_of(function: Callable[..., Any] | None) -> _Signature:
+    function = getattr(function, "__wrapped__", function)
+    if function is None:
+        return _Signature()
+    if not callable(function):
+        raise TypeError(f"The model must be a function, not {type(function).__name__}.")
+    # `inspect.signature` takes as long as a tenth of a small fit.
+    plain = type(function) is types.FunctionType and not function.__dict__
+    key = (function.__code__, len(function.__defaults__ or ())) if plain else None
+    if key in _SIGNATURES:
+        return _SIGNATURES[key]
+    every = list(inspect.signature(function).parameters.values())
+    positional = [p for p in every if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    starred = next((p.name for p in every if p.kind is p.VAR_POSITIONAL), None)
+    signature = _Signature(
+        tuple(p.name for p in positional[1:]),
+        sum(p.default is p.empty for p in positional[1:]),
+        tuple(p.name for p in every if p.kind is p.KEYWORD_ONLY),
+        starred if positional else None,
+    )
+    if plain:
+        _SIGNATURES[key] = signature
+    return signature
+
+
+@functools.lru_cache(maxsize=256)
+def _name(tree: Node, signature: _Signature) -> Parameters:
+    arguments, required = signature.positional, signature.required
+    names, call = tuple(_paths(tree, "")), "theta"
+    spread = required > 1 or (required == 0 and len(arguments) > 1)
+    if tree.kind == "dict":
+        known = set(tree.keys) <= {*arguments, *signature.keyword_only}
+        if known and set(arguments[:required]) <= set(tree.keys):
+            call = "keywords"
+        elif spread:
+            raise ValueError(
+                f"The model takes the parameters {', '.join(arguments)}, but start has the keys "
+                f"{', '.join(map(str, tree.keys))}. Make them agree."
+            )
+    elif spread or signature.starred:
+        parts = tree.children or (Node("array", tree.shape[1:]),) * sum(tree.shape[:1])
+        if len(parts) < required or (len(parts) > len(arguments) and not signature.starred):
+            raise ValueError(
+                f"The model takes {len(arguments)} parameters ({', '.join(arguments)}), but start "
+                f"has {len(parts) or 1}. Give one value for each."
+            )
+        if parts:
+            labels = [*arguments, *(f"{signature.starred}[{i}]" for i in range(len(parts)))]
+            pairs = zip(parts, labels, strict=False)
+            names = tuple(name for part, label in pairs for name in _paths(part, label))
+            call = "positions"
+    elif tree == Node("array") and arguments and arguments[0] not in ("p", "theta", "params"):
+        names = arguments[:1]
+    if len(set(names)) < len(names):
+        raise ValueError(f"Two parameters have the same name, among {', '.join(names)}.")
+    return Parameters(tree, names, call, tuple(range(len(names))))
+
+
+def _paths(node: Node, prefix: str) -> Iterator[str]:
+    if node.kind == "array":
+        for index in np.ndindex(node.shape):
+            yield (prefix or "theta") + (f"[{','.join(map(str, index))}]" if index else "")
+    for key, child in zip(node.keys, node.children, strict=True):
+        if node.kind in ("list", "tuple"):
+            yield from _paths(child, f"{prefix or 'theta'}[{key}]")
+        else:
+            yield from _paths(child, f"{prefix}.{key}" if prefix else str(key))

@@ -1,1 +1,0 @@
-"""Running problems: compiling once, batching, and spreading work over devices."""

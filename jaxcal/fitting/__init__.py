@@ -1,0 +1,1 @@
+"""Least squares, where each observation's inputs are known."""

@@ -1,0 +1,347 @@
+"""Least squares as a `Problem`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcal.core.model import Model
+from jaxcal.core.protocol import Solution
+from jaxcal.core.status import Status
+from jaxcal.fitting import amplitudes, reweighting
+from jaxcal.fitting.losses import ROBUST, effective_noise
+from jaxcal.fitting.noise import Noise, Whitener, whitener
+from jaxcal.fitting.reweighting import Curve, Weighting
+from jaxcal.numerics.curvature import add_up, curvature_of, diagonal, products, sums
+from jaxcal.numerics.lanes import replace_if
+from jaxcal.numerics.namespace import namespace
+from jaxcal.runtime.fingerprint import Pinned
+from jaxcal.solve import gauss_newton
+from jaxcal.solve.fixed_point import minimise_refreshing
+from jaxcal.solve.gauss_newton import Accuracy, Local, Outcome, Search
+from jaxcal.solve.optax_loop import minimise_with
+
+_SMALL = 2**17  # numbers in the Jacobian and residuals: a megabyte, which fits a core's cache
+
+
+class FitDetails(NamedTuple):
+    rss: Any
+    count: Any  # of the real numbers that were fitted
+    dof: Any
+    sigma: Any  # one for each noise group, if there are groups
+    group_dof: Any
+    log_det: Any  # of the whitening
+    weighting: Weighting | None
+    curve: Curve | None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LeastSquares:
+    model: Model
+    x: Any
+    y: Any
+    noise: Noise
+    start: Any
+    bounds: Any
+    omit: bool = dataclasses.field(metadata={"static": True})  # whether to skip NaN in y
+    detailed: bool = dataclasses.field(metadata={"static": True})  # whether to return the curve
+    optimizer: Pinned | None = None
+    careful: bool = dataclasses.field(default=True, metadata={"static": True})
+
+    @property
+    def is_small(self) -> bool:
+        return not self.model.is_black_box and self._footprint < _SMALL
+
+    @property
+    def in_cache(self) -> int:
+        fitting = 2**16 // (self._footprint + self.noise.form.matrix * self.y.size**2)
+        return 1 << min(max(fitting.bit_length() - 1, 0), 7)
+
+    @property
+    def _footprint(self) -> int:
+        return self.y.size * (len(self.model.parameters.free) + 1)
+
+    @property
+    def accuracy(self) -> Accuracy:
+        if self.model.is_black_box:
+            # Forward differences keep half of the output's digits.
+            return Accuracy(1e-5, cutoff=max(1e-6, 3 * math.sqrt(self.model.traits.resolution)))
+        if self.model.dtype == "float32":
+            return Accuracy(tolerance=1e-3, cutoff=2e-6, careful=self.careful, smooth=True)
+        return Accuracy(tolerance=1e-9, cutoff=1e-13, careful=self.careful, smooth=True)
+
+    @property
+    def level_count(self) -> int:
+        form = self.noise.form
+        return form.groups or int(form.loss != "squares" and not form.known)
+
+    @property
+    def reweights(self) -> bool:
+        return self.noise.form.loss != "squares" or bool(
+            self.level_count or self.noise.form.function
+        )
+
+    @property
+    def depends_on_path(self) -> bool:
+        # A few robust fits have two fixed points, or stop just short of one.
+        return self.noise.form.loss != "squares"
+
+    def undivided(self) -> LeastSquares:
+        return self
+
+    def solve(self, max_steps: Array) -> Solution:
+        search = Search(self.model.free_part(self.start), self.bounds, max_steps)
+        if self.careful and self.optimizer is None:
+            search = search._replace(start=amplitudes.scaled_up(self, search.start))
+        p, n = len(search.start), self.y.size
+        dtype = jnp.result_type(self.y, float)
+        blank = Curve(jnp.zeros(n, dtype), jnp.zeros((p, n), dtype))
+        if self.optimizer is not None:
+            linearise = self._linearise(None, self.detailed)
+            outcome = minimise_with(
+                self.optimizer.code, self._mean_square, linearise, search, self.accuracy
+            )
+            return self._conclude(outcome, None)
+        if not self.reweights:
+            kept = blank if self.detailed else None
+            outcome = gauss_newton.minimise(
+                self._linearise(None, self.detailed), search, self.accuracy, kept
+            )
+            return self._conclude(outcome, None)
+        outcome, weighting = minimise_refreshing(
+            lambda weighting: self._linearise(weighting, keep=True),
+            functools.partial(reweighting.refresh, self),
+            reweighting.first_weighting(self),
+            search,
+            self.accuracy,
+            blank,
+        )
+        return self._conclude(outcome, weighting)
+
+    def descend(self, solution: Solution, max_steps: Array) -> tuple[Array, Array, Array, Array]:
+        search = Search(self.model.free_part(self.start), self.bounds, max_steps)
+        linearise = self._linearise(solution.details.weighting, keep=False)
+        # The value is wanted, and its error is the square of the point's.
+        accuracy = self.accuracy._replace(tolerance=max(self.accuracy.tolerance, 1e-5))
+        outcome = gauss_newton.minimise(linearise, search, accuracy)
+        return outcome.theta, outcome.status, outcome.steps, outcome.local.value
+
+    def revisit(self, solution: Solution) -> Solution:
+        """`solution` worked out again at its own point, without the parameters that have faded.
+
+        Exact data may leave a factor as rounding in place of zero, like the height of a peak on a
+        flat line. What it multiplies then has a derivative, but is not determined.
+        """
+        theta = solution.theta
+        curve = self.curve(theta)
+        weighting = reweighting.weighting_at(self, solution, curve.fitted)
+        faded = amplitudes.faded(self, solution, weighting, curve)
+        local, curve = self._linearise(weighting, keep=True)(theta, faded)
+        curve = curve._replace(columns=jnp.where(faded[:, None], 0, curve.columns))
+        return self._conclude(
+            Outcome(theta, local, solution.status, solution.steps, curve), weighting
+        )
+
+    def resample(self, solution: Solution, key: Array) -> LeastSquares:
+        """The fitted values plus resampled residuals, each given its observation's own noise."""
+        details = solution.details
+        white = self.whitener(details.weighting)
+        fitted = details.curve.fitted
+        used = self.used(white)
+        residuals = white(self.y.ravel() - fitted)
+        pool = jnp.where(used, residuals - jnp.mean(residuals, where=used), 0)
+        if self.noise.form.known and self.noise.form.loss == "squares":
+            drawn = jax.random.normal(key, pool.shape, pool.dtype)
+        else:
+            pool = pool if white.used is None else pool[jnp.argsort(~used)]
+            pool = pool * jnp.sqrt(details.count / details.dof)
+            drawn = pool[
+                (jax.random.uniform(key, pool.shape, jnp.float32) * used.sum()).astype(int)
+            ]
+        parts = [white.colour(part) for part in drawn.reshape(-1, self.y.size)]
+        y = fitted + (parts[0] if len(parts) == 1 else parts[0] + 1j * parts[1])
+        return dataclasses.replace(
+            self,
+            y=jnp.where(jnp.isfinite(self.y), y.reshape(self.y.shape), self.y),
+            start=self.model.merged(self.start, solution.theta),
+            detailed=False,
+        )
+
+    def score(self, solution: Solution) -> Array:
+        form, details = self.noise.form, solution.details
+        if form.known:
+            return solution.value
+        if form.loss == "squares":
+            return details.count * jnp.log(details.rss) / 2 - details.log_det
+        level = 0 if form.groups else details.count * jnp.log(details.sigma)
+        return solution.value + level - details.log_det
+
+    def whitener(self, weighting: Weighting | None) -> Whitener:
+        xp = namespace(self.y)
+        present = xp.isfinite(self.y).ravel() if self.omit else None
+        white = whitener(self.noise, self.y.shape, present)
+        if weighting is not None and weighting.weights is not None:
+            white = white.scaled(xp.sqrt(weighting.weights))
+        if weighting is not None and weighting.levels is not None:
+            index = self.noise.groups.ravel() if self.noise.form.groups else 0
+            white = white.scaled(1 / weighting.levels[index])
+        return white
+
+    def flat(self, output: Array, lead: int = 0) -> Array:
+        """Model output as a vector like `y`'s elements, after `lead` leading axes."""
+        output = output.reshape(*output.shape[:lead], -1).astype(jnp.result_type(self.y, float))
+        return jnp.broadcast_to(output, (*output.shape[:lead], self.y.size))
+
+    def curve(self, theta: Array) -> Curve:
+        vector = self.model.merged(self.start, theta)
+        fitted, columns = self.model.linearised_safely(self.x, vector, self.bounds)
+        return Curve(self.flat(fitted), self.flat(columns, 1))
+
+    def _mean_square(self, theta: Array) -> Array:
+        fitted = self.flat(self.model(self.x, self.model.merged(self.start, theta)))
+        return jnp.mean(self.whitener(None)(fitted - self.y.ravel()) ** 2)
+
+    def used(self, white: Whitener) -> Array:
+        used = jnp.ones(self.y.size, bool) if white.used is None else white.used
+        return jnp.tile(used, 1 + jnp.iscomplexobj(self.y))
+
+    def _count(self, white: Whitener) -> Array:
+        if white.used is None:
+            return jnp.array(self.y.size * (1 + jnp.iscomplexobj(self.y)), self.start.dtype)
+        return self.used(white).sum().astype(self.start.dtype)
+
+    def _linearise(self, weighting: Weighting | None, keep: bool) -> gauss_newton.Linearise:
+        white, y = self.whitener(weighting), self.y.ravel()
+        count = self._count(white)
+        dof = jnp.maximum(count - len(self.model.parameters.free), 1)
+        eps, robust = jnp.finfo(self.start.dtype).eps, self.noise.form.loss != "squares"
+        size, resolution = jnp.sum(white(y) ** 2), self.model.traits.resolution
+
+        def linearise(theta: Array, dead: Array) -> tuple[Local, Curve | None]:
+            vector = self.model.merged(self.start, theta)
+            fitted, raw = jax.lax.optimization_barrier(
+                self.model.linearised(self.x, vector, self.bounds)
+            )
+            misses = self.flat(fitted) - y
+            if white.lower is None:
+                columns, residuals = white(self.flat(raw, 1)), white(misses)
+            else:
+                both = white(jnp.vstack([self.flat(raw, 1), misses]))  # reads the factor once
+                columns, residuals = both[:-1], both[-1]
+            root_weights: Any = 1
+            if robust:
+                losses, weights = reweighting.robust_terms(self, residuals, weighting)
+                root_weights = jnp.sqrt(weights)
+
+            def weighted(columns: Array) -> Array:
+                columns = columns * root_weights
+                return jnp.where(dead[:, None], 0, columns) if self.careful else columns
+
+            def summed(columns: Array) -> tuple[Array, Array, Array]:
+                return products(weighted(columns), residuals * root_weights)
+
+            def mended() -> tuple[Array, tuple[Array, Array, Array]]:
+                better = self.model.mended(self.x, vector, raw, fitted)
+                return better, summed(white(self.flat(better, 1)))
+
+            gram, gradient, squares = usual = summed(columns)
+            careful, cutoff = self.accuracy.careful, self.accuracy.cutoff
+            if careful:
+                broken = jnp.isfinite(squares) & ~jnp.isfinite(add_up(diagonal(gram)))
+                raw, (gram, gradient, squares) = replace_if(broken, mended, (raw, usual))
+            curvature = curvature_of(
+                (lambda: weighted(white(self.flat(raw, 1)))) if careful else None, gram, cutoff
+            )
+            # Rounding follows the size of the terms that the model adds, not only of their sum.
+            terms = add_up(diagonal(gram) * theta**2)
+            rounding = max(float(eps), resolution) ** 2 * (terms + (0 if robust else size))
+            local = Local(
+                value=losses.sum() if robust else squares / 2,
+                gradient=gradient,
+                curvature=curvature,
+                unit=squares / dof,
+                rounding=rounding + resolution * squares / dof if resolution else rounding,
+            )
+            return local, Curve(self.flat(fitted), self.flat(raw, 1)) if keep else None
+
+        return linearise
+
+    def _conclude(self, outcome: Outcome, weighting: Weighting | None) -> Solution:
+        form, local, curve = self.noise.form, outcome.local, outcome.kept
+        white = self.whitener(weighting)
+        curvature, count, rss = local.curvature, self._count(white), 2 * local.value
+        if form.loss != "squares":
+            columns, residuals = white(curve.columns), white(curve.fitted - self.y.ravel())
+            gram, _, rss = products(columns, residuals)
+            curvature = curvature_of(lambda: columns, gram, self.accuracy.cutoff)
+        dof = count - add_up(curvature.root.determined.astype(count.dtype))
+        sigma = jnp.where(dof > 0, jnp.sqrt(rss / dof), jnp.nan)
+        noise, bend = (jnp.ones_like(sigma) if form.known else sigma), jnp.ones_like(sigma)
+        group_dof, t_dof = dof, jnp.full_like(dof, math.inf) if form.known else dof
+        if form.loss != "squares":
+            noise, bend = effective_noise(ROBUST[form.loss], residuals, self.used(white), dof)
+            t_dof = dof
+        if weighting is not None and weighting.levels is not None:
+            if form.groups:
+                sigma, group_dof = (
+                    weighting.levels,
+                    reweighting.group_dof_of(self, curve, weighting),
+                )
+                t_dof = jnp.minimum(
+                    dof, reweighting.interval_dof(self, curve, white, curvature.root, group_dof)
+                )
+            else:
+                sigma, rss = weighting.levels[0], rss * weighting.levels[0] ** 2
+                white = self.whitener(weighting._replace(levels=None))
+        details = FitDetails(
+            rss,
+            count,
+            dof,
+            sigma,
+            group_dof,
+            self._log_det(white),
+            weighting if self.detailed else None,
+            curve if self.detailed else None,
+        )
+        return Solution(
+            theta=outcome.theta,
+            status=self._status(outcome.status, count, white),
+            steps=outcome.steps,
+            value=local.value,
+            basis=curvature.root.basis,
+            determined=curvature.root.determined,
+            scale=curvature.scale,
+            slack=jnp.array(math.sqrt(self.accuracy.cutoff), dof.dtype),
+            noise=noise,
+            dof=t_dof,
+            rise=jnp.full_like(outcome.theta, noise**2 * bend),
+            details=details,
+        )
+
+    def _log_det(self, white: Whitener) -> Array:
+        return jnp.asarray(white.log_det(self.y.size) * (1 + jnp.iscomplexobj(self.y)), float)
+
+    def _status(self, status: Array, count: Array, white: Whitener) -> Array:
+        # Where squares underflow, every point looks stationary.
+        limits, y = jnp.finfo(count.dtype), self.y.ravel()
+        # One pass. Zero times anything that is not finite is NaN.
+        total, gaps = sums([jnp.abs(white(y)), jnp.tile(0 * jnp.abs(y), 1 + jnp.iscomplexobj(y))])
+        faint = (total > 0) & (total < count * math.sqrt(limits.tiny / limits.eps))
+        faults = [
+            (faint, Status.NOT_FINITE),
+            (count < len(self.model.parameters.free), Status.TOO_FEW_POINTS),
+        ]
+        if self.noise.values is not None:
+            faults.append((~jnp.isfinite(self._log_det(white)), Status.BAD_WEIGHTS))
+        if not self.omit and not self.detailed:
+            faults.append((jnp.isnan(gaps), Status.BAD_DATA))
+        for found, fault in faults:
+            status = jnp.where(found, jnp.int32(fault), status)
+        return status

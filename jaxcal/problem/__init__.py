@@ -1,1 +1,0 @@
-"""Users' input, checked once and turned into a problem that compiled code can solve."""

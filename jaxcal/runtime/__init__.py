@@ -1,0 +1,1 @@
+"""Tracing, compiling and running: single solves and batches, on any devices."""

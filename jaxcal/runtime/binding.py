@@ -1,0 +1,164 @@
+"""Checking the user's model or simulator once, by tracing it."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxcal.core.black_box import BlackBox
+from jaxcal.core.model import Model, Traits, evaluate
+from jaxcal.core.parameters import Parameters, signature_of
+from jaxcal.numerics import derivatives
+from jaxcal.numerics.jaxprs import LOOPS, operations
+from jaxcal.runtime.fingerprint import pin
+from jaxcal.runtime.tracing import with_trace
+
+_NOT_JAX = (
+    jax.errors.TracerArrayConversionError,
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.NonConcreteBooleanIndexError,
+)
+
+
+_TRAITS: dict[Hashable, Traits] = {}
+
+
+def bind(
+    function: Callable[..., Any],
+    parameters: Parameters,
+    x: Any,
+    vector: np.ndarray,
+    dtype: str,
+    each_draw: bool = False,
+) -> Model:
+    """Identify and check `function`, on inputs like `x`: one draw, if `each_draw`."""
+    if isinstance(function, BlackBox):
+        inputs = jax.tree.map(lambda leaf: np.asarray(leaf)[None], x) if each_draw else x
+        output = function.on_host(parameters, inputs, vector, each_draw)
+        if output.dtype.kind not in "biufc":
+            raise TypeError(f"The black box must return numbers, not {output.ravel()[:1]!r}.")
+        reads = (True,) * len(jax.tree.leaves(x))
+        traits = Traits(output.shape[each_draw:], output.dtype.kind == "c", None, reads)
+        return Model(function, function, parameters, dtype, traits, each_draw)
+
+    call = functools.partial(evaluate, function, parameters)
+    leaves, structure = jax.tree.flatten(x)
+    try:
+        key = pin(function, call, (x, vector), dtype).key
+        lookup = (key, parameters, dtype, structure, *[(a.shape, a.dtype) for a in leaves])
+        traits = _TRAITS.get(lookup) or _remember(lookup, _trace_traits(call, x, vector, dtype))
+    except (TypeError, IndexError, ValueError) as error:
+        explain(error)
+        _note_whole_call(error, function, parameters)
+        raise
+    return Model(function, key, parameters, dtype, traits, each_draw)
+
+
+def bind_traced(
+    function: Callable[..., Any],
+    parameters: Parameters,
+    x: Any,
+    vector: Array,
+    each_draw: bool = False,
+) -> Model:
+    """As `bind`, inside the user's own trace, where nothing is cached."""
+    if isinstance(function, BlackBox):
+        raise TypeError("A black_box is not pure JAX. Use jc.fit or jc.calibrate with it.")
+    call = functools.partial(evaluate, function, parameters)
+    try:
+        traits = _traits(call, x, vector)._replace(reads=_reads(jax.make_jaxpr(call)(x, vector)))
+    except (TypeError, IndexError, ValueError) as error:
+        explain(error)
+        raise
+    return Model(function, id(function), parameters, str(vector.dtype), traits, each_draw)
+
+
+def _remember(lookup: Hashable, traits: Traits) -> Traits:
+    if len(_TRAITS) >= 1024:
+        _TRAITS.clear()
+    return _TRAITS.setdefault(lookup, traits)
+
+
+def _trace_traits(call: Callable[..., Array], x: Any, vector: np.ndarray, dtype: str) -> Traits:
+    found = []
+
+    def probe(x: Any, vector: Array) -> Array:
+        found.append(_traits(call, x, vector))
+        return call(x, vector)
+
+    def inspected(traced: Any) -> Traits:
+        loops = any(e.primitive.name in LOOPS for e in operations(traced.jaxpr.eqns))
+        return found[-1]._replace(reads=_reads(traced.jaxpr), loops=loops)
+
+    return with_trace(probe, (x, vector), dtype, inspected)
+
+
+def _reads(closed: Any) -> tuple[bool, ...]:
+    """Whether the program `call(x, vector)` uses each leaf of `x`, also inside jitted helpers."""
+
+    def used(jaxpr: Any) -> list[bool]:
+        live = set(map(id, jaxpr.outvars))
+        for equation in jaxpr.eqns:
+            inputs = equation.invars
+            if equation.primitive.name == "jit":
+                inputs = itertools.compress(inputs, used(equation.params["jaxpr"].jaxpr))
+            live.update(map(id, inputs))
+        return [id(variable) in live for variable in jaxpr.invars]
+
+    return tuple(used(closed.jaxpr)[:-1])
+
+
+def _traits(call: Callable[..., Array], x: Any, vector: Array) -> Traits:
+    output = jax.eval_shape(lambda t: call(x, t), vector)
+    ways = [derivatives.forward_columns, derivatives.reverse_columns, derivatives.reverse_rows]
+    if 0 < math.prod(output.shape) * 4 < len(vector) and output.dtype.kind != "c":
+        ways.insert(0, derivatives.reverse_rows)
+    for columns in ways:
+        try:
+            jax.eval_shape(functools.partial(columns, lambda t: call(x, t)), vector)
+        except (TypeError, ValueError, NotImplementedError) as error:
+            failure = error
+        else:
+            return Traits(output.shape, output.dtype.kind == "c", columns, ())
+    raise TypeError(
+        "JAX cannot differentiate the model. Wrap it in jc.black_box to use finite differences."
+    ) from failure
+
+
+def _note_whole_call(
+    error: Exception, function: Callable[..., Any], parameters: Parameters
+) -> None:
+    """`f(x, a, b=1)` and `f(x, theta, scale=1)` look alike, so say which was assumed."""
+    arguments = signature_of(function).positional
+    if parameters.call == "theta" and parameters.tree.kind == "array" and len(arguments) > 1:
+        error.add_note(
+            f"The model got all of start as its argument {arguments[0]}, since the others have "
+            "defaults. To fit those too, give start as a dict with the arguments' names as keys."
+        )
+
+
+def explain(error: Exception, subject: str = "model") -> None:
+    """Raise a clearer error, where the cause is code that is not written for JAX."""
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, _NOT_JAX):
+        cause = cause.__cause__ or cause.__context__
+    if cause is not None or "item assignment" in str(error):
+        raise TypeError(
+            f"The {subject} is not written in JAX. Use jax.numpy in place of numpy or math (jnp.exp "
+            "for np.exp), jnp.where(condition, a, b) in place of a Python `if` or a boolean index, "
+            "and a.at[i].set(v) in place of a[i] = v."
+            + " Or keep the code as it is and pass jc.black_box(model)."
+            * (subject == "model")
+        ) from error
+    if "integer or boolean type" in str(error):
+        raise TypeError(
+            "The model indexes with its inputs, which arrive as floats. Use x.astype(int) there."
+        ) from error

@@ -1,0 +1,42 @@
+"""From a trace to an executable, tuned for the device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from jaxcal.numerics import kernels
+from jaxcal.numerics.jaxprs import edited
+from jaxcal.runtime import devices
+from jaxcal.runtime.swaps import needs_swaps, swapped
+
+_WORTH_THREADS = 2**17  # elements in an output
+_CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+if jax.__version_info__ < (0, 11):
+    # These releases still have XLA's older code generator, which compiles in half the time.
+    _CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
+
+
+def compile_traced(traced: Any, arguments: list[Any], small: bool) -> Any:
+    """`small` says that the program's operations are mostly too brief to be tasks of their own."""
+    if not devices.on_cpu():
+        return traced.lower().compile()
+    options, skipped = dict(_CPU_OPTIONS), []
+    jaxpr = original = traced.jaxpr
+    if needs_swaps(jaxpr.eqns):
+        jaxpr = edited(jaxpr, swapped)
+    if small and kernels.available():
+        jaxpr = edited(jaxpr, kernels.outlined)
+        # A kernel can neither call this library, nor vectorise a sum that was made into a tree.
+        options["xla_cpu_experimental_ynn_fusion_type"] = ""
+        skipped.append("tree_reduction_rewriter")
+    if not small:
+        options["xla_backend_optimization_level"] = 1  # long loops run as fast, and compile sooner
+    if small or max(output.size for output in traced.out_info) < _WORTH_THREADS:
+        # The work is in blocks that fit the cache, and handing half of one to a thread costs more.
+        skipped.append("cpu-parallel-task-assigner")
+    if jaxpr is not original:
+        traced = jax.jit(core.jaxpr_as_fun(jaxpr)).trace(*arguments)
+    return traced.lower().compile({**options, "xla_disable_hlo_passes": ",".join(skipped)})

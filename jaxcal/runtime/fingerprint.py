@@ -1,0 +1,177 @@
+"""Recognising users' code, so that an equal model compiles once and a changed one never is stale."""
+
+from __future__ import annotations
+
+import dataclasses
+import dis
+import functools
+import hashlib
+import sys
+import types
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcal.runtime.tracing import captured_arrays, with_trace
+
+# Libraries whose functions are taken to depend on their arguments alone.
+_LIBRARIES = frozenset(
+    {"builtins", "cmath", "diffrax", "equinox", "functools", "itertools", "jax", "jaxcal", "jaxlib"}
+    | {"math", "numpy", "operator", "optax", "scipy"}
+)
+# Names by which such libraries reach something that can change.
+_IMPURE = frozenset(
+    {"__import__", "config", "eval", "exec", "fromfile", "genfromtxt", "getattr", "globals"}
+    | {"input", "io", "load", "loadtxt", "memmap", "open", "rvs", "vars"}
+)
+_ATOMS = frozenset({type(None), type(...), bool, int, str, bytes, range})
+_JITTED = type(jax.jit(abs))
+
+
+class _Opaque(Exception):
+    """What this value does cannot be told from its contents."""
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Pinned:
+    """Users' code as a static argument. Equal keys promise equal behaviour."""
+
+    code: Any = dataclasses.field(compare=False)
+    key: Hashable
+
+
+def pin(code: Any, probe: Callable[..., Any] | None, arguments: Any, dtype: str) -> Pinned:
+    """Key `code` by what it is made of or, failing that, by the program `probe(*arguments)`."""
+    try:
+        return Pinned(code, _walk(code, []))
+    except _Opaque:
+        if probe is None:
+            return Pinned(code, _Identity(code))
+    digest, calls_back = with_trace(probe, arguments, dtype, _digest)
+    # A callback's text does not say which Python function it calls.
+    return Pinned(code, (digest, _Identity(code)) if calls_back else digest)
+
+
+def _digest(traced: Any) -> tuple[bytes, bool]:
+    text = traced.lower().as_text()
+    digest = hashlib.sha256(text.encode())
+    # Newer JAX passes large constants as arguments, which leaves their values out of the text.
+    for array in captured_arrays(traced.jaxpr):
+        is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+        digest.update(np.asarray(jax.random.key_data(array) if is_key else array).tobytes())
+    return digest.digest(), "callback" in text
+
+
+class _Identity:
+    """Equal only for one object, which it keeps alive so that its address is not used again."""
+
+    def __init__(self, value: Any) -> None:
+        method = isinstance(value, types.MethodType)
+        self.parts = (value.__self__, value.__func__) if method else (value,)
+
+    def __hash__(self) -> int:
+        return id(self.parts[0])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and list(map(id, self.parts)) == list(
+            map(id, other.parts)
+        )
+
+
+def _walk(value: Any, path: list[int]) -> Any:
+    kind = type(value)
+    if kind in _ATOMS:
+        return kind, value
+    if kind is float or kind is complex:
+        return repr(value)
+    if kind is types.ModuleType:
+        if value.__name__.partition(".")[0] not in _LIBRARIES or "numpy.random" in value.__name__:
+            raise _Opaque
+        return value
+    if id(value) in path:
+        return path.index(id(value))
+    if len(path) > 30:
+        raise _Opaque
+    path = [*path, id(value)]
+    if kind is types.FunctionType:
+        return _walk_function(value, path)
+    if kind is np.ndarray or isinstance(value, np.generic | jax.Array):
+        if isinstance(value, jax.core.Tracer) or getattr(value.dtype, "kind", "") not in set(
+            "biufc"
+        ):
+            raise _Opaque
+        content = np.ascontiguousarray(value)
+        digest = content.tobytes() if content.size < 512 else hashlib.sha1(content.data).digest()
+        return kind, value.dtype, value.shape, getattr(value, "weak_type", None), digest
+    if kind in (list, tuple) or (isinstance(value, tuple) and _is_library(kind)):
+        return kind, *(_walk(part, path) for part in value)
+    if kind is dict:
+        return kind, *(_walk(item, path) for item in value.items())
+    if kind is slice:
+        return kind, _walk((value.start, value.stop, value.step), path)
+    if kind is functools.partial:
+        return kind, _walk((value.func, value.args, value.keywords), path)
+    if _is_library(value):
+        return _Identity(value)
+    if kind is _JITTED:
+        return kind, _walk(value.__wrapped__, path)
+    if kind is jax.custom_jvp or kind is jax.custom_vjp:
+        # The lowered program would show the function, but not its rule.
+        return kind, _walk(vars(value), path)
+    if dataclasses.is_dataclass(value) and _is_library(kind):
+        return kind, _walk([getattr(value, f.name) for f in dataclasses.fields(value)], path)
+    raise _Opaque
+
+
+def _walk_function(function: types.FunctionType, path: list[int]) -> Hashable:
+    if _is_library(function):
+        return function
+    try:
+        cells = [cell.cell_contents for cell in function.__closure__ or ()]
+    except ValueError:
+        raise _Opaque from None
+    held = [*cells, function.__defaults__, function.__kwdefaults__, function.__dict__ or None]
+    scope = function.__globals__
+    if scope.get("__name__", "").partition(".")[0] in _LIBRARIES - {"jaxcal"}:
+        return function.__code__, *(_walk(part, path) for part in held)
+    digest, read, names = _read_code(function.__code__)
+    held += [scope.get(name) for name in read]
+    if names & _IMPURE or ("random" in names and any(part is np for part in held)):
+        raise _Opaque
+    return digest, *(_walk(part, path) for part in held)
+
+
+def _is_library(value: Any) -> bool:
+    """Whether `value` is a function or class that a well-known library exports."""
+    module = getattr(value, "__module__", None) or ("numpy" if type(value) is np.ufunc else "")
+    name = getattr(value, "__name__", None)
+    return (
+        module.partition(".")[0] in _LIBRARIES
+        and not module.startswith(("numpy.random", "jaxcal.examples"))
+        and isinstance(name, str)
+        and name not in _IMPURE
+        and getattr(sys.modules.get(module), name, None) is value
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _read_code(code: types.CodeType) -> tuple[bytes, tuple[str, ...], frozenset[str]]:
+    """A digest that ignores where the code stands, the globals it reads, and all its names."""
+    instructions = list(dis.get_instructions(code))
+    read = {i.argval for i in instructions if i.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    names = set(code.co_names)
+    if any(i.opname == "IMPORT_NAME" for i in instructions):
+        names.add("__import__")
+    constants = []
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            constant, inner_read, inner_names = _read_code(constant)
+            read.update(inner_read)
+            names.update(inner_names)
+        constants.append(constant)
+    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    parts = (code.co_code, code.co_exceptiontable, constants, code.co_names, arguments)
+    return hashlib.sha256(repr(parts).encode()).digest(), tuple(sorted(read)), frozenset(names)

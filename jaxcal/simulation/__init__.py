@@ -1,0 +1,1 @@
+"""Contrast estimation, where the inputs were never observed."""

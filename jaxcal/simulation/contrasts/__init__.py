@@ -1,0 +1,1 @@
+"""Each contrast's summaries and risk. `jaxcal.contrasts` exports them."""

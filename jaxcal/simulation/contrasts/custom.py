@@ -1,0 +1,86 @@
+"""Users' own contrasts."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Protocol, runtime_checkable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcal.simulation.contrasts.matching import FeatureMatcher
+from jaxcal.simulation.contrasts.moments import Average, feature_shape
+from jaxcal.simulation.contrasts.protocol import Builtin, Matcher, Sample, total
+
+
+@runtime_checkable
+class Contrast(Protocol):
+    """Any object with these two JAX methods is a contrast, with inference and studies.
+
+    The simulator's feature is `ρ(θ)`, the mean of `features` over its outputs. The estimate
+    minimises the mean of `psi(ρ(θ), y)` over the observations.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> class Poisson:
+        ...     def features(self, y):
+        ...         return y
+        ...     def psi(self, rho, y):
+        ...         return rho - y * jnp.log(rho)
+    """
+
+    def features(self, y: Any) -> Any:
+        """A number or vector from one output, smooth in it."""
+
+    def psi(self, rho: Any, y: Any) -> Any:
+        """The loss of one observation: a number, twice differentiable in `rho`."""
+
+
+class _Losses(FeatureMatcher):
+    def __init__(self, sample: Sample, contrast: Contrast) -> None:
+        y = sample.y[:, 0] if sample.scalar else sample.y
+        shape = feature_shape(contrast.features, y.shape[1:])
+
+        def psi(rho: Array, y: Array) -> Array:
+            return jnp.reshape(contrast.psi(rho.reshape(shape), y), ())
+
+        average = Average(sample, contrast.features)
+        super().__init__(sample, average, lambda features: jax.vmap(psi)(features, y))
+        self.hessians = lambda features: jax.vmap(jax.hessian(psi))(features, y)
+        # Ψ has any units. Scale it as a log-likelihood, whose scores vary as much as it bends.
+        usual = jnp.tile(average.of(sample.y).mean(axis=0), (len(y), 1))
+        scores = jax.vmap(jax.grad(psi))(usual, y)
+        bend = jnp.abs(jnp.diag(self.hessians(usual).mean(axis=0)))
+        self.unit = jnp.mean(scores.var(axis=0) / bend, where=bend > 0)
+        self.unit = jnp.where(self.unit > 0, self.unit, 1)
+
+    def risk(self, summaries: Array, weights: Array | None) -> Array:
+        return total(self.psi(self.features(summaries)[self.sample.group]), weights) / self.unit
+
+    def minimised(self, summaries: Array) -> Array:
+        return self.mean_risk(summaries)
+
+    def rows(self, summaries: Array, change: Array, expected: bool) -> Array:
+        hessians = self.sample.by_group(self.hessians(self.features(summaries)[self.sample.group]))
+        size = jnp.sqrt(jnp.abs(jnp.diagonal(hessians, axis1=1, axis2=2)))
+        size = jnp.where(size > 0, size, 1)
+        values, vectors = jnp.linalg.eigh(hessians / size[:, None] / size[:, :, None])
+        along = jnp.einsum("gij,gi->gj", vectors, size * self.change(summaries, change))
+        return (jnp.sqrt(jnp.abs(values) / self.unit) * along).ravel()
+
+
+@dataclasses.dataclass(frozen=True)
+class Custom(Builtin):
+    """A user's `Contrast`, as the solver sees it."""
+
+    contrast: Contrast
+
+    def __repr__(self) -> str:
+        return f"{type(self.contrast).__name__}()"
+
+    def match(self, sample: Sample) -> Matcher:
+        return _Losses(sample, self.contrast)
+
+    def pilot_levels(self, y: Array) -> None:
+        return None

@@ -1,0 +1,86 @@
+"""The density contrasts."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxcal.simulation.contrasts.density_matchers import L2OnGrid, LogAtPoints, LogOnGrid
+from jaxcal.simulation.contrasts.moments import no_spread
+from jaxcal.simulation.contrasts.protocol import Builtin, Fault, Matcher, Sample, as_numbers
+
+MAX_OUTPUTS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Density(Builtin):
+    bandwidth: Any = None
+    smoothing: str = "both"
+    set_by_data = True
+
+    def __post_init__(self) -> None:
+        if self.smoothing not in ("both", "simulation"):
+            raise ValueError(f"smoothing must be 'both' or 'simulation', not {self.smoothing!r}.")
+        if self.bandwidth is not None:
+            object.__setattr__(self, "bandwidth", as_numbers(self.bandwidth, "bandwidth"))
+            if np.min(self.bandwidth) <= 0:
+                raise ValueError(f"bandwidth must be positive, or None, not {self.bandwidth!r}.")
+
+    def __repr__(self) -> str:
+        given = [f for f in dataclasses.fields(self) if getattr(self, f.name) != f.default]
+        shown = ", ".join(f"{f.name}={getattr(self, f.name)!r}" for f in given)
+        return f"{type(self).__name__}({shown})"
+
+    def published_risk(self, sample: Sample) -> Matcher:
+        return dataclasses.replace(self, smoothing="simulation").match(sample)
+
+    def width(self, d: int) -> int:
+        return 4 if d == 1 else 8 * d * (d - 1)
+
+    def faults(self, y: Any) -> list[Fault]:
+        return [no_spread((y == y[0]).all(axis=0).any())]
+
+    def check_shape(self, n: int, d: int) -> None:
+        if d > MAX_OUTPUTS:
+            raise ValueError(
+                f"y has {d} outputs, but a density contrast takes {MAX_OUTPUTS} at most. Use Moments, "
+                "or fewer outputs. If y is a row of observations, pass it as a vector."
+            )
+        if np.shape(self.bandwidth) not in ((), (d,)):
+            raise ValueError(f"bandwidth must be one number, or one for each of the {d} outputs.")
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class LogDensity(Density):
+    """`Ψ(ρ, y) = −log ρ(y)`: match the density in the Kullback–Leibler sense. The default.
+
+    Args:
+        bandwidth: The kernel's standard deviation, in the units of `y`. By default, Silverman's
+            rule on the data's scale, narrowed where the data have finer structure.
+        smoothing: `"both"` smooths the data and the simulation alike, which removes the bias of
+            smoothing. `"simulation"` is the estimator as published by Rachdi, Fort and Klein (2013).
+    """
+
+    def match(self, sample: Sample) -> Matcher:
+        if self.smoothing == "both":
+            return LogOnGrid(sample, self.bandwidth, published=False)
+        return LogAtPoints(sample, self.bandwidth)
+
+    def block_size(self, n: int, m: int) -> int:
+        # Each block is summed at every observation, so blocks must grow with n to stay linear.
+        return 8192 if self.smoothing == "both" else 2**14 if n * m < 10**9 else min(256 * n, 2**21)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class L2Density(Density):
+    """`Ψ(ρ, y) = ‖ρ‖² − 2ρ(y)`: match the density in the L² sense, which resists outliers.
+
+    Args:
+        bandwidth: As for `LogDensity`.
+        smoothing: As for `LogDensity`. `"simulation"` takes two outputs at most.
+    """
+
+    def match(self, sample: Sample) -> Matcher:
+        return L2OnGrid(sample, self.bandwidth, published=self.smoothing == "simulation")

@@ -1,0 +1,258 @@
+"""Kernel densities of the data and of the simulation, and the risks between them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcal.numerics import grid
+from jaxcal.numerics.elementary import asinh
+from jaxcal.numerics.kernel_sum import log_kernel_sum
+from jaxcal.simulation.contrasts.protocol import Matcher, Sample, total
+from jaxcal.simulation.contrasts.scales import (
+    centre_and_scale,
+    finest_scale,
+    rounding_step,
+    silverman,
+)
+
+_FARTHEST = 30.0  # in warped scales: a million scales from the centre
+
+
+class _Frame(NamedTuple):
+    centre: Array
+    scale: Array
+    origin: Array  # of the grid, after warping
+    step: Array
+    blur: Array  # the bandwidth, in cells
+
+
+def _standardise(sample: Sample) -> tuple[Array, Array, Array]:
+    """Each group's centre and scale, and the sorted observations in those units."""
+    y, group = sample.y, sample.group
+    centre, scale = jnp.zeros_like(sample.pilot[:, 0]), jnp.ones_like(sample.pilot[:, 0])
+    if sample.conditional:
+        # A group may hold one observation, so the simulator says where each lies.
+        centre, scale = jax.vmap(centre_and_scale)(jnp.sort(sample.pilot, axis=1))
+        scale = jnp.where(scale > 0, scale, jnp.where(scale.max(0) > 0, scale.max(0), y.std(0)))
+    ordered = jnp.sort((y - centre[group]) / scale[group], axis=0)
+    shift, stretch = centre_and_scale(ordered)
+    return centre + shift * scale, scale * stretch, (ordered - shift) / stretch
+
+
+def _warp(u: Array) -> Array:
+    return 2 * asinh(u / 2)
+
+
+class _OnGrid(Matcher):
+    """Both sides as masses on one grid; with several outputs, on one for each pair of them."""
+
+    sees_whole_law = True
+
+    def __init__(self, sample: Sample, bandwidth: Any, published: bool) -> None:
+        (n, d), groups = sample.y.shape, len(sample.pilot)
+        if published and d > 2:
+            raise ValueError(f"The published L² risk takes two outputs at most, but y has {d}.")
+        self.sample, self.published = sample, published
+        self.axes = np.array(list(itertools.combinations(range(d), min(d, 2))))
+        self.cells = _cell_count(d, groups, published)
+        per_bandwidth, reach = (3, 16) if d == 1 else (1.5, 8)
+        centre, scale, ordered = _standardise(sample)
+        z = (sample.y - centre[sample.group]) / scale[sample.group]
+        if not published:
+            z, ordered = _warp(z), _warp(ordered)
+        self.mix = None
+        if d > 1 and bandwidth is None and not published:
+            # A round kernel would blur a strong correlation away.
+            values, vectors = jnp.linalg.eigh(jnp.corrcoef(z.T))
+            self.mix = vectors / jnp.sqrt(jnp.maximum(values, 1e-3)) @ vectors.T
+            ordered = jnp.sort(z @ self.mix, axis=0)
+
+        if bandwidth is not None:
+            width = jnp.array(bandwidth, scale.dtype) / scale
+        elif published:
+            width = jnp.full_like(scale, silverman(1.0, sample.m, d))
+        else:
+            width = silverman(jnp.minimum(1, 4 * finest_scale(ordered)), n, min(d, 2))
+            width = jnp.maximum(width, jnp.minimum(rounding_step(ordered), 1)) + 0 * scale
+        margin = jnp.minimum(2, 8 * width) + 5 * width
+        low = jnp.maximum(ordered[0], -_FARTHEST if not published else -jnp.inf) - margin
+        high = jnp.minimum(ordered[-1], _FARTHEST if not published else jnp.inf) + margin
+        step = jnp.maximum(width / per_bandwidth, (high - low) / (self.cells - 6))
+        if bandwidth is None and not published:
+            width = jnp.maximum(width, step)
+        # A bandwidth that was asked for is kept, and the grid gives up the farthest tails instead.
+        step = jnp.minimum(step, width / (1.5 if published else 1))
+        half = step * (self.cells - 6) / 2
+        middle = jnp.where(
+            high - low > 2 * half, jnp.clip(0, low + half, high - half), (low + high) / 2
+        )
+        self.frames = _Frame(centre, scale, middle - step * self.cells / 2, step, width / step)
+        blurring = jax.vmap(jax.vmap(lambda cells: grid.blurring(cells, reach)))
+        self.bands = blurring(self.frames.blur)[:, self.axes]
+        self.area = jnp.prod(step[:, self.axes], axis=-1)  # of a cell, in standard units
+        self.units = jnp.prod(scale[:, self.axes], axis=-1)
+        self.positions = jax.vmap(self._positions)(
+            jax.tree.map(lambda a: a[sample.group], self.frames), sample.y
+        )
+        self.data = self._observed(jnp.ones(n, scale.dtype))
+
+    def summarise(self, frame: _Frame, outputs: Array, weights: Array) -> Array:
+        return self._by_pair(
+            lambda pair: grid.spread(pair, weights, self.cells)[0], self._positions(frame, outputs)
+        )
+
+    def linearise(
+        self, frame: _Frame, outputs: Array, columns: Array, weights: Array
+    ) -> tuple[Array, Array]:
+        positions, along = jax.linearize(lambda outputs: self._positions(frame, outputs), outputs)
+        both = self._by_pair(
+            lambda pair, moves: grid.spread_linearised(pair, moves, weights, self.cells),
+            positions,
+            jax.vmap(along)(columns),
+        )
+        return both[:, 0], both[:, 1:].swapaxes(0, 1)
+
+    def parts(self, frame: _Frame, cotangents: Array, outputs: Array) -> Array:
+        positions = self._positions(frame, outputs)
+        if len(self.axes) == 1:
+            return grid.interpolate(cotangents[:, 0], positions)
+        return jax.vmap(grid.interpolate, 1)(cotangents, positions[:, self.axes]).sum(axis=0)
+
+    def _by_pair(self, function: Callable[..., Array], *arrays: Array) -> Array:
+        """Map over the pairs of outputs, which are on the last axis of `arrays`."""
+        if len(self.axes) == 1:
+            return function(*arrays)[None]
+        return jax.vmap(function, -2)(*(array[..., self.axes] for array in arrays))
+
+    def smooth(self, summaries: Array) -> Array:
+        """The kernel density's mass in each cell: (groups, pairs, cells)."""
+
+        def one(masses: Array, bands: Array) -> Array:
+            return grid.convolve(grid.without_overflow(masses), bands).ravel()
+
+        return jax.vmap(jax.vmap(one))(summaries, self.bands)
+
+    def observed(self, weights: Array | None) -> Array:
+        """As `smooth`, for the observations: masses that sum to each group's count."""
+        return self.data if weights is None else self._observed(weights)
+
+    def _observed(self, weights: Array) -> Array:
+        groups = len(self.sample.pilot)
+
+        def pair(positions: Array) -> Array:
+            return grid.spread(positions, weights, self.cells, self.sample.group, groups)
+
+        masses = self._by_pair(pair, self.positions).swapaxes(0, 1)
+        if not self.published:
+            return self.smooth(masses)
+        return jax.vmap(jax.vmap(lambda own: grid.sharpen(grid.without_overflow(own)).ravel()))(
+            masses
+        )
+
+    def _positions(self, frame: _Frame, outputs: Array) -> Array:
+        z = (outputs - frame.centre) / frame.scale
+        z = z if self.published else _warp(z)
+        return ((z if self.mix is None else z @ self.mix) - frame.origin) / frame.step
+
+
+def _cell_count(d: int, groups: int, published: bool) -> int:
+    """Cells along each axis: fewer where there are many grids."""
+    many = (groups > 2) + (groups > 16)
+    if d == 1:
+        return (16384, 4096, 512)[many] if published else (1024, 512, 128)[many]
+    return (256, 128, 64)[many] if published else (96 if d == 2 else 64, 64, 32)[many]
+
+
+class LogOnGrid(_OnGrid):
+    def _pooled(self, summaries: Array, data: Array) -> tuple[Array, Array, Array]:
+        """The simulation's masses, those pooled with the data's, and the simulation's share."""
+        own, m, counts = self.smooth(summaries), self.sample.m, self.sample.counts[:, None, None]
+        floor = jnp.finfo(own.dtype).eps ** 2
+        return own, jnp.maximum(m * own + data, 0) / (m + counts) + floor, m / (m + counts)
+
+    def risk(self, summaries: Array, weights: Array | None) -> Array:
+        data = self.observed(weights)
+        return -jnp.sum(data * jnp.log(self._pooled(summaries, data)[1] / self.area[..., None]))
+
+    def rows(self, summaries: Array, change: Array, expected: bool) -> Array:
+        own, pooled, share = self._pooled(summaries, self.data)
+        own = jnp.maximum(own, 0) * self.sample.counts[:, None, None]
+        weight = own if expected else jnp.maximum(own + self.data, 0) / 2
+        # Where a lone draw is all there is, its wandering would pass for information.
+        lone = (
+            self.area
+            / jnp.prod(2.5 * (self.frames.blur * self.frames.step)[:, self.axes], -1)
+            / self.sample.m
+        )
+        floor = jnp.where(self.data > pooled, 0, lone[..., None])
+        return (self.smooth(change) * jnp.sqrt(weight) * share / (pooled + floor)).ravel()
+
+    def mean_risk(self, summaries: Array) -> Array:
+        units = self.sample.counts @ jnp.log(self.units).sum(axis=1)
+        return (self.risk(summaries, None) + units) / len(self.sample.y)
+
+
+class L2OnGrid(_OnGrid):
+    def _risks(self, summaries: Array, weights: Array | None) -> Array:
+        counts = self.sample.counts if weights is None else self.sample.by_group(weights)
+        own = self.smooth(summaries)
+        return (
+            jnp.sum(own * (counts[:, None, None] * own - 2 * self.observed(weights)), -1)
+            / self.area
+        )
+
+    def risk(self, summaries: Array, weights: Array | None) -> Array:
+        return 2 * self._risks(summaries, weights).sum()
+
+    def rows(self, summaries: Array, change: Array, expected: bool) -> Array:
+        return (
+            self.smooth(change) * 2 * jnp.sqrt(self.sample.counts[:, None] / self.area)[..., None]
+        ).ravel()
+
+    def mean_risk(self, summaries: Array) -> Array:
+        risks = self._risks(summaries, None)
+        if not self.published:
+            counts = jnp.maximum(self.sample.counts, 1)[:, None]
+            risks = risks + jnp.sum(self.data**2, axis=-1) / counts / self.area
+        return jnp.sum(risks / self.units) / len(self.sample.y)
+
+
+class LogAtPoints(Matcher):
+    """The published log-density contrast: the simulation's kernel density at each observation."""
+
+    logarithmic = sees_whole_law = True
+
+    def __init__(self, sample: Sample, bandwidth: Any) -> None:
+        self.sample, (n, d) = sample, sample.y.shape
+        scale = _standardise(sample)[1]
+        width = (
+            silverman(scale, sample.m, d)
+            if bandwidth is None
+            else jnp.array(bandwidth, scale.dtype) + 0 * scale
+        )
+        # Each group's observations, as a row that is padded with the first of all.
+        order, counts = jnp.argsort(sample.group), sample.counts.astype(jnp.int32)
+        rank = jnp.arange(n) - (jnp.cumsum(counts) - counts)[sample.group[order]]
+        self.slot = sample.group, jnp.zeros_like(rank).at[order].set(rank)
+        points = jnp.broadcast_to(sample.y[0], (len(counts), sample.largest_group, d))
+        self.frames = points.at[self.slot].set(sample.y), width
+
+    def summarise(self, frame: Any, outputs: Array, weights: Array) -> Array:
+        points, width = frame
+        return log_kernel_sum(points, outputs, weights, width)
+
+    def risk(self, summaries: Array, weights: Array | None) -> Array:
+        return -total(summaries[self.slot], weights)
+
+    def rows(self, summaries: Array, change: Array, expected: bool) -> Array:
+        return change[self.slot]
+
+    def mean_risk(self, summaries: Array) -> Array:
+        return self.risk(summaries, None) / len(self.sample.y)

@@ -1,0 +1,105 @@
+"""Matching the mean of the output, or of features of it."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcal.simulation.contrasts.matching import Matching
+from jaxcal.simulation.contrasts.protocol import Estimator, Fault, Matcher, Quantity, Sample
+
+MAX_FEATURES = 2_000
+
+
+class Average(Estimator):
+    """The mean of `features`, summed about their value near the estimate to keep digits."""
+
+    def __init__(self, sample: Sample, features: Callable[[Any], Any]) -> None:
+        def one(output: Array) -> Array:
+            return jnp.ravel(
+                jnp.asarray(features(output[0] if sample.scalar else output), output.dtype)
+            )
+
+        self.of = jax.vmap(one)
+        centres = jax.vmap(self.of)(sample.pilot[:, :64]).mean(axis=1)
+        self.frames = jnp.where(jnp.isfinite(centres), centres, 0)
+
+    def summarise(self, frame: Array, outputs: Array, weights: Array) -> Array:
+        return weights @ (self.of(outputs) - frame)
+
+    def estimate(self, frame: Array, summary: Array) -> Array:
+        return frame + summary
+
+
+def feature_shape(features: Callable[[Any], Any], output: tuple[int, ...]) -> tuple[int, ...]:
+    shape = jax.eval_shape(
+        lambda y: jnp.asarray(features(y)), jax.ShapeDtypeStruct(output, jnp.result_type(float))
+    ).shape
+    if not 0 < math.prod(shape) <= MAX_FEATURES:
+        raise ValueError(f"There are {math.prod(shape):,} features; the limit is {MAX_FEATURES:,}.")
+    return shape
+
+
+@dataclasses.dataclass(frozen=True)
+class Moments(Quantity):
+    """Match the mean of `features(y)`, each weighted by the inverse of their covariance.
+
+    Args:
+        features: A smooth JAX function from one output to a vector.
+
+    Examples:
+        >>> import jax.numpy as jnp, jaxcal as jc
+        >>> contrast = jc.contrasts.Moments(lambda y: jnp.array([y, y**2]))
+    """
+
+    features: Callable[[Any], Any]
+
+    def __post_init__(self) -> None:
+        if not callable(self.features):
+            raise TypeError(f"features must be a function of one output, not {self.features!r}.")
+
+    def __repr__(self) -> str:
+        return f"Moments({getattr(self.features, '__name__', 'features')})"
+
+    def estimator(self, sample: Sample) -> Average:
+        return Average(sample, self.features)
+
+    def match(self, sample: Sample) -> Matcher:
+        average = self.estimator(sample)
+        return Matching(sample, average, average.of)
+
+    def shape(self, output: tuple[int, ...]) -> tuple[int, ...]:
+        return feature_shape(self.features, output)
+
+    def pilot_levels(self, y: Array) -> None:
+        return None
+
+    def faults(self, y: Any) -> list[Fault]:
+        return [no_spread((y == y[0]).all())]
+
+
+def no_spread(found: Any) -> Fault:
+    return found, (
+        "y has no spread: all its values are equal, so nothing tells its distribution or its noise. "
+        "Check the data, or record them with more digits."
+    )
+
+
+def identity(y: Any) -> Any:
+    return y
+
+
+class Mean(Moments):
+    """`Ψ(ρ, y) = (y − ρ)²`, whose best feature is the mean of the output."""
+
+    def __init__(self) -> None:
+        super().__init__(identity)
+
+    def __repr__(self) -> str:
+        return "Mean()"

@@ -1,0 +1,186 @@
+"""Matching quantiles of the output."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxcal.numerics import grid
+from jaxcal.numerics.elementary import asinh
+from jaxcal.simulation.contrasts.exceedance import EMPTY_TAIL
+from jaxcal.simulation.contrasts.matching import FeatureMatcher, Matching
+from jaxcal.simulation.contrasts.moments import no_spread
+from jaxcal.simulation.contrasts.protocol import (
+    Estimator,
+    Fault,
+    Matcher,
+    Quantity,
+    Sample,
+    as_numbers,
+    total,
+)
+from jaxcal.simulation.contrasts.scales import centre_and_scale, quantile, smoothing_width, sparsity
+
+_CELLS, _STEP = 128, 0.2
+_LOGISTIC = math.pi / math.sqrt(3)  # the slope that gives a logistic law a variance of one cell
+_BLUR = _STEP * math.sqrt(1 + grid.SPLINE_VARIANCE)  # of the distribution function, in asinh units
+
+
+class _Inverse(Estimator):
+    """Quantiles from a smoothed distribution function, whose masses add over blocks.
+
+    Each has its own grid, fine at a first guess and coarser in proportion further out.
+    """
+
+    def __init__(self, sample: Sample, levels: Array) -> None:
+        self.levels = levels.ravel()
+
+        def frame(outputs: Array) -> tuple[Array, Array]:
+            ordered = jnp.sort(outputs, axis=0)
+            width = smoothing_width(ordered, levels, sample.m) / _BLUR
+            return quantile(ordered, levels).ravel(), width.ravel()
+
+        self.frames = jax.vmap(frame)(sample.pilot)
+
+    def summarise(self, frame: Any, outputs: Array, weights: Array) -> Array:
+        positions = self._positions(frame, outputs)
+        return jax.vmap(lambda own: grid.spread(own, weights, _CELLS)[0])(positions)
+
+    def linearise(
+        self, frame: Any, outputs: Array, columns: Array, weights: Array
+    ) -> tuple[Array, Array]:
+        positions, along = jax.linearize(lambda outputs: self._positions(frame, outputs), outputs)
+        moves = jax.vmap(along, out_axes=1)(columns)
+        both = lax.map(
+            lambda own: grid.spread_linearised(own[0], own[1], weights, _CELLS), (positions, moves)
+        )
+        return both[:, 0], both[:, 1:].swapaxes(0, 1)
+
+    def parts(self, frame: Any, cotangents: Array, outputs: Array) -> Array:
+        return jax.vmap(grid.interpolate, (1, 0))(cotangents, self._positions(frame, outputs)).sum(
+            0
+        )
+
+    def _positions(self, frame: Any, outputs: Array) -> Array:
+        """(quantiles, draws, 1)."""
+        anchor, width = (part[:, None, None] for part in frame)
+        outputs = jnp.tile(outputs.T, (len(anchor) // outputs.shape[1], 1))[..., None]
+        return asinh((outputs - anchor) / width) / _STEP + _CELLS / 2
+
+    def estimate(self, frame: Any, summary: Array) -> Array:
+        anchor, width = frame
+        nodes = jnp.arange(_CELLS, dtype=summary.dtype)
+
+        def newton(position: Array, masses: Array) -> Array:
+            below = jax.nn.sigmoid(_LOGISTIC * (position[:, None] - nodes))
+            excess = jnp.sum(masses * below, axis=1) - self.levels
+            slope = _LOGISTIC * jnp.sum(masses * below * (1 - below), axis=1)
+            return position - jnp.clip(excess / jnp.maximum(slope, 1e-12), -1, 1)
+
+        fixed = lax.stop_gradient(summary)
+        first = jnp.sum(jnp.cumsum(fixed, axis=1) < self.levels[:, None], axis=1, dtype=fixed.dtype)
+        root = lax.fori_loop(0, 6, lambda _, position: newton(position, fixed), first)
+        # Two more steps from the root carry its first and second derivatives.
+        root = newton(newton(root, summary), summary)
+        # The factor undoes the blur's bias where the density is level.
+        return anchor + width * jnp.sinh((root - _CELLS / 2) * _STEP) * math.exp(_BLUR**2 / 2)
+
+    def refocused(self, frame: Any, summary: Array) -> Any:
+        return self.estimate(frame, summary), frame[1]
+
+
+class _Pinball(FeatureMatcher):
+    """Quantile regression, for groups too small to have quantiles of their own."""
+
+    def __init__(self, sample: Sample, inverse: _Inverse, levels: Array, psi: Any) -> None:
+        super().__init__(sample, inverse, psi)
+        self.levels, self.y = inverse.levels, jnp.tile(sample.y, len(levels))
+        slopes = jax.vmap(lambda own: sparsity(jnp.sort(own, axis=0), levels).ravel())(sample.pilot)
+        anchors, widths = inverse.frames
+        self.slopes = jnp.maximum(slopes, widths)
+        # A wrong simulator may be narrower than the data, which would leave the loss a kink.
+        misses = jnp.abs(self.y - anchors[sample.group]) / self.slopes[sample.group]
+        tail = jnp.minimum(self.levels, 1 - self.levels)
+        near = quantile(jnp.sort(misses, axis=0), tail) / tail * 2
+        self.slopes = self.slopes * jnp.maximum(near, 1)
+        self.width = 0.5 * jnp.sqrt(tail) * len(self.y) ** (-1 / 3)
+        self.weight = 1 / (self.levels * (1 - self.levels))
+
+    def risk(self, summaries: Array, weights: Array | None) -> Array:
+        group = self.sample.group
+        u = (self.y - self.features(summaries)[group]) / self.slopes[group]
+        losses = (self.levels - 1) * u + self.width * jax.nn.softplus(2 * u / self.width) / 2
+        return total(losses @ self.weight, weights)
+
+    def rows(self, summaries: Array, change: Array, expected: bool) -> Array:
+        weight = jnp.sqrt(self.sample.counts[:, None] * self.weight)
+        return (weight * self.change(summaries, change) / self.slopes).ravel()
+
+
+@dataclasses.dataclass(frozen=True)
+class Quantile(Quantity):
+    """`Ψ(ρ, y) = (y − ρ)(α − 1{y ≤ ρ})`, whose best feature is the α-quantile.
+
+    Args:
+        level: `α`, between 0 and 1, or a sequence of levels.
+    """
+
+    level: Any
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "level", as_numbers(self.level, "level"))
+        if not 0 < np.min(self.level) <= np.max(self.level) < 1:
+            raise ValueError(f"level must lie between 0 and 1, such as 0.9, not {self.level!r}.")
+
+    def pilot_levels(self, y: Array) -> Array:
+        return jnp.tile(jnp.array(self.level, y.dtype).reshape(-1, 1), (1, y.shape[1]))
+
+    def estimator(self, sample: Sample) -> _Inverse:
+        return _Inverse(sample, self.pilot_levels(sample.y))
+
+    def match(self, sample: Sample) -> Matcher:
+        y, inverse, levels = sample.y, self.estimator(sample), self.pilot_levels(sample.y)
+
+        def psi(quantiles: Array) -> Array:
+            gaps = jnp.tile(y, len(levels)) - quantiles
+            return gaps * (inverse.levels - (gaps <= 0))
+
+        if sample.conditional:
+            return _Pinball(sample, inverse, levels, psi)
+        # Each observation stands in as the quantile plus its own influence on it.
+        ordered = jnp.sort(y, axis=0)
+        quantiles = quantile(ordered, levels)
+        slopes = jnp.maximum(sparsity(ordered, levels), 1e-3 * centre_and_scale(ordered)[1])
+
+        def features(y: Array) -> Array:
+            below = (y[:, None] <= quantiles).astype(y.dtype)
+            return (quantiles + slopes * (below.mean(axis=0) - below)).reshape(len(y), -1)
+
+        return Matching(sample, inverse, features, psi, counted=True)
+
+    def shape(self, output: tuple[int, ...]) -> tuple[int, ...]:
+        return np.shape(self.level) + output
+
+    def width(self, d: int) -> int:
+        return 4 * d * np.size(self.level)
+
+    def check_shape(self, n: int, d: int) -> None:
+        if n * self.tail < 1 - 1e-9:
+            raise ValueError(
+                f"{self!r}: with {n} observations, less than one is expected beyond this quantile, so "
+                f"the data do not tell it. {EMPTY_TAIL}"
+            )
+
+    def faults(self, y: Any) -> list[Fault]:
+        return [no_spread((y == y[0]).all(axis=0).any())]
+
+    @property
+    def tail(self) -> float:
+        """The probability beyond the most extreme level."""
+        return float(min(np.min(self.level), 1 - np.max(self.level)))

@@ -1,0 +1,121 @@
+"""Predicting a feature of a calibrated simulator's output, with both noises counted."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy
+from jax import Array
+
+from jaxcal.core.model import Model
+from jaxcal.core.protocol import Solution, standard_errors
+from jaxcal.runtime.fingerprint import Pinned
+from jaxcal.simulation.build import pin_contrast
+from jaxcal.simulation.contrasts.exceedance import Exceedance
+from jaxcal.simulation.contrasts.protocol import Quantity, Sample
+from jaxcal.simulation.draws import Block
+from jaxcal.simulation.influence import draw_influence, pulls_on
+from jaxcal.simulation.problem import ContrastProblem
+from jaxcal.simulation.simulation import Simulation
+
+
+class Feature(NamedTuple):
+    """A mean, probability or quantile of the output. Probabilities are measured as logits."""
+
+    quantity: Pinned
+    overrides: Any  # the conditions to predict under, and any pinned inputs
+    simulation: Simulation | None  # where the problem has no draws of its own
+
+    def measure(self, problem: Any, solution: Solution) -> tuple[Array, Array]:
+        own = self.simulation or problem.simulation
+        plain = Simulation(own.model, own.draws, None, self.overrides, bounds=problem.bounds)
+        vector = own.model.merged(problem.start, solution.theta)
+        pilot = plain.on_probe(
+            lambda x: plain.outputs(x, vector), max(1024, own.draws.plan.m // 256)
+        )
+        shape = own.model.traits.shape
+        sample = Sample(pilot[0], jnp.zeros(0, int), pilot, own.draws.plan.m, 0, False, not shape)
+        estimator = self.quantity.code.estimator(sample)
+        frame = jax.tree.map(lambda leaf: leaf[0], estimator.frames)
+        finer = estimator.refocused(frame, plain.summarise(estimator, vector, False).summaries[0])
+        if finer is not None:
+            frame, estimator.frames = finer, jax.tree.map(lambda leaf: leaf[None], finer)
+
+        totals = plain.summarise(estimator, vector, derivatives=True)
+        value, pullback = jax.vjp(
+            lambda summary: estimator.estimate(frame, summary), totals.summaries[0]
+        )
+        (cotangents,) = jax.vmap(pullback)(jnp.eye(len(value), dtype=value.dtype))
+        gradients = (
+            cotangents.reshape(len(value), -1) @ totals.tangents.reshape(len(solution.theta), -1).T
+        )
+        if (exact := estimator.exact()) is not None:
+            value = plain.summarise(exact, vector, False).summaries[0]
+
+        # The same draws made the estimate, so their two effects are correlated, and may cancel.
+        moves = _moves_of_estimate(problem, solution, vector) if self.simulation is None else None
+
+        def sums(block: Block) -> Any:
+            outputs = plain.outputs(plain.inputs(block.x, block.numbers), vector)
+            influence = estimator.parts(frame, cotangents, outputs).T / totals.weight[0]
+            return own.scatter(
+                influence + (0 if moves is None else moves(block) @ gradients.T), block.weights
+            )
+
+        variance = jnp.maximum(jnp.diag(own.variance(own.draws.total(sums))), 0)
+        data = solution if moves is None else solution._replace(basis=solution.details.data_basis)
+        stderr = jnp.sqrt(standard_errors(data, gradients) ** 2 + variance)
+        value = value + totals.failed
+        if isinstance(self.quantity.code, Exceedance):
+            value = jnp.clip(value, 0, 1)
+            value, stderr = jnp.log(value / (1 - value)), stderr / (value * (1 - value))
+        shape = self.quantity.code.shape(shape)
+        return value.reshape(shape), stderr.reshape(shape)
+
+
+def pin_quantity(quantity: Any, model: Model) -> Pinned:
+    if not isinstance(quantity, Quantity):
+        raise TypeError(
+            f"predict takes Mean(), Exceedance(s), Quantile(level) or Moments(features) from "
+            f"jc.contrasts, not {quantity!r}. For a density, use .density(points)."
+        )
+    quantity.shape(model.traits.shape)
+    return pin_contrast(quantity, model.traits.shape, model.dtype)
+
+
+def in_own_units(
+    quantity: Any, value: Any, stderr: Any, limits: Any, m: int, level: float
+) -> tuple[Any, ...]:
+    """Value, error and limits, with logits turned back into probabilities."""
+    if not isinstance(quantity, Exceedance):
+        return value, stderr, *limits
+    probability, unreached = scipy.special.expit(value), np.isinf(value)
+    # Where no draw falls on one side, m draws bound the probability of that side.
+    unseen = -np.expm1(np.log((1 - level) / 2) / m)
+    low = np.where(unreached, probability * (1 - unseen), scipy.special.expit(limits[0]))
+    high = np.where(unreached, np.maximum(probability, unseen), scipy.special.expit(limits[1]))
+    with np.errstate(invalid="ignore"):
+        stderr = np.where(unreached, 1 / m, stderr * probability * (1 - probability))
+    return probability, stderr, low, high
+
+
+def recorded_in_turn(problem: ContrastProblem) -> Any:
+    """Each observation's conditions, shuffled, for the draws to take in turn."""
+    rows = np.random.default_rng(0).permutation(len(problem.y))
+    return jax.tree.map(lambda leaf: leaf[problem.group[rows]], problem.simulation.conditions)
+
+
+def _moves_of_estimate(problem: ContrastProblem, solution: Solution, vector: Array) -> Any:
+    """A function that gives, for a block, how each draw's weight moves the estimate."""
+    simulation, matcher = problem.bounded, problem.matcher(solution.details.anchor)
+    pulls = pulls_on(matcher, simulation.summarise(matcher, vector, derivatives=True))
+
+    def group(x: Any, weights: Array, own: Any) -> tuple[None, Array]:
+        return None, draw_influence(matcher, own, *simulation.linearised(x, vector), weights)
+
+    return lambda block: (
+        -simulation.each_group(group, block, pulls)[1] @ solution.details.inverse_hessian
+    )

@@ -1,0 +1,123 @@
+"""The law of a simulator's inputs, in the three forms that users give it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcal.core.arrays import as_count, as_tree, first_position, is_pandas, is_rectangular
+
+MAX_DRAWS = 2 * 10**9
+MAX_STORED = 10**9  # numbers, where the draws are held in memory
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """A JAX sampler, or else a pytree of distributions and ready arrays."""
+
+    sampler: Callable[[Any, int], Any] | None
+    tree: Any
+
+    @property
+    def ready(self) -> int | None:
+        """The length of the ready arrays, if there are any."""
+        return next((len(leaf) for leaf in jax.tree.leaves(self.tree) if _is_ready(leaf)), None)
+
+    def count(self, m: Any, n: int) -> int:
+        """The number of draws."""
+        if m is None:
+            return self.ready or max(100_000, 20 * n)
+        m = as_count(m, "m", least=2, most=MAX_DRAWS)
+        if m > (self.ready or m):
+            raise ValueError(
+                f"m is {m:,}, but the arrays in inputs hold only {self.ready:,} draws."
+            )
+        return m
+
+    def draw(self, size: int, entropy: tuple[int, ...], rows: Any = None) -> Any:
+        """`size` draws on the host. Ready arrays give the first, or those in `rows`."""
+        leaves, structure = jax.tree.flatten(self.tree)
+        width = 1 if size < 10**4 else sum(map(np.size, jax.tree.leaves(self.draw(1, (0,)))))
+        if size * width > MAX_STORED:
+            raise ValueError(
+                f"m = {size:,} draws of {width:,} numbers are too many to hold in memory. Pass "
+                "inputs as a function sampler(key, size), which is called block by block."
+            )
+
+        def one(index: int, leaf: Any) -> np.ndarray:
+            if isinstance(leaf, np.ndarray):
+                return (
+                    np.full(size, leaf)
+                    if not leaf.ndim
+                    else leaf[slice(size) if rows is None else rows]
+                )
+            random = np.random.default_rng([*entropy, index])
+            # A law with array parameters draws that many numbers at a time.
+            own = np.broadcast_shapes(
+                *map(np.shape, (*getattr(leaf, "args", ()), *getattr(leaf, "kwds", {}).values()))
+            )
+            if hasattr(leaf, "rvs"):
+                values = leaf.rvs(
+                    size=(max(size, 2), *own) if own else max(size, 2), random_state=random
+                )
+            else:
+                values = leaf.sample((size,), rng=random)
+            return np.asarray(values, float)[:size]
+
+        return jax.tree.unflatten(structure, map(one, range(len(leaves)), leaves))
+
+
+def read_inputs(inputs: Any) -> Inputs:
+    if inputs is None:
+        raise ValueError(
+            "inputs is missing. Give the law of the simulator's inputs: scipy.stats distributions, "
+            "arrays of draws, or a function sampler(key, size)."
+        )
+    if callable(inputs) and not _is_law(inputs):
+        return Inputs(inputs, None)
+    tree = _read(inputs, "inputs")
+    leaves = jax.tree.leaves(tree)
+    lengths = {len(leaf) for leaf in leaves if _is_ready(leaf)}
+    if len(lengths) > 1 or min(lengths, default=2) < 2:
+        raise ValueError(
+            f"The arrays in inputs have lengths {sorted(lengths)}. They need the same number of "
+            "draws, two or more, on their first axis."
+        )
+    if not lengths and not any(map(_is_law, leaves)):
+        raise ValueError("inputs holds nothing random. Give distributions or arrays of draws.")
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if isinstance(leaf, np.ndarray) and not np.isfinite(leaf).all():
+            raise ValueError(
+                f"inputs{jax.tree_util.keystr(path)} is not finite at position "
+                f"{first_position(~np.isfinite(np.atleast_1d(leaf)))}. Draws are never dropped: "
+                "remove it yourself."
+            )
+    return Inputs(None, tree)
+
+
+def _read(value: Any, name: str) -> Any:
+    if _is_law(value):
+        return value
+    if callable(value):
+        raise TypeError(f"{name} is a function. A sampler must be the whole of inputs, not a part.")
+    if isinstance(value, Mapping):
+        return {key: _read(part, f"{name}[{key!r}]") for key, part in value.items()}
+    numbers = type(value) in (list, tuple) and is_rectangular(value)
+    if numbers or is_pandas(value) or jax.tree_util.all_leaves([value]):
+        return as_tree(value, name)
+    parts, structure = jax.tree.flatten(value, is_leaf=lambda part: part is not value)
+    return jax.tree.unflatten(
+        structure, [_read(part, f"{name}[{i}]") for i, part in enumerate(parts)]
+    )
+
+
+def _is_law(value: Any) -> bool:
+    return hasattr(value, "rvs") or (hasattr(value, "sample") and hasattr(value, "icdf"))
+
+
+def _is_ready(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray) and leaf.ndim > 0

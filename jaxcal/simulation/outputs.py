@@ -1,0 +1,129 @@
+"""What a calibrated simulator puts out: samples, densities and risks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcal import kde
+from jaxcal.core.arrays import as_tree
+from jaxcal.core.protocol import Solution
+from jaxcal.inference.targets import Output, Start
+from jaxcal.runtime.programs import run
+from jaxcal.simulation.contrasts.scales import centre_and_scale, finest_scale, silverman
+from jaxcal.simulation.draws import Draws
+from jaxcal.simulation.inputs import Inputs
+from jaxcal.simulation.problem import ContrastProblem
+from jaxcal.simulation.simulation import Simulation
+
+_DENSITY_DRAWS = 2**20
+_FRESH = 2**32 - 1  # a stream that no calibration or study uses
+
+
+def read_pins(at: Any, simulation: Simulation) -> dict[str, np.ndarray]:
+    """The values of `at`, each as one row."""
+    draws = simulation.draws
+    example = draws.chosen if draws.plan.sampler is None else jax.eval_shape(Draws.probe, draws)
+    if not isinstance(at, Mapping) or not isinstance(example, Mapping):
+        raise TypeError("at must be a dict of values, for a simulator whose inputs are a dict.")
+    known, pins = {**example, **(simulation.conditions or {})}, {}
+    for name, value in at.items():
+        if name not in known:
+            raise ValueError(f"at names {name!r}, but the inputs are {', '.join(map(str, known))}.")
+        pin, shape = as_tree(np.asarray(value), f"at[{name!r}]"), known[name].shape[1:]
+        if pin.shape not in ((), shape) or not np.isfinite(pin).all():
+            raise ValueError(
+                f"at[{name!r}] must be one finite value, of shape {shape}, but is {value!r}. For "
+                "several values, call once for each."
+            )
+        pins[name] = np.broadcast_to(pin, (1, *shape)).copy()
+    return pins
+
+
+def simulate(
+    simulation: Simulation, inputs: Inputs, vector: np.ndarray, size: int, seed: int
+) -> np.ndarray:
+    random, plan = np.random.default_rng(seed), simulation.draws.plan
+    overrides = simulation.overrides
+    rows: Any
+    if overrides:
+        rows = random.integers(max(map(len, jax.tree.leaves(overrides))), size=size)
+        overrides = jax.tree.map(lambda leaf: leaf[rows % len(leaf)], overrides)
+    stored = None
+    if inputs.sampler is None:
+        rows = (
+            random.choice(inputs.ready, size, replace=size > inputs.ready) if inputs.ready else None
+        )
+        stored = jax.tree.map(lambda leaf: leaf[None], inputs.draw(size, (seed, _FRESH), rows))
+    draws = Draws(
+        plan._replace(m=size, block=size, mesh=None),
+        stored,
+        None,
+        np.array([seed, _FRESH], np.uint32),
+    )
+    outputs = run(
+        _first_outputs,
+        simulation.model.dtype,
+        Simulation(simulation.model, draws, None, overrides),
+        vector,
+    )
+    return np.array(outputs).reshape(size, *simulation.model.traits.shape)
+
+
+def density(
+    simulation: Simulation, inputs: Inputs, vector: np.ndarray, points: np.ndarray
+) -> np.ndarray:
+    dtype = simulation.model.dtype
+    if inputs.ready or simulation.model.is_black_box:
+        outputs = run(_first_outputs, dtype, simulation, vector)
+    else:
+        # Draws are cheap here, and more of them allow a narrower kernel.
+        size = min(max(simulation.draws.plan.m, _DENSITY_DRAWS // 8), _DENSITY_DRAWS)
+        outputs = simulate(simulation, inputs, vector, size, seed=0).reshape(size, -1)
+    if not np.isfinite(outputs).all():
+        raise ValueError("The simulator is not finite for some draws at these values of at=.")
+    ordered = np.sort(outputs, axis=0)
+    scale = np.minimum(centre_and_scale(ordered)[1], 1.5 * finest_scale(ordered))
+    if not scale.all():
+        raise ValueError("The simulator's output is the same for every draw, so it has no density.")
+    return np.exp(run(kde.logpdf, dtype, points, outputs, silverman(scale, *outputs.shape))).ravel()
+
+
+def published_risk(problem: ContrastProblem) -> Array:
+    matcher = problem.contrast.code.published_risk(
+        problem.sample(problem.model.free_part(problem.start))
+    )
+    return matcher.mean_risk(problem.simulation.summarise(matcher, problem.start, False).summaries)
+
+
+def value_at(problem: ContrastProblem, solution: Solution) -> Array:
+    return problem.objective(problem.matcher(solution.details.anchor), solution.theta)
+
+
+def with_errors(simulation: Simulation, start: Array, solution: Solution) -> tuple[Array, Array]:
+    """Some outputs (draws, d), with the errors that the estimate's own give them."""
+    both = simulation.on_probe(
+        lambda x: Output(simulation.model, x).measure(Start(start), solution)
+    )
+    return jax.tree.map(lambda part: part.reshape(part.shape[1], -1), both)
+
+
+def probe_outputs(simulation: Simulation, vector: Array) -> Array:
+    return simulation.on_probe(lambda x: simulation.outputs(x, vector))
+
+
+def _first_outputs(simulation: Simulation, vector: Array) -> Array:
+    plan = simulation.draws.plan
+    # Ready arrays may be sorted, so that only all of them together are typical.
+    wanted = min(plan.m, _DENSITY_DRAWS) if plan.sampler else plan.m
+    block = simulation.draws.head(-(-wanted // plan.block))
+    block = jax.tree.map(
+        lambda leaf: leaf[:: max(1, len(leaf) // _DENSITY_DRAWS) if plan.block < plan.m else 1],
+        block,
+    )
+    return simulation.outputs(simulation.inputs(block.x, jnp.arange(len(block.numbers))), vector)

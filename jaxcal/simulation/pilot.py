@@ -1,0 +1,67 @@
+"""A first estimate from a few quantiles, which have a slope however far off the start is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcal.simulation.contrasts.protocol import Sample
+from jaxcal.simulation.contrasts.scales import centre_and_scale, quantile
+
+# From outputs (groups, draws, d) and their derivatives (groups, p, draws, d): the objective, its
+# gradient, and the columns of a Jacobian.
+Pilot = Callable[[Array, Array], tuple[Array, Array, Array]]
+
+
+def quantile_pilot(sample: Sample, levels: Array) -> Pilot:
+    """Least squares on quantiles or, where each observation has its own, quantile regression."""
+    y, draws = sample.y, sample.pilot.shape[1]
+    ordered = jnp.sort(y, axis=0)
+    noise = jnp.sqrt(levels * (1 - levels) * (1 / len(y) + 1 / draws))
+    # Averaging over nearby ranks steadies the derivatives.
+    ranks = (jnp.arange(draws, dtype=y.dtype)[:, None, None] + 0.5) / draws
+    window = jnp.exp(
+        -0.5 * ((ranks - levels) / (jnp.sqrt(levels * (1 - levels) / draws) + 1 / draws)) ** 2
+    )
+    window = window / window.sum(axis=0)
+    floor = 1e-2 * centre_and_scale(ordered)[1] * noise
+
+    def quantiles(outputs: Array, columns: Array) -> tuple[Array, Array]:
+        order = jnp.argsort(outputs, axis=1)
+        both = jnp.take_along_axis(
+            jnp.concatenate([outputs[:, None], columns], 1), order[:, None], 2
+        )
+        both = jnp.einsum("gpjd,jld->pgld", both, window)
+        return both[0], both[1:]
+
+    def matching(outputs: Array, columns: Array) -> tuple[Array, Array, Array]:
+        # A quantile in a gap between modes is barely known, and gets a weight to match.
+        error = (quantile(ordered, levels + 3 * noise) - quantile(ordered, levels - 3 * noise)) / 6
+        error = jnp.maximum(error, floor)
+        values, slopes = quantiles(outputs, columns)
+        gaps = ((values - quantile(ordered, levels)) / error).ravel()
+        slopes = (slopes / error).reshape(len(slopes), -1)
+        return gaps @ gaps / 2, slopes @ gaps, slopes
+
+    if not sample.conditional:
+        return matching
+    misses = jnp.abs(y - sample.pilot.mean(axis=1)[sample.group])
+    scale = jnp.maximum(
+        jnp.minimum(jnp.median(misses, axis=0), centre_and_scale(ordered)[1]), floor
+    )
+
+    def regression(outputs: Array, columns: Array) -> tuple[Array, Array, Array]:
+        values, slopes = quantiles(outputs, columns)
+        u = (y[:, None] - values[sample.group]) / scale
+        size = jnp.sqrt(u**2 + 0.1)  # the pinball loss, with its kink rounded
+        pull = sample.by_group(levels - 0.5 + u / size / 2) / scale
+        slopes_by_group = slopes * jnp.sqrt(sample.by_group(1 / size / 2)) / scale
+        return (
+            jnp.sum((levels - 0.5) * u + size / 2),
+            -jnp.einsum("pgld,gld->p", slopes, pull),
+            slopes_by_group.reshape(len(slopes), -1),
+        )
+
+    return regression

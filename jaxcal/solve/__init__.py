@@ -1,0 +1,1 @@
+"""The solver loops, and solving from several starts."""

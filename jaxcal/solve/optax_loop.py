@@ -1,0 +1,115 @@
+"""Any optax optimizer, given bounds, a stopping rule and a status."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcal.core.status import Status
+from jaxcal.numerics.lanes import select
+from jaxcal.solve.gauss_newton import NEEDS_CARE, Accuracy, Linearise, Outcome, Search
+from jaxcal.solve.trust_region import trust_step
+
+_ROUND = 50  # steps between checks, each of which costs a Jacobian
+_ARRIVED, _NEAR = 1e-3, 0.1  # distances from the optimum, in standard errors
+
+
+class _Walk(NamedTuple):
+    theta: Array
+    state: Any
+    value: Array
+    gradient: Array
+    stride: Array  # shortens the updates after one that led where the objective is not finite
+
+
+def minimise_with(
+    optimizer: Any,
+    objective: Callable[[Array], Array],
+    linearise: Linearise,
+    search: Search,
+    accuracy: Accuracy,
+) -> Outcome:
+    """Step on `objective` by its gradient alone. `linearise` only judges how near the end is."""
+    import optax  # slow to import, and seldom needed
+
+    optimizer = optax.with_extra_args_support(optimizer)
+    evaluate = jax.value_and_grad(objective)
+
+    def step(_: int, walk: _Walk) -> _Walk:
+        updates, state = optimizer.update(
+            walk.gradient,
+            walk.state,
+            walk.theta,
+            value=walk.value,
+            grad=walk.gradient,
+            value_fn=objective,
+        )
+        theta = walk.theta + walk.stride * updates
+        theta = theta if search.bounds is None else jnp.clip(theta, *search.bounds)
+        value, gradient = evaluate(theta)
+        finite = jnp.isfinite(value + gradient.sum())
+        moved = _Walk(
+            theta,
+            state,
+            value,
+            _projected(gradient, theta, search),
+            jnp.minimum(2 * walk.stride, 1),
+        )
+        return select(finite, moved, walk._replace(stride=walk.stride / 4))
+
+    def judge(theta: Array, steps: Array, previous: Array) -> tuple[Outcome, Array]:
+        local, kept = linearise(theta, jnp.zeros(len(theta), bool))
+        room = search.bounds and (search.bounds[0] - theta, search.bounds[1] - theta)
+        scale, radius = local.curvature.scale, jnp.full_like(local.value, jnp.inf)
+        decrement = trust_step(
+            local.gradient, local.curvature, scale, radius, room, accuracy.cutoff
+        ).decrement
+        distance = jnp.sqrt(decrement / (local.unit + 1e6 * local.rounding))
+        # A fixed learning rate hovers round the optimum, so near is enough once progress ends.
+        near = (distance < _NEAR) & ((distance >= jnp.abs(previous)) | (steps >= search.max_steps))
+        status = jnp.where((distance < _ARRIVED) | near, Status.CONVERGED, Status.MAX_STEPS)
+        status = jnp.where(jnp.isfinite(local.value), status, Status.NOT_FINITE)
+        if not accuracy.careful:
+            status = jnp.where(local.curvature.ill | jnp.isnan(distance), NEEDS_CARE, status)
+        return Outcome(theta, local, status.astype(jnp.int32), steps, kept), distance
+
+    def advance(carry: tuple[_Walk, Outcome, Array]) -> tuple[_Walk, Outcome, Array]:
+        walk, outcome, distance = carry
+        count = jnp.minimum(_ROUND, search.max_steps - outcome.steps)
+        walk = lax.fori_loop(0, count, step, walk)
+        return walk, *judge(walk.theta, outcome.steps + count, distance)
+
+    value, gradient = evaluate(search.start)
+    walk = _Walk(
+        search.start,
+        optimizer.init(search.start),
+        value,
+        _projected(gradient, search.start, search),
+        jnp.ones_like(value),
+    )
+    infinity = jnp.full_like(value, jnp.inf)
+    blank = jax.tree.map(
+        jnp.zeros_like, jax.eval_shape(judge, search.start, jnp.int32(0), infinity)[0]
+    )
+
+    def running(carry: tuple[_Walk, Outcome, Array]) -> Array:
+        _, outcome, distance = carry
+        unjudged = (outcome.steps == 0) & (distance < 0)
+        return unjudged | (
+            (outcome.status == Status.MAX_STEPS) & (outcome.steps < search.max_steps)
+        )
+
+    return lax.while_loop(running, advance, (walk, blank, -infinity))[1]
+
+
+def _projected(gradient: Array, theta: Array, search: Search) -> Array:
+    if search.bounds is None:
+        return gradient
+    low, high = search.bounds
+    return jnp.where(
+        ((theta <= low) & (gradient > 0)) | ((theta >= high) & (gradient < 0)), 0, gradient
+    )

@@ -1,0 +1,113 @@
+"""Work that the tests run in other processes: `python -m tests.runtime.jobs JOB FOLDER ...`."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import stats
+
+import jaxcal as jc
+from jaxcal.storage import checkpoint
+
+X = np.linspace(0, 4, 25)
+TRUTH = {"a": 2.5, "k": 1.3}
+SAMPLE = 1 + 2 * stats.norm.ppf((np.arange(101) + 0.5) / 101)
+M = 35_003  # five blocks, the last one short
+LONG = 40_003  # several segments of a study, on one device or on two
+SLOPES = np.linspace(1, 2, 130)
+MOMENTS = jc.contrasts.Moments(lambda y: jnp.array([y, y**2]))
+
+
+def decay(x, p):
+    return p["a"] * jnp.exp(-p["k"] * x)
+
+
+def shifted(x, p):
+    return p[0] + p[1] * x
+
+
+def normal(key, size):
+    return jax.random.normal(key, (size,))
+
+
+def study(model=decay, truth=TRUTH, **options):
+    return jc.study_fit(model, X, truth, **{"replications": LONG, "noise": 0.05, **options})
+
+
+def table(result):
+    """Estimates and errors, with any batch on the first axis."""
+    return np.stack(jax.tree.leaves((result.theta, result.stderr)), axis=-1)
+
+
+def fits(folder):
+    noise = np.random.default_rng(0).normal(size=(37, len(X)))
+    ys = 2.5 * np.exp(-1.3 * X) + 0.05 * noise
+    return {"fit_many": table(jc.fit_many(decay, X, ys, {"a": 1.0, "k": 1.0}))}
+
+
+def calibrations(folder):
+    by_law = jc.calibrate(shifted, SAMPLE, [0.0, 1.0], inputs=stats.norm(), m=M)
+    by_sampler = jc.calibrate(shifted, SAMPLE, [0.0, 1.0], inputs=normal, m=M, contrast=MOMENTS)
+    by_law.save(folder / "calibration.jaxcal")
+    found = {"law": table(by_law), "sampler": table(by_sampler)}
+    for name, result in (("law", by_law), ("sampler", by_sampler)):
+        mean = result.predict(jc.contrasts.Mean())
+        found[f"{name}_predict"] = [mean.value, mean.stderr]
+    found["reloaded_risk"] = jc.load(folder / "calibration.jaxcal", shifted).risk()
+    found["width"] = getattr(by_law._simulation.draws.plan.mesh, "size", 1)
+    return found
+
+
+def studies(folder):
+    small = jc.study_calibration(
+        shifted, [1.0, 2.0], n=50, replications=5, inputs=stats.norm(), m=999, contrast=MOMENTS
+    )
+    resumed = study(checkpoint=folder / "study.jaxcal")
+    return {"study_calibration": table(small), "study_fit": table(resumed)}
+
+
+def stacks(folder):
+    """Batches that call LAPACK on many matrices: in the model, and for the noise groups."""
+    x = np.linspace(1, 2, 400)
+
+    def solved(x, slope):
+        matrices = (jnp.eye(12) + jnp.tri(12, k=-1)) / (slope * x)[:, None, None]
+        return jnp.linalg.solve(matrices, jnp.ones((len(x), 12, 1)))[:, 0, 0]
+
+    slopes = jc.fit_many(solved, x, SLOPES[:, None] * x, 1.5).theta
+    grouped = study(replications=5000, noise_groups=np.arange(25) % 2)
+    return {"slopes": slopes, "converged": grouped.converged}
+
+
+def everything(folder):
+    return fits(folder) | calibrations(folder) | studies(folder)
+
+
+def killed(folder):
+    """Die without warning, as soon as the first progress is on disk."""
+    write = checkpoint.write_archive
+
+    def write_and_die(*arguments):
+        write(*arguments)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    checkpoint.write_archive = write_and_die
+    study(checkpoint=folder / "study.jaxcal")
+
+
+if __name__ == "__main__":
+    job, folder, *cluster = sys.argv[1:]
+    if cluster:
+        address = f"127.0.0.1:{cluster[0]}"
+        jax.distributed.initialize(
+            address,
+            num_processes=2,
+            process_id=int(cluster[1]),
+            coordinator_bind_address=address,
+            cluster_detection_method="deactivate",
+        )
+    np.savez(Path(folder) / "found.npz", **globals()[job](Path(folder)))

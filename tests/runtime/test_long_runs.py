@@ -1,0 +1,154 @@
+import signal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
+
+import jaxcal as jc
+from jaxcal.runtime import batches
+from jaxcal.storage import checkpoint
+from jaxcal.storage.archive import read_archive, write_archive
+from tests.runtime.jobs import LONG, MOMENTS, TRUTH, X, decay, shifted, study, table
+
+ROUNDING = {"rtol": 1e-9, "atol": 1e-12}
+
+
+@pytest.fixture(scope="module")
+def unbroken():
+    return table(study())
+
+
+@pytest.fixture(scope="module")
+def complete(tmp_path_factory):
+    path = tmp_path_factory.mktemp("complete") / "study.jaxcal"
+    study(checkpoint=path)
+    return path.read_bytes()
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "study.jaxcal"
+
+
+def done(path):
+    return len(read_archive(path)[1]["status"])
+
+
+def test_a_killed_study_resumes_and_equals_an_unbroken_one(launch, unbroken, path):
+    assert launch("killed", path.parent).wait(600) == -signal.SIGKILL
+    assert 0 < done(path) < LONG
+    assert_allclose(table(study(checkpoint=path)), unbroken, **ROUNDING)
+    assert done(path) == LONG
+
+
+def test_an_interrupted_study_keeps_all_that_it_had_done(unbroken, path, monkeypatch):
+    stored = []
+
+    def interrupt_the_third(results, part, *rest):
+        if len(stored) == 2:
+            raise KeyboardInterrupt
+        stored.append(len(part[0]))
+        return batches.store(results, part, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(checkpoint, "store", interrupt_the_third)
+        study(checkpoint=path)
+    assert done(path) == sum(stored) < LONG
+    assert_array_equal(table(study(checkpoint=path)), unbroken)
+
+
+def test_a_finished_checkpoint_returns_what_it_holds(complete, unbroken, path):
+    path.write_bytes(complete)
+    assert_array_equal(table(study(checkpoint=path)), unbroken)
+    assert path.read_bytes() == complete
+    header, arrays = read_archive(path)
+    arrays["value"][-1] = 42  # shows that the last replication is read, and not run again
+    write_archive(path, header, arrays)
+    assert study(checkpoint=path).theta["k"][-1] == 42
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"model": lambda x, p: decay(1.001 * x, p)},
+        {"truth": {**TRUTH, "k": 1.4}},
+        {"seed": 1},
+        {"noise": 0.0501},
+        {"replications": LONG + 1},
+        {"level": 0.9},
+        {"bounds": (0, np.inf)},
+        {"loss": "huber"},
+        {"sigma": 0.05},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_the_checkpoint_of_another_study_is_refused_and_left(complete, path, change):
+    path.write_bytes(complete)
+    with pytest.raises(ValueError, match="belongs to another study"):
+        study(checkpoint=path, **change)
+    assert path.read_bytes() == complete
+
+
+def test_other_files_are_never_overwritten(complete, path):
+    jc.fit_linear(X, X**2).save(path)
+    cases = {path.read_bytes(): "a saved result", complete[:-99]: "damaged", b"": "damaged"}
+    for content, message in cases.items():
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=message):
+            study(checkpoint=path)
+        assert path.read_bytes() == content
+
+
+def test_a_path_that_cannot_serve_is_refused_before_any_work(tmp_path):
+    with pytest.raises(ValueError, match="does not exist"):
+        study(checkpoint=tmp_path / "missing" / "study.jaxcal")
+    with pytest.raises(ValueError, match="cannot be read"):
+        study(checkpoint=tmp_path)
+
+
+def test_failed_replications_do_not_vouch_for_a_checkpoint(path):
+    def batch(slope):
+        def member(problem, shared, index, max_steps):
+            status = jnp.where(index < 4, jc.Status.BAD_DATA, jc.Status.CONVERGED)
+            return status, {"value": slope * index, "stderr": jnp.ones(())}
+
+        # A covariance matrix makes each replication a segment of its own.
+        problem = jc.fit_linear(X, X**2, sigma=np.eye(len(X)))._problem
+        return batches.Batch(member, problem, None, lambda indices: 1.0 * indices, 9, 1)
+
+    checkpoint.solve_with_checkpoint(batch(1), path, {"limit": np.nan}, False, "")
+    with pytest.raises(ValueError, match="its results are not those"):
+        checkpoint.solve_with_checkpoint(batch(2), path, {"limit": np.nan}, False, "")
+
+
+def test_a_replication_depends_on_neither_their_number_nor_the_chunks(unbroken):
+    assert_allclose(table(study(replications=7)), unbroken[:7], **ROUNDING)
+    assert len(np.unique(unbroken[:, 0])) == LONG
+
+
+def test_a_study_of_calibrations_resumes_and_does_not_depend_on_its_length(path):
+    def run(replications, **options):
+        fixed = {"n": 50, "inputs": stats.norm(), "m": 999, "contrast": MOMENTS}
+        return jc.study_calibration(
+            shifted, [1.0, 2.0], replications=replications, **fixed | options
+        )
+
+    whole = table(run(5, checkpoint=path))
+    assert_array_equal(table(run(2)), whole[:2])
+    header, arrays = read_archive(path)
+    write_archive(path, header, jax.tree.map(lambda array: array[:2], arrays))
+    with pytest.raises(ValueError, match="belongs to another study"):
+        run(5, checkpoint=path, inputs=stats.logistic())
+    assert_array_equal(table(run(5, checkpoint=path)), whole)
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_the_bar_shows_when_asked_and_never_when_refused(capsys, path, keep):
+    study(progress=False, checkpoint=path if keep else None)
+    assert capsys.readouterr() == ("", "")
+    study(progress=True, checkpoint=path if keep else None)
+    shown = capsys.readouterr().err
+    assert "replications" in shown and f"/{LONG}" in shown
