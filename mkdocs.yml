@@ -21,6 +21,7 @@ nav:
       - Limits: limits.md
       - Speed: speed.md
       - Accuracy: accuracy.md
+      - File format: format.md
       - API: api.md
   - Contributing:
       - Architecture: architecture.md

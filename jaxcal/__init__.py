@@ -5,6 +5,7 @@ from jaxcal.api.calibrate import calibrate
 from jaxcal.api.compare import compare
 from jaxcal.api.fit import fit, fit_linear
 from jaxcal.api.fit_many import fit_many
+from jaxcal.api.grid import study_grid
 from jaxcal.api.objective import objective
 from jaxcal.api.solver import solver
 from jaxcal.api.study import study_calibration, study_fit
@@ -22,6 +23,7 @@ from jaxcal.results.comparison import CalibrationComparison, Comparison, FitComp
 from jaxcal.results.estimate import Estimate
 from jaxcal.results.fit import Fit
 from jaxcal.results.fits import Fits
+from jaxcal.results.grid import StudyGrid
 from jaxcal.results.prediction import Prediction
 from jaxcal.results.storage import load
 from jaxcal.results.study import Study
@@ -46,6 +48,7 @@ __all__ = [
     "Prediction",
     "Status",
     "Study",
+    "StudyGrid",
     "black_box",
     "calibrate",
     "compare",
@@ -59,4 +62,5 @@ __all__ = [
     "solver",
     "study_calibration",
     "study_fit",
+    "study_grid",
 ]

@@ -1,6 +1,24 @@
+import dataclasses
+
 import pytest
 
+from jaxcal.numerics import layout
 from tests.nist import DATA
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--accelerator",
+        action="store_true",
+        help="run even the smallest work on the default device, in the accelerator's layout",
+    )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def chosen_layout(request):
+    forced = dataclasses.replace(layout.ACCELERATOR, least_work=0)
+    with layout.using(forced if request.config.getoption("--accelerator") else None):
+        yield
 
 
 @pytest.fixture(scope="session")

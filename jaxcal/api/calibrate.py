@@ -33,7 +33,8 @@ from jaxcal.simulation.build import (
 )
 from jaxcal.simulation.check import check_fit
 from jaxcal.simulation.contrasts.density import Density
-from jaxcal.simulation.inputs import Inputs, read_inputs
+from jaxcal.simulation.draws.inputs import Inputs, read_inputs
+from jaxcal.simulation.planning import with_draws
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Simulation
 from jaxcal.solve.starts import scatter
@@ -77,7 +78,7 @@ def calibrate(
         y: The observations.
         start: As in `fit`.
         inputs: The law of `x`: frozen `scipy.stats` distributions or arrays of draws, alone or in
-            a pytree, or a JAX function `sampler(key, size)`, which needs no memory for its draws.
+            a pytree, or a JAX function `sampler(key, size)`.
         m: The number of draws: by default the arrays' length, else `max(100_000, 20 * n)`.
         contrast: What to match, from `jc.contrasts`.
         conditions: A dict of the inputs that were recorded, with a row for each observation. It is
@@ -119,7 +120,7 @@ def calibrate(
     )
     max_steps = check_common(options, options.default_steps)
     regression = isinstance(read_contrast(contrast), Regression)
-    with in_use(simulator), clock(progress, "calibrating"):
+    with in_use(simulator), devices.beside(y), clock(progress, "calibrating"):
         result = (_by_regression if regression else _by_contrast)(
             simulator, y, start, options, max_steps
         )
@@ -140,9 +141,8 @@ def _by_contrast(
     data, recorded = read_sample(y, options.conditions, options.nan_policy)
     if len(data) > 1:
         read_contrast(options.contrast).check(data.reshape(len(data), -1))  # type: ignore[union-attr]
-    mesh = devices.mesh() if devices.count() > 1 else None
-    problem, inputs = build_calibration(simulator, data, recorded, start, options, mesh)
-    problem = problem.with_draws(problem.simulation.draws.divided(options.dtype))
+    problem, inputs = build_calibration(simulator, data, recorded, start, options)
+    problem = dataclasses.replace(problem, simulation=with_draws(problem.simulation, inputs))
     cube = scatter(options.starts, len(problem.model.parameters.free), options.seed)
     solution = solve_one(problem, cube, max_steps)
     if solution.status == Status.NOT_FINITE:
@@ -159,6 +159,7 @@ def _by_regression(
     simulator: Callable[..., Any], y: Any, start: Any, options: CalibrateOptions, max_steps: int
 ) -> Calibration:
     problem, simulation, inputs = build_regression(simulator, options.contrast.x, y, start, options)
+    simulation = with_draws(simulation, inputs, divide=False)
     solution = solve_least_squares(problem, options.starts, options.seed, max_steps)
     vector = problem.model.parameters.widen(solution.theta, problem.start)
     data = problem.y.reshape(len(problem.y), -1)
@@ -193,7 +194,7 @@ def build_regression(
     )
     return (
         problem,
-        simulate_under(model, inputs, m, None, len(problem.y), Mean(), options.seed, None)[0],
+        simulate_under(model, inputs, m, None, len(problem.y), Mean(), options.seed)[0],
         inputs,
     )
 

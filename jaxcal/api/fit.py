@@ -17,6 +17,7 @@ from jaxcal.fitting.build import FitOptions, build_fit
 from jaxcal.fitting.linear import build_linear, solve_directly
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.results.fit import Fit
+from jaxcal.runtime import devices
 from jaxcal.runtime.programs import run
 from jaxcal.runtime.single import solve_one
 from jaxcal.solve.starts import scatter
@@ -95,7 +96,7 @@ def fit(
         dtype,
     )
     max_steps = check_common(options)
-    with in_use(model):
+    with in_use(model), devices.beside(x, y):
         problem, groups, lost = build_fit(model, x, y, start, options)
         solution = solve_least_squares(problem, starts, seed, max_steps)
     result = Fit(problem, solution, max_steps, groups, lost)

@@ -6,20 +6,23 @@ import collections
 from collections.abc import Callable
 from typing import Any
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxcal.core.model import in_use
 from jaxcal.core.options import check_common, read_options
-from jaxcal.core.protocol import Solution
+from jaxcal.core.protocol import Solution, standard_errors
 from jaxcal.core.status import ConvergenceWarning, IdentifiabilityWarning, Status, warn
 from jaxcal.fitting import amplitudes, reweighting
 from jaxcal.fitting.build import FitOptions
 from jaxcal.fitting.problem import LeastSquares
-from jaxcal.fitting.rows import Rows, build_rows, with_row
+from jaxcal.fitting.rows import build_rows, with_row
 from jaxcal.results.fits import Fits
-from jaxcal.runtime.batches import Batch, overwrite, solve_many
+from jaxcal.runtime import devices
+from jaxcal.runtime.batches import Batch, solve_many
+from jaxcal.runtime.chunks import NEEDS_REVISIT
+from jaxcal.runtime.columns import Lazy
 from jaxcal.solve.starts import scatter, solve_from_starts
 
 
@@ -40,7 +43,8 @@ def fit_many(
     Args:
         model: As in `fit`.
         x: As in `fit`.
-        ys: The data sets, on the first axis. A memory-mapped array is read a chunk at a time.
+        ys: The data sets, on the first axis. A JAX array stays on its device, and a memory-mapped
+            one is read a chunk at a time.
         start: As in `fit`.
         per_fit: Which of `"x"`, `"start"`, `"sigma"` and `"weights"` have the fits on their first
             axis. The others are shared.
@@ -55,41 +59,44 @@ def fit_many(
     """
     settings = read_options(FitOptions, options, "fit_many")
     max_steps = check_common(settings)
-    with in_use(model):
+    with in_use(model), devices.beside(ys):
         rows, groups = build_rows(model, x, ys, start, per_fit, settings)
         cube = scatter(settings.starts, len(rows.problem.model.parameters.free), settings.seed)
-        batch = Batch(_fit_row, rows.problem, cube, rows, len(rows.ys), max_steps, cube is None)
-        status, (solution, may_have_faded) = solve_many(batch, progress, "fits")
-        _revisit(rows, solution, np.flatnonzero(may_have_faded & (status == Status.CONVERGED)))
-    solution = solution._replace(status=status)
-    failed = status != Status.CONVERGED
-    solution.basis[failed], solution.noise[failed] = np.nan, 1
-    unsolved = status >= Status.NOT_FINITE
-    for values in (solution.theta, solution.details.rss, solution.details.sigma):
-        values[unsolved] = np.nan
-    warn_of_failures(status, "fits")
-    fits = Fits(rows.problem, solution, max_steps, rows, groups)
-    suspect = ~failed & (~solution.determined.all(axis=1) | (solution.dof <= 0))
-    warn_of_open(suspect, "fits")
-    return fits
+        batch = Batch(
+            member=_fit_row,
+            problem=rows.problem,
+            shared=cube,
+            items=rows,
+            count=len(rows.ys),
+            max_steps=max_steps,
+            one_solve=cube is None,
+            revisit=_revisit_row,
+            marked=_is_open,
+        )
+        status, (solution, stderr), counts, open_count = solve_many(batch, progress, "fits")
+    warn_of_failures(counts, "fits")
+    warn_of_open(open_count, batch.count, "fits")
+    lazy: Any = Lazy(solution._replace(status=status))
+    return Fits(rows.problem, lazy, max_steps, rows, stderr, groups)
 
 
-def warn_of_failures(status: np.ndarray, members: str) -> None:
-    counts = collections.Counter(status[status != Status.CONVERGED].tolist())
-    if counts:
-        kinds = ", ".join(f"{count:,} {Status(code)}" for code, count in counts.most_common())
+def warn_of_failures(counts: np.ndarray, members: str) -> None:
+    """From the number of members with each status."""
+    failed = collections.Counter({code: counts[code] for code in Status if code and counts[code]})
+    if failed:
+        kinds = ", ".join(f"{count:,} {code!s}" for code, count in failed.most_common())
         warn(
-            f"{counts.total():,} of {len(status):,} {members} did not converge ({kinds}); see "
-            f".status. {Status(counts.most_common(1)[0][0]).message}",
+            f"{failed.total():,} of {counts.sum():,} {members} did not converge ({kinds}); see "
+            f".status. {failed.most_common(1)[0][0].message}",
             ConvergenceWarning,
         )
 
 
-def warn_of_open(is_open: np.ndarray, members: str) -> None:
-    if is_open.any():
+def warn_of_open(count: int, total: int, members: str) -> None:
+    if count:
         warn(
-            f"In {is_open.sum():,} of {len(is_open):,} {members}, the data do not determine every "
-            "parameter. Those have infinite standard errors.",
+            f"In {count:,} of {total:,} {members}, the data do not determine every parameter. "
+            "Those have infinite standard errors.",
             IdentifiabilityWarning,
         )
 
@@ -97,28 +104,37 @@ def warn_of_open(is_open: np.ndarray, members: str) -> None:
 def _fit_row(problem: LeastSquares, cube: Any, row: Any, max_steps: Array) -> tuple[Array, Any]:
     problem = with_row(problem, row)
     solution = solve_from_starts(problem, cube, max_steps)
-    # Only an exact fit can have faded parameters, and there y stands for the fitted values.
-    weighting = reweighting.weighting_at(problem, solution, problem.y.ravel())
-    return solution.status, (
-        solution,
-        amplitudes.negligible(problem, solution, weighting).sum() > 1,
+    status = solution.status
+    if not problem.model.is_black_box:
+        # Only an exact fit can have faded parameters, and there y stands for the fitted values.
+        weighting = reweighting.weighting_at(problem, solution, problem.y.ravel())
+        may_have_faded = amplitudes.negligible(problem, solution, weighting).sum() > 1
+        status = jnp.where(may_have_faded & (status == Status.CONVERGED), NEEDS_REVISIT, status)
+    return status, _reported(solution)
+
+
+def _revisit_row(problem: LeastSquares, _: Any, item: Any, __: Array) -> tuple[Array, Any]:
+    row, (solution, _) = item
+    solution = with_row(problem, row).revisit(solution)
+    return solution.status, _reported(solution)
+
+
+def _reported(solution: Solution) -> tuple[Solution, Array]:
+    """The solution and its errors, with NaN for whatever a failed fit does not tell."""
+    failed, unsolved = solution.status != Status.CONVERGED, solution.status >= Status.NOT_FINITE
+    details = solution.details
+    solution = solution._replace(
+        theta=jnp.where(unsolved, jnp.nan, solution.theta),
+        basis=jnp.where(failed, jnp.nan, solution.basis),
+        noise=jnp.where(failed, 1, solution.noise),
+        details=details._replace(
+            rss=jnp.where(unsolved, jnp.nan, details.rss),
+            sigma=jnp.where(unsolved, jnp.nan, details.sigma),
+        ),
     )
+    return solution, standard_errors(solution)
 
 
-def _revisit(rows: Rows, solution: Solution, chosen: np.ndarray) -> None:
-    """Update the chosen fits in place. Their program is compiled only if there are any."""
-    if not len(chosen) or rows.problem.model.is_black_box:
-        return
-
-    def items(indices: np.ndarray) -> Any:
-        return rows(chosen[indices]), jax.tree.map(lambda leaf: leaf[chosen[indices]], solution)
-
-    _, again = solve_many(
-        Batch(_revisit_row, rows.problem, None, items, len(chosen), 0, one_solve=False)
-    )
-    overwrite(solution, chosen, again)
-
-
-def _revisit_row(problem: LeastSquares, _: None, item: Any, __: Array) -> tuple[Array, Solution]:
-    row, solution = item
-    return solution.status, with_row(problem, row).revisit(solution)
+def _is_open(result: tuple[Solution, Array]) -> Array:
+    solution, _ = result
+    return ~solution.determined.all() | (solution.dof <= 0)

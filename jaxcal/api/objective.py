@@ -14,10 +14,11 @@ from jaxcal.core.arrays import as_count, as_tree, inexact, one_row
 from jaxcal.core.parameters import read_traced
 from jaxcal.fitting.build import check_output
 from jaxcal.runtime.binding import bind_traced
-from jaxcal.simulation.build import plan_draws, read_contrast, read_sample
+from jaxcal.simulation.build import read_contrast, read_sample
 from jaxcal.simulation.contrasts.protocol import Sample
-from jaxcal.simulation.draws import make_draws
-from jaxcal.simulation.inputs import read_inputs
+from jaxcal.simulation.draws.blocks import unmade_draws
+from jaxcal.simulation.draws.inputs import read_inputs
+from jaxcal.simulation.planning import plan_draws, with_draws
 from jaxcal.simulation.simulation import Simulation
 
 
@@ -52,6 +53,7 @@ def objective(
         chosen.check(table)
     law = read_inputs(inputs)
     size, seed = law.count(m, len(table)), as_count(seed, "seed", least=0, most=2**32 - 1)
+    law.check_size(size)
     made: dict[Any, Any] = {}
 
     def risk(theta: Any) -> Array:
@@ -61,9 +63,11 @@ def objective(
         model = bind_traced(simulator, parameters, example, vector, each_draw=True)
         check_output(model, data.shape[1:], is_complex=False)
         plan = plan_draws(model, law, size, len(table), chosen, cached=False)
-        if plan not in made:
-            made[plan] = make_draws(law, plan, seed)
-        simulation = Simulation(model, jax.tree.map(jnp.array, made[plan]))
+        key = plan, model.dtype
+        if key not in made:
+            unmade = Simulation(model, unmade_draws(law, plan, seed))
+            made[key] = jax.device_get(with_draws(unmade, law, divide=False).draws)
+        simulation = Simulation(model, jax.tree.map(jnp.array, made[key]))
         observed = jnp.array(table, vector.dtype)
         # The data stand in for the simulator in setting widths, which must not depend on theta.
         group = jnp.zeros(len(table), jnp.int32)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,15 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcal.core.arrays import as_array, inexact
-from jaxcal.fitting.noise import aligned
+from jaxcal.core.arrays import inexact
+from jaxcal.core.protocol import standard_errors
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.runtime.binding import explain
+from jaxcal.runtime.columns import Span
 from jaxcal.runtime.fingerprint import Pinned, pin
 from jaxcal.runtime.tracing import with_trace
-from jaxcal.simulation.draws import Plan, make_draws, sample
-from jaxcal.simulation.inputs import Inputs
+from jaxcal.simulation.draws.blocks import Draws, Plan, make_draws
+from jaxcal.simulation.draws.inputs import Inputs
 from jaxcal.simulation.problem import ContrastProblem
+from jaxcal.simulation.simulation import Simulation
+from jaxcal.solve.starts import solve_from_starts
 
 
 class Design(NamedTuple):
@@ -29,14 +32,23 @@ class Design(NamedTuple):
     truth: Any
     noise: Any  # for least squares: standard deviations, or None to follow `sigma`
     seed: Any
+    # `Regression` has no draws of its own, and predicts from one of these.
+    fresh: Simulation | None = None  # whose draws are new in each replication
+    recorded: Simulation | None = None  # whose draws are row numbers of the recorded inputs
 
 
-def read_generate(generate: Callable[[Array], Any], dtype: str) -> tuple[Pinned, Any, np.ndarray]:
-    """The pinned function, and stand-ins for the `x` (if any) and `y` that it returns."""
+class Generated(NamedTuple):
+    y: Any
+    x: Any = None
+    weights: Any = None
+
+
+def read_generate(generate: Callable[[Array], Any], dtype: str) -> tuple[Pinned, Generated]:
+    """The pinned function, and stand-ins for what it returns."""
     if not callable(generate):
         raise TypeError("generate must be a function of a JAX random key.")
 
-    def probe(seed: Array) -> tuple[Any, Array]:
+    def probe(seed: Array) -> Generated:
         return _generated(generate, jax.random.key(seed))
 
     try:
@@ -45,68 +57,83 @@ def read_generate(generate: Callable[[Array], Any], dtype: str) -> tuple[Pinned,
     except TypeError as error:
         explain(error, "function generate")
         raise
-    x, y = jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype), shapes)
-    return pinned, x, y
+    return pinned, jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype), shapes)
 
 
-def read_study_noise(noise: Any, problem: LeastSquares) -> np.ndarray | None:
-    if noise is None:
-        if not problem.noise.form.known:
-            raise ValueError("A study needs noise (a standard deviation), sigma, or generate.")
-        return None
-    spread = as_array(noise, "noise")
-    if not (np.isfinite(spread) & (spread >= 0)).all():
-        raise ValueError("noise must hold standard deviations, which are finite and not negative.")
-    return spread.reshape(aligned(spread.shape, problem.y.shape, "noise"))
-
-
-def fresh_draws(inputs: Inputs, plan: Plan, seed: int, n: int, indices: np.ndarray) -> Any:
-    """For each replication, its draws, and the inputs behind its `n` observations."""
+def host_draws(inputs: Inputs, plan: Plan, seed: int, n: int, span: Span) -> Any:
+    """The host's part of each replication's draws, and of the inputs behind its `n` observations."""
 
     def one(index: int) -> Any:
-        behind = inputs.draw(n, (seed, index + 1, 2**31)) if n and inputs.sampler is None else None
-        return make_draws(inputs, plan, seed, index + 1), behind
+        draws = make_draws(inputs, plan, seed, index + 1)
+        observed = inputs.host_part(n, (seed, index + 1, 2**31)) if n else None
+        return draws.stored, draws.chosen, observed
 
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *map(one, indices.tolist()))
+    each = [one(index) for index in range(span.begin, span.end)]
+    each += each[-1:] * (span.size - len(each))
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *each)
 
 
-def replicated(
-    problem: Any, design: Design, targets: list[Any], index: Array, drawn: Any
-) -> tuple[Any, list[Any]]:
-    """The problem and the things to predict, for one replication."""
+def replication(
+    problem: Any, shared: Any, item: Any, max_steps: Array
+) -> tuple[Array, dict[str, Array]]:
+    (design, cube, targets), (index, from_host) = shared, item
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(design.seed), index + 1), 2**31)
-    x, y = _generated(design.generate.code, key) if design.generate else (None, None)
-    draws, behind = drawn or (None, None)
+    made = _generated(design.generate.code, key) if design.generate else Generated(None)
+    stored, chosen, observed = from_host or (None, None, None)
+
+    def fresh(draws: Draws) -> Draws:
+        stream = jnp.stack([design.seed, index + 1])
+        return dataclasses.replace(draws, stream=stream, stored=stored, chosen=chosen)
+
     if isinstance(problem, LeastSquares):
-        y = _noisy_curve(problem, design, key) if y is None else y
-        y = jnp.where(jnp.isnan(problem.y), jnp.nan, y) if problem.omit else y
-        if draws is not None:
-            targets = [
-                t._replace(simulation=dataclasses.replace(t.simulation, draws=draws))
-                for t in targets
-            ]
-        return dataclasses.replace(problem, x=problem.x if x is None else x, y=y), targets
+        problem = _with_data(problem, design, made, key)
+        simulation = _for_predictions(design, problem.x, fresh)
+        targets = [target._replace(simulation=simulation) for target in targets]
+    else:
+        draws = fresh(problem.simulation.draws)
+        problem = problem.with_draws(draws.held())
+        y = made.y
+        if y is None:
+            y = _simulated_sample(problem, design, draws.observed(key, len(problem.y), observed))
+        elif made.x is not None and problem.simulation.conditions:
+            problem, recorded = _with_conditions(problem, made.x)
+            targets = [target._replace(overrides=recorded) for target in targets]
+        problem = dataclasses.replace(problem, y=y.reshape(problem.y.shape))
 
-    problem = problem.with_draws(draws)
-    simulation = problem.simulation
-    if y is None:
-        y = _simulated_sample(problem, design, key, behind)
-    elif x is not None and simulation.conditions:
-        recorded = {name: x[name] for name in simulation.conditions}
-        conditions = jax.tree.map(
-            lambda rows, new: rows.at[problem.group].set(new), simulation.conditions, recorded
-        )
-        problem = dataclasses.replace(
-            problem, simulation=dataclasses.replace(simulation, conditions=conditions)
-        )
-        targets = [target._replace(overrides=recorded) for target in targets]
-    return dataclasses.replace(problem, y=y.reshape(problem.y.shape)), targets
+    solution = solve_from_starts(problem, cube, max_steps)
+    results = {"value": solution.theta, "stderr": standard_errors(solution), "dof": solution.dof}
+    for i, target in enumerate(targets):
+        results[f"value{i}"], results[f"stderr{i}"] = target.measure(problem, solution)
+    return solution.status, jax.tree.map(jnp.asarray, results)
 
 
-def _generated(generate: Callable[[Array], Any], key: Array) -> tuple[Any, Array]:
+def _generated(generate: Callable[[Array], Any], key: Array) -> Generated:
     made = generate(key)
-    x, y = made if isinstance(made, tuple) and len(made) == 2 else (None, made)
-    return jax.tree.map(inexact, x), inexact(y)
+    if isinstance(made, Mapping):
+        if "y" not in made or not made.keys() <= set(Generated._fields):
+            raise ValueError(
+                f"generate returns a dict of {', '.join(map(str, made))}. It needs y, and may have "
+                "x and weights."
+            )
+    elif isinstance(made, tuple) and len(made) == 2:
+        made = {"x": made[0], "y": made[1]}
+    else:
+        made = {"y": made}
+    weights = made.get("weights")
+    return Generated(
+        y=inexact(made["y"]),
+        x=jax.tree.map(inexact, made.get("x")),
+        weights=None if weights is None else jnp.array(weights, float),
+    )
+
+
+def _with_data(problem: LeastSquares, design: Design, made: Generated, key: Array) -> LeastSquares:
+    y = _noisy_curve(problem, design, key) if made.y is None else made.y
+    y = jnp.where(jnp.isnan(problem.y), jnp.nan, y) if problem.omit else y
+    noise = problem.noise
+    if made.weights is not None:
+        noise = dataclasses.replace(noise, values=made.weights.reshape(noise.values.shape))
+    return dataclasses.replace(problem, x=problem.x if made.x is None else made.x, y=y, noise=noise)
 
 
 def _noisy_curve(problem: LeastSquares, design: Design, key: Array) -> Array:
@@ -118,9 +145,31 @@ def _noisy_curve(problem: LeastSquares, design: Design, key: Array) -> Array:
     return curve.reshape(noise.shape) + noise * (1 if design.noise is None else design.noise)
 
 
-def _simulated_sample(problem: ContrastProblem, design: Design, key: Array, behind: Any) -> Array:
-    simulation, sampler = problem.simulation, problem.simulation.draws.plan.sampler
-    x = behind if sampler is None else sample(sampler.code, key, len(problem.y))
+def _for_predictions(design: Design, x: Any, fresh: Callable[[Draws], Draws]) -> Simulation | None:
+    if design.fresh is not None:
+        return dataclasses.replace(design.fresh, draws=fresh(design.fresh.draws).held())
+    if design.recorded is None:
+        return None
+    draws = design.recorded.draws
+    stored, chosen = (
+        jax.tree.map(lambda leaf, rows=rows: leaf[rows], x) for rows in (draws.stored, draws.chosen)
+    )
+    draws = dataclasses.replace(draws, stored=stored, chosen=chosen)
+    return dataclasses.replace(design.recorded, draws=draws)
+
+
+def _simulated_sample(problem: ContrastProblem, design: Design, x: Any) -> Array:
+    simulation = problem.simulation
     if simulation.conditions:
         x = {**x, **jax.tree.map(lambda rows: rows[problem.group], simulation.conditions)}
     return simulation.outputs(x, design.truth)
+
+
+def _with_conditions(problem: ContrastProblem, x: Any) -> tuple[ContrastProblem, Any]:
+    """The problem under the conditions in `x`, and those conditions."""
+    recorded = {name: x[name] for name in problem.simulation.conditions}
+    conditions = jax.tree.map(
+        lambda rows, new: rows.at[problem.group].set(new), problem.simulation.conditions, recorded
+    )
+    simulation = dataclasses.replace(problem.simulation, conditions=conditions)
+    return dataclasses.replace(problem, simulation=simulation), recorded

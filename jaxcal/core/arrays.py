@@ -102,6 +102,18 @@ def one_row(tree: Any, n: int, name: str) -> Any:
     return jax.tree.map(lambda leaf: np.array(leaf[0]), tree)
 
 
+def on_device(value: Any) -> bool:
+    """Whether `value` is a JAX array of numbers that exists, unlike one that is being traced."""
+    is_array = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+    return is_array and getattr(value.dtype, "kind", "V") in "biufc"
+
+
+def read_only(array: Any) -> np.ndarray:
+    view = np.asarray(array).view()
+    view.flags.writeable = False
+    return view
+
+
 def is_pandas(value: Any) -> bool:
     return hasattr(value, "iloc")
 

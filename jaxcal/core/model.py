@@ -28,6 +28,8 @@ class Traits(NamedTuple):
     reads: tuple[bool, ...]  # whether it uses each leaf of x
     resolution: float = 0.0  # the relative rounding of a black box's output, once measured
     loops: bool = False
+    width: int = 1  # the size of the largest array that it works out
+    input_size: int = 1  # the numbers in x
 
 
 @jax.tree_util.register_static
@@ -43,6 +45,11 @@ class Model:
     @property
     def is_black_box(self) -> bool:
         return isinstance(self.function, BlackBox)
+
+    @property
+    def work(self) -> int:
+        """The numbers in its largest array and that one's derivatives. A black box's are the host's."""
+        return 0 if self.is_black_box else self.traits.width * (len(self.parameters.free) + 1)
 
     def in_use(self) -> contextlib.AbstractContextManager[None]:
         return in_use(self.function)

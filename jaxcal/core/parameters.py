@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcal.core.arrays import as_array, is_pandas, is_rectangular
-from jaxcal.numerics.namespace import every
+from jaxcal.core.arrays import as_array, is_pandas, is_rectangular, on_device
+from jaxcal.numerics.namespace import every, namespace
 
 MAX_PARAMETERS = 5_000
 
@@ -97,7 +97,8 @@ def read_start(
         raise ValueError(f"{name} has {size} parameters; it needs from 1 to {MAX_PARAMETERS:,}.")
     if batched and len({leaf.shape[:1] for leaf in leaves}) > 1:
         raise ValueError(f"{name} is in per_fit, so each part needs the fits on its first axis.")
-    vector = np.concatenate([leaf.reshape(*leaf.shape[:batched], -1) for leaf in leaves], axis=-1)
+    xp = namespace(*leaves) if batched else np
+    vector = xp.concatenate([leaf.reshape(*leaf.shape[:batched], -1) for leaf in leaves], axis=-1)
     parameters = _name(tree, signature_of(function))
     if not batched and not every(np.isfinite(vector)):
         bad = parameters.names[int(np.argmin(np.isfinite(vector)))]
@@ -140,7 +141,8 @@ def _describe(value: Any, name: str, leaves: list[np.ndarray], lead: int) -> Nod
     if value is None or (
         is_rectangular(value, bool(lead)) if plain else jax.tree_util.all_leaves([value])
     ):
-        leaves.append(as_array(value, name))
+        stays = lead and on_device(value) and value.dtype.kind == "f"
+        leaves.append(value if stays else as_array(value, name))
         return Node("array", leaves[-1].shape[lead:])
     parts, treedef = jax.tree.flatten_with_path(value, is_leaf=lambda part: part is not value)
     children = [_describe(part, name, leaves, lead) for _, part in parts]

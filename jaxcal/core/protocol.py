@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxcal.core.model import Model
+from jaxcal.numerics.curvature import add_up
 from jaxcal.numerics.namespace import every, namespace
 
 
@@ -52,6 +53,14 @@ class Problem(Protocol):
     @property
     def y(self) -> Any:
         """The observations."""
+
+    @property
+    def work(self) -> int:
+        """About how many numbers one step works out. None of a black box's count."""
+
+    @property
+    def footprint(self) -> int:
+        """About how many numbers a solve holds at once."""
 
     @property
     def in_cache(self) -> int:
@@ -113,9 +122,15 @@ def standard_errors(solution: Solution, gradients: Any = None) -> Any:
         along = gradients @ solution.basis
         size = ((gradients / solution.scale[..., None, :]) ** 2).sum(-1)
     closed, open_ = (
-        xp.einsum("...ij,...ij,...j->...i", along, along, mask.astype(along.dtype))
-        for mask in (solution.determined, ~solution.determined)
+        _sum_of_squares(along, mask) for mask in (solution.determined, ~solution.determined)
     )
     noise, slack = (xp.asarray(part)[..., None] for part in (solution.noise, solution.slack))
     unknown = (open_ > slack**2 * size) | (~xp.isfinite(noise) & (size > 0))
     return xp.where(unknown, np.inf, xp.sqrt(closed) * xp.where(xp.isfinite(noise), noise, 0))
+
+
+def _sum_of_squares(rows: Any, mask: Any) -> Any:
+    if isinstance(rows, np.ndarray):
+        return np.einsum("...ij,...ij,...j->...i", rows, rows, mask.astype(rows.dtype))
+    # As a product of matrices, a batch of small ones would be a slow call to a library.
+    return add_up(rows * rows * mask[..., None, :])

@@ -83,7 +83,7 @@ class OutOfReachWarning(JaxcalWarning):
     """Some observations lie far beyond anything that the calibrated simulator produces."""
 
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _EXAMPLES = _PACKAGE + "examples"
 
 

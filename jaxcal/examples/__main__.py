@@ -8,7 +8,7 @@ import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxcal.examples.runner import NAMES, run_all
+from jaxcal.examples.runner import NAMES, SCALABLE, run_all
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -16,6 +16,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}")
     parser.add_argument(
         "--folder", type=Path, default="jaxcal-examples", help="for the plots (%(default)s)"
+    )
+    parser.add_argument(
+        "--large", action="store_true", help=f"run {', '.join(SCALABLE)} at a size for a GPU"
     )
     options = parser.parse_args(arguments)
     for name in options.names:
@@ -28,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             parser.error(f"cannot make the folder {folder} ({error.strerror}). Pass --folder.")
-    for text in run_all(list(dict.fromkeys(options.names or NAMES)), folder):
+    for text in run_all(list(dict.fromkeys(options.names or NAMES)), folder, options.large):
         print(text, flush=True)
     if folder is None:
         print('No plots: they need Matplotlib, the plot extra. From a clone: pip install ".[plot]"')

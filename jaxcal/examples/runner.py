@@ -23,12 +23,14 @@ NAMES = (
     "fuel_mass",
     "density_prediction",
     "conditional_expectation",
+    "consistency",
 )
+SCALABLE = ("consistency",)
 # These share their compiled programs, so they share a process.
 _ASIDE = ("density_prediction", "conditional_expectation")
 
 
-def run_all(names: Sequence[str], folder: Path | None) -> Iterator[str]:
+def run_all(names: Sequence[str], folder: Path | None, large: bool = False) -> Iterator[str]:
     """What each example prints, in order. Without a folder, nothing is drawn."""
     aside = [name for name in names if name in _ASIDE]
     # A second process would find a GPU's memory taken.
@@ -37,10 +39,10 @@ def run_all(names: Sequence[str], folder: Path | None) -> Iterator[str]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         pending = {name: pool.submit(run, name, folder) for name in aside}
         for name in names:
-            yield pending[name].result() if name in pending else run(name, folder)
+            yield pending[name].result() if name in pending else run(name, folder, large)
 
 
-def run(name: str, folder: Path | None) -> str:
+def run(name: str, folder: Path | None, large: bool = False) -> str:
     heading = f"{'=' * 88}\n{name}"
     if name == "spring_ode" and not importlib.util.find_spec("diffrax"):
         advice = 'It needs diffrax, the ode extra. From a clone: pip install ".[ode]"'
@@ -48,7 +50,8 @@ def run(name: str, folder: Path | None) -> str:
     example = importlib.import_module(f"jaxcal.examples.{name}")
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         print(f"{heading}: {(example.__doc__ or '').partition(chr(10))[0]}\n")
-        for title, draw in example.main().items():
+        plots = example.main(large) if name in SCALABLE else example.main()
+        for title, draw in plots.items():
             if folder is not None:
                 from matplotlib import pyplot
 

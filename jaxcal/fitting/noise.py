@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from typing import Any, NamedTuple
 
@@ -10,9 +11,17 @@ import numpy as np
 import scipy
 from jax import Array
 
-from jaxcal.core.arrays import as_array, check_choice, first_position, float_copy, squeezed
+from jaxcal.core.arrays import (
+    as_array,
+    check_choice,
+    first_position,
+    float_copy,
+    on_device,
+    squeezed,
+)
 from jaxcal.numerics.namespace import namespace
 from jaxcal.runtime.fingerprint import Pinned, pin
+from jaxcal.runtime.tracing import precision
 
 MAX_COVARIANCE = 20_000
 MAX_GROUPS = 1_000
@@ -144,11 +153,9 @@ def read_noise(
         values = None
     elif values is not None:
         traced = isinstance(values, jax.core.Tracer)
-        values = (
-            values
-            if traced or (per_fit and isinstance(values, np.memmap))
-            else as_array(values, name)
-        )
+        large = isinstance(values, np.memmap) or (on_device(values) and values.dtype.kind == "f")
+        if not traced and not (per_fit and large):
+            values = as_array(values, name)
         own = values.shape[per_fit:]
         matrix = y.size > 1 and own == (y.size, y.size)
         if matrix and y.size > MAX_COVARIANCE:
@@ -157,7 +164,8 @@ def read_noise(
                 "Whiten the data and the model yourself, using the matrix's structure."
             )
         if not matrix:
-            values = values.reshape(values.shape[:per_fit] + aligned(own, y.shape, name))
+            with precision("float64") if per_fit else contextlib.nullcontext():
+                values = values.reshape(values.shape[:per_fit] + aligned(own, y.shape, name))
         if not traced and not per_fit and matrix:
             values, variances = _checked_matrix(values, name, present)
         elif not traced and not per_fit:

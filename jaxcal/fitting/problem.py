@@ -57,15 +57,28 @@ class LeastSquares:
 
     @property
     def is_small(self) -> bool:
-        return not self.model.is_black_box and self._footprint < _SMALL
+        return not self.model.is_black_box and self._jacobian_size < _SMALL
+
+    @property
+    def work(self) -> int:
+        if self.model.is_black_box:
+            return 0
+        calls = len(self.y) if self.model.each_draw else 1
+        covariance = self.y.size**2 if self.noise.form.matrix else 0
+        return max(self._jacobian_size, calls * self.model.work) + covariance
+
+    @property
+    def footprint(self) -> int:
+        p = len(self.model.parameters.free)
+        return self.work + self.noise.form.groups * self.y.size + 4 * p**2
 
     @property
     def in_cache(self) -> int:
-        fitting = 2**16 // (self._footprint + self.noise.form.matrix * self.y.size**2)
+        fitting = 2**16 // (self._jacobian_size + self.noise.form.matrix * self.y.size**2)
         return 1 << min(max(fitting.bit_length() - 1, 0), 7)
 
     @property
-    def _footprint(self) -> int:
+    def _jacobian_size(self) -> int:
         return self.y.size * (len(self.model.parameters.free) + 1)
 
     @property

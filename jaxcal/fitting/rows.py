@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxcal.core.arrays import (
@@ -16,6 +17,8 @@ from jaxcal.core.arrays import (
     check_indexes,
     has_mask,
     is_pandas,
+    masked,
+    on_device,
 )
 from jaxcal.core.bounds import constrain
 from jaxcal.core.observations import filled, missing_inputs, on_y, unmasked_gaps
@@ -23,61 +26,85 @@ from jaxcal.core.parameters import read_start
 from jaxcal.fitting.build import FitOptions, check_count, check_output
 from jaxcal.fitting.noise import read_noise
 from jaxcal.fitting.problem import LeastSquares
+from jaxcal.numerics.namespace import namespace
 from jaxcal.runtime.binding import bind
+from jaxcal.runtime.columns import Span
+from jaxcal.runtime.tracing import precision
 
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """`problem` with each row's own parts swapped in by `with_row(problem, rows(indices))`."""
+    """`problem` with each row's own parts swapped in by `with_row(problem, rows(span))`."""
 
     problem: LeastSquares
-    ys: Any  # as the user holds it, which may be on disk
+    ys: Any  # as the user holds it, which may be on disk or on a device
     own: dict[str, Any]  # "x", "start" and "noise", where they differ between the rows
     lost: np.ndarray | None  # elements whose shared inputs are missing
     nan_policy: str
 
-    def __call__(self, indices: np.ndarray) -> dict[str, Any]:
-        return self.read(indices)[0]
+    def __call__(self, span: Span) -> dict[str, Any]:
+        return self.read(span)[0]
 
-    def read(self, indices: np.ndarray) -> tuple[dict[str, Any], np.ndarray | None]:
-        """The rows' own parts, and the elements of each whose inputs are missing, if any are."""
-        # Data that need no mending are passed on without a copy, where the rows are adjacent.
-        untouched = not self.problem.omit and "x" not in self.own
-        adjacent = untouched and (np.diff(indices) == 1).all()
-        given = self.ys[slice(indices[0], indices[-1] + 1) if adjacent else indices]
-        y = (
-            given
-            if given.dtype == np.float64 and type(given) is np.ndarray
-            else as_array(given, "ys", allow_complex=True)
-        )
-        row = jax.tree.map(lambda leaf: np.asarray(leaf[indices]), self.own)
-        if "noise" in row:
-            row["noise"] = row["noise"].astype(float, copy=False)
-        # The rows may be gappy by a mask while NaN is still a fault: such a row loses all its data.
-        if self.problem.omit and self.nan_policy == "raise":
-            y[_any_in_row(~np.isfinite(y) & ~np.ma.getmaskarray(given))] = np.nan
+    def read(self, span: Span) -> tuple[dict[str, Any], np.ndarray | None]:
+        """The rows' own parts, and the elements of each whose inputs are missing, if any are.
+
+        Data that need no mending are passed on as they are, without a copy.
+        """
+        dtype = self.problem.model.dtype
+        given, row = span.of((self.ys, self.own), dtype)
+        y, row = _sendable(given), jax.tree.map(_sendable, row)
         lost = None if self.lost is None else np.broadcast_to(self.lost, y.shape)
         if "x" in row:
             row["x"], lost = self._omit_inputs(row["x"], y.shape)
-        if lost is not None:
-            y[lost] = np.nan
+        xp = namespace(y)
+        with precision(dtype):
+            # A mask may allow gaps while NaN is still a fault: such a row loses all its data.
+            if self.problem.omit and self.nan_policy == "raise":
+                faulty = _any_in_row(~xp.isfinite(y) & ~np.asarray(masked(given)))
+                y = xp.where(faulty.reshape(-1, *[1] * (y.ndim - 1)), np.nan, y)
+            if lost is not None:
+                y = xp.where(lost, np.nan, y)
         return {**row, "y": y}, lost
 
     def _omit_inputs(self, x: Any, shape: tuple[int, ...]) -> tuple[Any, np.ndarray | None]:
-        lost = None
-        for leaf, read in zip(jax.tree.leaves(x), self.problem.model.traits.reads, strict=True):
-            gaps = read & ~np.isfinite(leaf)
+        lost, (leaves, structure) = None, jax.tree.flatten(x)
+        for k, read in enumerate(self.problem.model.traits.reads):
+            # Only inputs without gaps were left on a device.
+            if not read or isinstance(leaves[k], jax.Array) or np.isfinite(leaves[k]).all():
+                continue
+            leaf = leaves[k] = leaves[k].copy()
+            gaps = ~np.isfinite(leaf)
+            lost = np.zeros(shape, bool) if lost is None else lost
             for i in np.flatnonzero(_any_in_row(gaps)):
-                lost = np.zeros(shape, bool) if lost is None else lost
                 own = on_y(gaps[i], shape[1:])
                 lost[i] |= True if own is None else own
                 leaf[i] = filled(leaf[i], gaps[i])
-        return x, lost
+        return jax.tree.unflatten(structure, leaves), lost
+
+
+def _sendable(rows: Any) -> Any:
+    """`rows` in a type that JAX takes without loss. Narrow ones are widened on the device."""
+    if isinstance(rows, jax.Array):
+        return rows
+    dtype = rows.dtype
+    exact = dtype.char in "?efdFD" or (dtype.kind in "iu" and dtype.itemsize <= 4)
+    if exact and dtype.isnative and not has_mask(rows):
+        return np.asarray(rows)
+    return as_array(rows, "ys", allow_complex=True)
 
 
 def with_row(problem: LeastSquares, row: dict[str, Any]) -> LeastSquares:
+    """The row may be in NumPy or JAX, and in any type that `_sendable` gives."""
+    real = problem.start.dtype
+
+    def widened(leaf: Any) -> Any:
+        if leaf.dtype == bool:
+            return leaf
+        return leaf.astype(np.promote_types(real, np.complex64) if leaf.dtype.kind == "c" else real)
+
+    row = jax.tree.map(widened, row)
     if "noise" in row:
-        row = {**row, "noise": dataclasses.replace(problem.noise, values=row["noise"])}
+        row["noise"] = dataclasses.replace(problem.noise, values=row["noise"])
     return dataclasses.replace(problem, **row)
 
 
@@ -101,16 +128,17 @@ def build_rows(
         check_columns(ys, **{name: given[name] for name in ("x", "sigma", "weights")})
     if has_mask(ys):
         ys = np.ma.asarray(ys)
-    if not isinstance(ys, np.ndarray) or ys.dtype.kind not in "fiuc":
+    if not (isinstance(ys, np.ndarray) or on_device(ys)) or ys.dtype.kind not in "fiuc":
         ys = as_array(ys, "ys", allow_complex=True)
     if ys.ndim < 2 or not ys.size:
         raise ValueError(
             f"ys has shape {ys.shape}, but needs one data set in each row. For a single one, use fit."
         )
     first = np.zeros(ys.shape[1:], complex if ys.dtype.kind == "c" else float)
-    inputs = as_tree(x, "x")
-    parameters, vector = read_start(start, function, batched="start" in per_fit)
-    parameters, box = constrain(parameters, vector, options.bounds, options.fixed)
+    inputs = x if "x" in per_fit and _can_stay(x) else as_tree(x, "x")
+    with precision("float64"):
+        parameters, vector = read_start(start, function, batched="start" in per_fit)
+    parameters, box = constrain(parameters, _extremes(vector), options.bounds, options.fixed)
     own_noise = bool(per_fit & {"sigma", "weights"})
     own = {}
 
@@ -125,7 +153,9 @@ def build_rows(
                     f"it has shape {leaf.shape}."
                 )
         own[field] = value
-        return jax.tree.map(lambda leaf: np.array(leaf[0]), value)
+        return jax.tree.map(
+            lambda leaf: as_tree(np.asarray(leaf[0]), name), Span(0, 1, 1).of(value)
+        )
 
     inputs, vector = first_of("x", "x", inputs), first_of("start", "start", vector)
     model = bind(function, parameters, inputs, vector, options.dtype)
@@ -133,7 +163,7 @@ def build_rows(
     lost, reads = None, model.traits.reads
     if "x" not in own:
         inputs, lost = missing_inputs(inputs, x, reads, first.shape, options.nan_policy)
-    elif options.nan_policy == "raise":
+    elif options.nan_policy == "raise" and own["x"] is not x:
         _spoil_rows(own["x"], x, reads)
     model = model.measured(inputs, vector, box)
     present = None if lost is None else ~lost
@@ -146,6 +176,23 @@ def build_rows(
     omit = options.nan_policy == "omit" or lost is not None or has_mask(ys)
     omit = omit or ("x" in own and any(map(has_mask, jax.tree.leaves(x))))
     return Rows(dataclasses.replace(problem, omit=omit), ys, own, lost, options.nan_policy), labels
+
+
+def _can_stay(x: Any) -> bool:
+    """Whether each fit's inputs are on a device, and have no gaps that the host would mend."""
+    leaves = jax.tree.leaves(x)
+    if not all(map(on_device, leaves)) or isinstance(x, list):  # a list of arrays spells one array
+        return False
+    with precision("float64"):
+        return all(jnp.isfinite(leaf).all() for leaf in leaves)
+
+
+def _extremes(starts: Any) -> np.ndarray:
+    """All that bounds need of the starts: each parameter's least and greatest."""
+    if not on_device(starts):
+        return starts
+    with precision("float64"):
+        return np.array([jnp.nanmin(starts, axis=0), jnp.nanmax(starts, axis=0)], float)
 
 
 def _spoil_rows(inputs: Any, given: Any, reads: tuple[bool, ...]) -> None:

@@ -13,6 +13,7 @@ from jaxcal.core.protocol import Problem, Solution, Target, standard_errors
 from jaxcal.core.status import ConvergenceWarning, Status, warn
 from jaxcal.inference.wald import check_level
 from jaxcal.runtime.batches import Batch, solve_many
+from jaxcal.runtime.columns import Lazy, Span, as_items, read
 
 MAX_REPLICATIONS = 10**6
 
@@ -29,21 +30,19 @@ def replicate(
     """The values and errors of `target`, or else of the free parameters, in the refits."""
     count = as_count(replications, "replications", least=20, most=MAX_REPLICATIONS)
     shared = solution, np.uint32(as_count(seed, "seed", least=0, most=2**32 - 1))
-    batch = Batch(
-        _refit, problem, shared, lambda indices: indices.astype(np.uint32), count, max_steps
-    )
-    status, refits = solve_many(batch, progress, "bootstrap")
+    batch = Batch(_refit, problem, shared, Span.numbers, count, max_steps)
+    status, refits, _, _ = solve_many(batch, progress, "bootstrap")
     if target is None:
-        values, errors = refits.theta, standard_errors(refits)
+        values, errors = Lazy(refits).theta, standard_errors(Lazy(refits))  # type: ignore[arg-type]
     else:
+        solutions = as_items(refits)
 
-        def items(indices: np.ndarray) -> Any:
-            return indices.astype(np.uint32), jax.tree.map(lambda leaf: leaf[indices], refits)
+        def items(span: Span) -> Any:
+            return span.numbers(), span.of(solutions, problem.model.dtype)
 
-        _, (values, errors) = solve_many(
-            Batch(_measure, problem, (shared, target), items, count, 0, one_solve=False)
-        )
-    good = status == Status.CONVERGED
+        batch = Batch(_measure, problem, (shared, target), items, count, 0, one_solve=False)
+        values, errors = read(solve_many(batch).results)
+    good = status.read() == Status.CONVERGED
     if not good.all():
         warn(
             f"{count - good.sum()} of {count} bootstrap refits did not converge, and are left out. "

@@ -14,6 +14,7 @@ from jaxcal.core.protocol import Problem, Solution, standard_errors
 from jaxcal.core.status import ConvergenceWarning, Status, warn
 from jaxcal.inference.wald import critical_value
 from jaxcal.runtime.batches import Batch, solve_many
+from jaxcal.runtime.columns import Span, read
 
 _OPEN = 1e6  # a profile that is still below its limit this many standard errors out is open
 _ROUNDS = 80
@@ -49,12 +50,13 @@ class Profiles:
         value = np.where(distance >= self.room, self.edge, self.centre + self.sign * distance)
         parts = starts, self.index, value, active
 
-        def items(indices: np.ndarray) -> Any:
+        def items(span: Span) -> Any:
+            indices = span.numbers()
             return parts[0][indices // 2, indices % 2], *(part[indices // 2] for part in parts[1:])
 
         shared = self.solution, self.low, self.high
         batch = Batch(_held, self.problem, shared, items, 2 * len(value), self.max_steps)
-        status, (theta, least) = solve_many(batch)
+        status, (theta, least) = read(solve_many(batch)[:2])
         least = np.where(np.isfinite(least), least, np.inf).reshape(-1, 2)
         best = 2 * np.arange(len(value)) + least.argmin(axis=1)
         rise = 2 * (least.min(axis=1) - self.solution.value)

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcal.numerics import layout
 from jaxcal.numerics.curvature import UNROLLED
-from jaxcal.numerics.jaxprs import LOOPS, operations
+from jaxcal.numerics.jaxprs import LOOPS, largest_array, operations
 
 Function = Callable[[Array], Array]
 
@@ -28,12 +29,12 @@ def _columns_at_once(function: Function, theta: Array) -> int:
     """How many directions to differentiate in together, so that the work stays in the cache."""
     traced = jax.make_jaxpr(function)(theta)
     inner = list(operations(traced.eqns))
-    largest = max((getattr(v.aval, "size", 0) for e in inner for v in e.outvars), default=0)
+    largest = largest_array(traced.eqns)
     # A loop would store every pass, and a matrix product is at its best on many columns.
     together = any(e.primitive.name in LOOPS | {"dot_general"} for e in inner)
     if together or largest <= 2 * traced.out_avals[0].size:
         return len(theta)
-    return max(1, (2**18 if jax.default_backend() == "cpu" else 2**27) // largest)
+    return max(1, layout.current().fill // largest)
 
 
 def reverse_columns(function: Function, theta: Array) -> tuple[Array, Array]:

@@ -18,6 +18,12 @@ def operations(equations: Sequence[Any]) -> Iterator[Any]:
             yield from operations(inner.eqns)
 
 
+def largest_array(equations: Sequence[Any]) -> int:
+    """The size of the largest result of any operation, and at least 1."""
+    results = (variable.aval for e in operations(equations) for variable in e.outvars)
+    return max([1, *(getattr(result, "size", 1) for result in results)])
+
+
 def edited(value: Any, edit: Callable[[Any], Any]) -> Any:
     """`value` with `edit` applied to it, if it is a program or a tuple of them."""
     if isinstance(value, core.Jaxpr):

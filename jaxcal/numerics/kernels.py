@@ -17,6 +17,7 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 
+from jaxcal.numerics import layout
 from jaxcal.numerics.jaxprs import LOOPS, edited, operations, within
 
 # What XLA can compile in such a kernel. Sorts, scatters, libraries and callbacks need its runtime,
@@ -50,7 +51,7 @@ _SHORTEST = 24  # operations: fewer are a task or two anyway
 
 def available() -> bool:
     # XLA may abort where it cannot make such a kernel, so only releases that were tried are asked.
-    return jax.default_backend() == "cpu" and jax.__version_info__ < (0, 13)
+    return not layout.current().side_by_side and jax.__version_info__ < (0, 13)
 
 
 def as_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -66,7 +67,7 @@ def as_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
 def stored(array: Any) -> Any:
     """`array`, written to memory. XLA would otherwise work it out again for each use."""
     if not available():
-        return array
+        return lax.optimization_barrier(array)
     # XLA 0.10 removes a barrier before it fuses operations, but does not fuse across a call.
     return set_xla_metadata(jax.jit(lax.optimization_barrier)(array), inlineable=False)
 

@@ -10,9 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcal.numerics import layout
 from jaxcal.numerics.kernels import as_kernel
-
-_MOST_COPIES = 256
 
 
 def sum_windows(corners: Array, windows: Array, shape: tuple[int, ...]) -> Array:
@@ -56,6 +55,4 @@ def sum_in_turn(starts: Array, window: Callable[..., Array], parts: Any, length:
 
 
 def copies_for(windows: int, cells: tuple[int, ...]) -> int:
-    if jax.default_backend() == "cpu":
-        return 1
-    return max(1, min(_MOST_COPIES, windows // (4 * math.prod(cells))))
+    return max(1, min(layout.current().table_copies, windows // (4 * math.prod(cells))))

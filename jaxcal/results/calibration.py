@@ -12,22 +12,29 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcal.contrasts import Exceedance, Quantile, Regression
-from jaxcal.core.arrays import as_array, as_count, as_tree, check_choice, one_row
+from jaxcal.contrasts import Exceedance, Regression
+from jaxcal.core.arrays import as_array, as_count, as_tree, check_choice, one_row, read_only
 from jaxcal.core.model import Model, in_use
 from jaxcal.core.protocol import standard_errors
 from jaxcal.inference import targets
 from jaxcal.inference.bootstrap import studentised_interval
 from jaxcal.inference.wald import check_level, critical_value, wald_interval
 from jaxcal.results.estimate import CHANGED, Estimate, same_values
-from jaxcal.results.prediction import Prediction, read_only
+from jaxcal.results.prediction import Prediction
 from jaxcal.runtime.binding import bind
 from jaxcal.runtime.programs import run
 from jaxcal.simulation import outputs
-from jaxcal.simulation.build import bind_simulator, pin_contrast, read_contrast, repin_sampler
+from jaxcal.simulation.build import bind_simulator, pin_contrast, read_contrast
 from jaxcal.simulation.check import FitCheck
-from jaxcal.simulation.features import Feature, in_own_units, pin_quantity, recorded_in_turn
-from jaxcal.simulation.inputs import Inputs
+from jaxcal.simulation.draws.inputs import Inputs
+from jaxcal.simulation.features import (
+    Feature,
+    check_reach,
+    from_logits,
+    pin_quantity,
+    recorded_in_turn,
+)
+from jaxcal.simulation.planning import repin_sampler
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Simulation
 
@@ -100,10 +107,7 @@ class Calibration(Estimate):
             problem, simulation = self._live(), self._under(at)
             own = None if isinstance(problem, ContrastProblem) else simulation
             target = Feature(pin_quantity(quantity, simulation.model), simulation.overrides, own)
-            if isinstance(quantity, Quantile) and self.m * quantity.tail < 0.5:
-                raise ValueError(
-                    f"{quantity!r} lies beyond the {self.m:,} draws. Calibrate with a larger m."
-                )
+            check_reach(quantity, self.m)
             value, stderr = run(
                 targets.measure, simulation.model.dtype, target, problem, self._solution
             )
@@ -117,7 +121,9 @@ class Calibration(Estimate):
                 limits = studentised_interval(
                     value, stderr, *self._replicate(target, replications, seed, progress), level
                 )
-            parts = in_own_units(quantity, value, stderr, limits, self.m, level)
+            parts = value, stderr, *limits
+            if isinstance(quantity, Exceedance):
+                parts = from_logits(value, stderr, limits, self.m, level)
             if np.isinf(value).any():
                 parts = self._beyond_the_draws(quantity, simulation, parts, level)
         return Prediction(parts[0], parts[1], parts[2], parts[3], level)

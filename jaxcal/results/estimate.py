@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcal.core.arrays import check_choice
+from jaxcal.core.arrays import check_choice, read_only
 from jaxcal.core.model import Model, in_use
 from jaxcal.core.parameters import Parameters
 from jaxcal.core.protocol import Solution, standard_errors
@@ -20,7 +20,7 @@ from jaxcal.inference.bootstrap import replicate, studentised_interval, uncensor
 from jaxcal.inference.profile import profile_curves, profile_interval
 from jaxcal.inference.wald import check_level, covariance, inside, wald_interval
 from jaxcal.numerics.namespace import every
-from jaxcal.results.prediction import Prediction, prediction, read_only
+from jaxcal.results.prediction import Prediction, prediction
 from jaxcal.results.presentation import Presentable
 from jaxcal.runtime.programs import run
 
@@ -82,7 +82,11 @@ class Solved(Presentable):
 
     @cached_property
     def _stderr(self) -> np.ndarray:
-        return read_only(self._parameters.widen(standard_errors(self._solution)))
+        return read_only(self._parameters.widen(self._free_stderr))
+
+    @property
+    def _free_stderr(self) -> np.ndarray:
+        return standard_errors(self._solution)
 
     @cached_property
     def _at_bound(self) -> np.ndarray:

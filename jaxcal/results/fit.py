@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from jaxcal.core.arrays import as_array, as_tree, check_choice, is_pandas
+from jaxcal.core.arrays import as_array, as_tree, check_choice, is_pandas, read_only
 from jaxcal.core.model import Model, in_use
 from jaxcal.fitting.linear import design_like, linear_model
 from jaxcal.fitting.noise import repinned
@@ -17,7 +17,7 @@ from jaxcal.fitting.problem import LeastSquares
 from jaxcal.inference.targets import Output
 from jaxcal.inference.wald import check_level
 from jaxcal.results.estimate import Estimate
-from jaxcal.results.prediction import Prediction, read_only
+from jaxcal.results.prediction import Prediction
 from jaxcal.runtime.binding import bind
 from jaxcal.runtime.programs import run
 from jaxcal.runtime.tracing import precision

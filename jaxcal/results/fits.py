@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 import operator
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
+from jaxcal.core.arrays import read_only
 from jaxcal.core.model import in_use
 from jaxcal.core.protocol import Solution
 from jaxcal.core.status import Status
@@ -19,12 +19,13 @@ from jaxcal.fitting.noise import repinned
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.fitting.rows import Rows, with_row
 from jaxcal.inference import targets
-from jaxcal.inference.wald import wald_interval
+from jaxcal.inference.wald import inside, wald_interval
 from jaxcal.results.estimate import Solved
 from jaxcal.results.fit import Fit
-from jaxcal.results.prediction import Prediction, prediction, read_only
+from jaxcal.results.prediction import Prediction, prediction
 from jaxcal.runtime.batches import Batch, solve_many
 from jaxcal.runtime.binding import bind
+from jaxcal.runtime.columns import Column, Span, as_items, read, row_of
 from jaxcal.runtime.programs import run
 
 
@@ -39,11 +40,13 @@ class Fits(Solved):
     """
 
     _problem: LeastSquares
+    _solution: Any  # a `Lazy` solution
     _rows: Rows
+    _errors: Column | np.ndarray  # of the free parameters
     groups: tuple[Any, ...] = ()
 
     def __len__(self) -> int:
-        return len(self._solution.status)
+        return len(self._rows.ys)
 
     def __iter__(self) -> Iterator[Fit]:
         return (self[i] for i in range(len(self)))
@@ -51,12 +54,16 @@ class Fits(Solved):
     def __getitem__(self, index: int) -> Fit:
         """Row `index` as a `Fit`. Its curve is computed now, from the model and that row of `ys`."""
         index = range(len(self))[operator.index(index)]
-        solution = jax.tree.map(lambda leaf: leaf[index], self._solution)
-        row, lost = jax.tree.map(lambda leaf: leaf[0], self._rows.read(np.array([index])))
+        solution = row_of(self._solution.fields, index)
         # The row may be a view of the user's `ys`, which they are free to change.
-        problem = with_row(self._problem, {**row, "y": row["y"].copy()})
+        row, lost = jax.tree.map(
+            lambda leaf: np.array(np.asarray(leaf)[0]), self._rows.read(Span(index, index + 1, 1))
+        )
+        problem = with_row(self._problem, row)
         converged = solution.status == Status.CONVERGED
-        theta = np.where(np.isnan(self._theta[index]), problem.start, self._theta[index])
+        (estimate,) = inside(problem.bounds, solution.theta)
+        theta = self._parameters.widen(estimate, problem.start)
+        theta = np.where(np.isnan(theta), problem.start, theta)
         with in_use(self._function()):
             model = bind(self._function(), self._parameters, problem.x, theta, problem.model.dtype)
             model = model.measured(problem.x, theta, problem.bounds)
@@ -115,27 +122,34 @@ class Fits(Solved):
     def derive(self, g: Callable[[Any], Any], level: float = 0.95) -> Prediction:
         """`g(theta)` for each fit, with its error by the delta method."""
         target = targets.derived(g, self._problem.model, self._problem.start)
-        parts = (
-            np.broadcast_to(self._start, self._theta.shape),
-            self._solution._replace(details=None),
-        )
+        solutions = as_items(self._solution.fields._replace(details=None))
+        starts = self._rows.own.get("start")
 
-        def items(indices: np.ndarray) -> Any:
-            return jax.tree.map(lambda leaf: leaf[indices], parts)
+        def items(span: Span) -> Any:
+            return span.of((starts, solutions), target.model.dtype)
 
         problem = dataclasses.replace(self._problem, model=target.model, x=None)
-        _, (value, stderr) = solve_many(Batch(_measure, problem, target, items, len(self), 0))
+        batch = Batch(_measure, problem, target, items, len(self), 0, one_solve=False)
+        value, stderr = read(solve_many(batch).results)
         stderr[~self.converged] = np.nan
         limits = wald_interval(value, stderr, level, self._solution.dof)
         return prediction(
             (value, stderr, *limits), level, 1 if target.model.traits.is_complex else None
         )
 
-    @cached_property
-    def _start(self) -> np.ndarray:  # type: ignore[override]
-        return self._rows.own.get("start", self._problem.start)
+    @property
+    def _start(self) -> np.ndarray:
+        if len(self._parameters.free) == len(self.names):
+            return self._problem.start  # no fixed value is needed, so none is fetched
+        return np.asarray(self._rows.own.get("start", self._problem.start), float)
+
+    @property
+    def _free_stderr(self) -> np.ndarray:
+        return self._errors.read() if isinstance(self._errors, Column) else self._errors
 
 
-def _measure(problem: LeastSquares, target: Any, item: tuple[Array, Solution], _: Array) -> Any:
+def _measure(problem: LeastSquares, target: Any, item: tuple[Any, Solution], _: Array) -> Any:
     start, solution = item
-    return solution.status * 0, target.measure(dataclasses.replace(problem, start=start), solution)
+    if start is not None:
+        problem = dataclasses.replace(problem, start=start)
+    return solution.status * 0, target.measure(problem, solution)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxcal.core.arrays import read_only
 from jaxcal.results.presentation import Presentable
 
 
@@ -43,12 +44,6 @@ class Prediction(Presentable):
         if self.truth is None:
             return None
         return np.mean((self.low <= self.truth) & (self.truth <= self.high), axis=0)
-
-
-def read_only(array: Any) -> np.ndarray:
-    view = np.asarray(array).view()
-    view.flags.writeable = False
-    return view
 
 
 def prediction(

@@ -26,7 +26,8 @@ class Presentable:
     def to_frame(self) -> DataFrame:
         """The report's table as a pandas DataFrame, with every row and every digit.
 
-        It has a row for each parameter; for `Fits`, a row for each fit.
+        It has a row for each parameter; for `Fits`, a row for each fit; for a `StudyGrid`, a row for
+        each cell and parameter.
         """
         return as_frame(self._report())
 

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import types
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxcal.core.arrays import read_only
 from jaxcal.core.parameters import Parameters
 from jaxcal.core.status import Status
-from jaxcal.results.prediction import Prediction, read_only
+from jaxcal.inference.wald import inside, wald_interval
+from jaxcal.results.prediction import Prediction
 from jaxcal.results.presentation import Presentable
+from jaxcal.simulation.features import from_logits
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -114,3 +118,53 @@ class Study(Presentable):
 
     def _shaped(self, vector: np.ndarray | None) -> Any:
         return None if vector is None else self._parameters.unpack(vector)
+
+
+class Predicted(NamedTuple):
+    name: str
+    truth: np.ndarray | None
+    in_logits: bool
+    m: int
+
+
+class Setup(NamedTuple):
+    """All that it takes to turn the replications' rows into a `Study`."""
+
+    parameters: Parameters
+    truth: np.ndarray | None
+    start: np.ndarray
+    bounds: Any
+    level: float
+    predictions: tuple[Predicted, ...]
+
+    def study(self, rows: dict[str, np.ndarray]) -> Study:
+        """`rows` are overwritten."""
+        status, dof = rows["status"], rows["dof"]
+        failed = status != Status.CONVERGED
+        for name in rows.keys() - {"status"}:
+            rows[name][failed] = np.nan
+
+        predictions = {}
+        for i, (name, truth, in_logits, m) in enumerate(self.predictions):
+            value, stderr = rows[f"value{i}"], rows[f"stderr{i}"]
+            low, high = wald_interval(value, stderr, self.level, dof)
+            if in_logits:
+                value, stderr, low, high = from_logits(value, stderr, (low, high), m, self.level)
+            predictions[name] = Prediction(value, stderr, low, high, self.level, truth)
+        limits = wald_interval(rows["value"], rows["stderr"], self.level, dof)
+        fixed = np.where(failed[:, None], np.nan, self.start)
+        theta, low, high = (
+            self.parameters.widen(part, fixed)
+            for part in inside(self.bounds, rows["value"], *limits)
+        )
+        return Study(
+            _parameters=self.parameters,
+            _theta=theta,
+            _stderr=self.parameters.widen(rows["stderr"], 0 * fixed),
+            _low=low,
+            _high=high,
+            _truth=self.truth,
+            level=self.level,
+            status=status,
+            predictions=types.MappingProxyType(predictions),
+        )

@@ -1,223 +1,251 @@
-"""Solving many problems: the one routine behind batches, studies, profiles and bootstraps."""
+"""Solving many problems: the one routine behind batches, studies, profiles and bootstraps.
+
+A chunk's data go to the device once. The host then hears only a tally of statuses, from which it
+knows whether to launch retries. The results stay on the device until they are read.
+"""
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxcal.core.protocol import Problem
 from jaxcal.core.status import Status
-from jaxcal.numerics import kernels
-from jaxcal.runtime import devices
-from jaxcal.runtime.programs import run
+from jaxcal.runtime import chunks, devices
+from jaxcal.runtime.chunking import Chunking, Shape, chunking_for
+from jaxcal.runtime.chunks import CODES, NEEDS_REVISIT, SLOW, Member, Solved
+from jaxcal.runtime.columns import Column, Span
+from jaxcal.runtime.devices import Site
+from jaxcal.runtime.programs import Call
 from jaxcal.runtime.progress import progress_bar
-from jaxcal.runtime.single import hasty
 from jaxcal.solve.gauss_newton import NEEDS_CARE
 
+T = TypeVar("T")
+
 _FIRST_STEPS = 16
-_CALL = 16  # cachefuls of members in one call: enough to hide the cost of the call
-_CHUNKS = 4  # calls in one segment, if members run in lanes: enough to fill one with slow members
-_CPU_LANES = 32
-_GPU_WIDTH = 2048  # how many cachefuls a GPU takes at once
-_MANY = 2**14  # members, from which lanes repay their longer compilation even for short data
-_SHORT = 32  # observations
 
 
 @dataclasses.dataclass(frozen=True)
 class Batch:
     """`member(problem, shared, item, max_steps)` for each of `count` items.
 
-    `member` is pure JAX and returns a status and a pytree. `items(indices)` runs on the host, and
-    gives those items stacked on the first axis.
+    `member` is pure JAX and returns a status and a pytree. `items(span)` runs on the host, and
+    gives those items stacked on the first axis, in NumPy or on a device.
     """
 
-    member: Callable[[Any, Any, Any, Array], tuple[Array, Any]]
+    member: Member
     problem: Problem
     shared: Any
-    items: Callable[[np.ndarray], Any]
+    items: Callable[[Span], Any]
     count: int
     max_steps: int
     one_solve: bool = True  # whether a member's status is that of its only solve
+    # For members that end with `NEEDS_REVISIT`. Its item is the pair of theirs and their result.
+    revisit: Member | None = None
+    marked: Callable[[Any], Array] | None = None  # whether to count a converged member's result
+
+    @functools.cached_property
+    def site(self) -> Site:
+        site = devices.site_for(self.count * self.problem.work)
+        return site._replace(mesh=None) if self.problem.model.is_black_box else site
 
 
-def solve_many(
-    batch: Batch, progress: bool | None = False, label: str = ""
-) -> tuple[np.ndarray, Any]:
-    """Every member's status and result, stacked on the first axis."""
-    results = None
-    with progress_bar(batch.count, 0, progress, label) as bar:
-        for begin, part in segments(batch):
-            results = store(results, part, begin, batch.count)
-            bar.update(len(part[0]))
-    assert results is not None
-    return results
+class Segment(NamedTuple):
+    """The results of consecutive members. Their arrays may end in padding."""
+
+    length: int
+    status: Any
+    results: Any
+    tally: np.ndarray
+
+    def on_host(self) -> Segment:
+        arrays = self.status, self.results
+        status, results = jax.tree.map(lambda leaf: np.asarray(leaf)[: self.length], arrays)
+        return self._replace(status=status, results=results)
 
 
-def store(results: Any, part: Any, begin: int, count: int) -> Any:
-    """Write one segment's results into arrays for all, made on first use."""
-    if results is None:
-        results = jax.tree.map(lambda a: np.zeros((count, *a.shape[1:]), a.dtype), part)
-    overwrite(results, slice(begin, begin + len(part[0])), part)
-    return results
+class Outcomes(NamedTuple):
+    status: Column
+    results: Any  # a member's pytree, with a `Column` for each array
+    counts: np.ndarray  # of the members with each `Status`
+    marked: int
 
 
-def overwrite(results: Any, rows: Any, part: Any) -> None:
-    for whole, piece in zip(jax.tree.leaves(results), jax.tree.leaves(part), strict=True):
-        whole[rows] = piece
+def solve_many(batch: Batch, progress: bool | None = False, label: str = "") -> Outcomes:
+    """Every member's status and result."""
+    columns: Any = None
+    tally, room = np.zeros(len(CODES) + 1, int), batch.site.memory() * batch.site.width
+    with (
+        progress_bar(batch.count, progress, label) as bar,
+        contextlib.closing(segments(batch, 0, batch.count)) as parts,
+    ):
+        for part in parts:
+            room -= sum(leaf.nbytes for leaf in jax.tree.leaves(part.results))
+            if room < 0:
+                part = part.on_host()
+            arrays = part.status, part.results
+            columns = columns or jax.tree.map(lambda _: Column(), arrays)
+            for column, chunk in zip(*map(jax.tree.leaves, (columns, arrays)), strict=True):
+                column.append(chunk, part.length)
+            tally += part.tally
+            bar.update(part.length)
+    return Outcomes(columns[0], columns[1], tally[: len(Status)], int(tally[-1]))
 
 
-def _replaced(results: Any, rows: Any, part: Any) -> Any:
-    results = jax.tree.map(np.array, results)
-    overwrite(results, rows, part)
-    return results
+def segments(batch: Batch, first: int, end: int) -> Generator[Segment]:
+    """The results of members `first` to `end`, in order. Close it, to stop its threads."""
+    chunking = chunking_for(batch.problem, batch.count, batch.site)
+    while first < end:
+        try:
+            with contextlib.closing(_Runner(batch, chunking).segments(first, end)) as parts:
+                for part in parts:
+                    first += part.length
+                    yield part
+        except MemoryError as error:
+            smaller = chunking.smaller()
+            # Where one process alone has run out, the others would not know to start again.
+            if smaller is None or (jax.process_count() > 1 and not isinstance(error, _OverBudget)):
+                raise
+            chunking = smaller
 
 
-def _joined(pieces: tuple[np.ndarray, ...]) -> np.ndarray:
-    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+def first_call(batch: Batch) -> Call:
+    """The call with which the batch will begin, so that it can be compiled ahead."""
+    runner = _Runner(batch, chunking_for(batch.problem, batch.count, batch.site))
+    part = runner.load(Span(0, 1, runner.size))[1]
+    return runner.call(batch.member, runner.chunking.first, not batch.one_solve, part, 0)
 
 
-class _Layout(NamedTuple):
-    threads: int = 1
-    width: int = 1  # devices
-    size: int = 1  # members in one call
-    group: int = 1  # members that a device works on together
-    in_lanes: bool = False  # whether those run side by side, under `vmap`, or in turn
+class _OverBudget(MemoryError):
+    """A compiled program needs more memory than a chunk may take."""
 
 
-def _layout(problem: Problem, count: int) -> _Layout:
-    if problem.model.is_black_box:
-        return _Layout()
-    threads, width, cached = devices.threads(), devices.count(), problem.in_cache
-    if cached == 1:
-        return _Layout(threads, width, width)
-    if not devices.on_cpu():
-        lanes = min(cached * _GPU_WIDTH, -(-count // width))
-        return _Layout(threads, width, lanes * width, lanes, in_lanes=True)
-    # One fit fills the vector units, unless its model steps through a loop or its data are short.
-    idle = problem.model.traits.loops or (problem.y.size < _SHORT and count >= _MANY)
-    in_lanes = idle or not kernels.available()
-    # A size that is rounded up serves many counts with one program.
-    share = 1 << (-(-count // (width * threads)) - 1).bit_length()
-    group = min(cached // 2, _CPU_LANES, share) if in_lanes else cached // 2
-    size = min(cached * _CALL, max(share, group))
-    return _Layout(threads, width, size * width, group, in_lanes and group > 1)
+class _Runner:
+    def __init__(self, batch: Batch, chunking: Chunking) -> None:
+        self.batch, self.chunking, self.site = batch, chunking, batch.site
+        self.dtype = batch.problem.model.dtype
+        self.size = chunking.first.size * self.site.width
+        self.memory = self.site.memory()
+        self.common = batch.problem.undivided(), batch.shared
+        # A CPU reads the host's arrays where they are.
+        self.sends = self.site.layout.side_by_side or self.site.mesh is not None
+        if self.sends or batch.count > 4 * self.size or self._elsewhere(self.common):
+            self.common = self.site.place(self.common, self.dtype)
 
+    def segments(self, first: int, end: int) -> Generator[Segment]:
+        begins = range(first, end, self.size)
+        spans = (Span(begin, min(begin + self.size, end), self.size) for begin in begins)
+        solvers = self.chunking.solvers if len(begins) > 1 and self.chunking.solvers > 1 else 0
+        if not self.chunking.senders or len(begins) == 1:
+            yield from _ahead(lambda span: self.solve(self.load(span)), spans, solvers)
+            return
+        with contextlib.closing(_ahead(self.load, spans, self.chunking.senders)) as loaded:
+            yield from _ahead(self.solve, loaded, solvers)
 
-def segments(batch: Batch, first: int = 0) -> Iterator[tuple[int, Any]]:
-    """The results from item `first` on, in order, a run of consecutive items at a time."""
-    model = batch.problem.model
-    threads, width, size, group, in_lanes = _layout(batch.problem, batch.count)
-    program = _Chunk(batch.member, group, in_lanes, width > 1, careful=False)
-    common = batch.problem.undivided(), batch.shared
-    if width > 1 or batch.count > 4 * size:
-        common = devices.place(common, model.dtype)
+    def load(self, span: Span) -> tuple[Span, Any]:
+        """A chunk's items, and how many of each device's are not padding."""
+        each = self.chunking.first.size
+        counts = np.clip(span.end - span.begin - each * np.arange(self.site.width), 0, each)
+        part = self.batch.items(span), counts.astype(np.int32)
+        if self.sends or self._elsewhere(part):
+            part = self.site.place(part, self.dtype, split=True)
+        return span, part
 
-    def solve(program: _Chunk, indices: np.ndarray, max_steps: int) -> Any:
-        parts = []
-        for begin in range(0, len(indices), size):
-            own = indices[begin : begin + size]
-            # Padding repeats the last item, and is marked by a negative limit on steps.
-            padded = np.concatenate([own, np.full(size - len(own), own[-1])])
-            part = (
-                batch.items(padded),
-                np.where(np.arange(size) < len(own), max_steps, -1).astype(np.int32),
+    def solve(self, loaded: tuple[Span, Any]) -> Segment:
+        batch, (span, part) = self.batch, loaded
+        items, careful = part[0], not batch.one_solve
+        with batch.problem.model.in_use():
+            call = self.call(
+                batch.member, self.chunking.first, careful, part, self._first_allowance
             )
-            if width > 1:
-                part = devices.place(part, model.dtype, split=True)
-            parts.append(run(program, model.dtype, common, part, small=batch.problem.is_small))
-        return jax.tree.map(lambda *pieces: _joined(pieces)[: len(indices)], *parts)
+            if self.sends and self.size > self.site.width and call.memory() > self.memory:
+                raise _OverBudget
+            solved = call.launch()
+            if devices.on_host(solved.tally)[:, len(Status) : -1].any():
+                solved = self._finish(solved, items, careful)
+        if jax.process_count() > 1:
+            # Gathered now, while all take part, so that one alone can read them later.
+            solved = jax.tree.map(devices.on_host, solved)
+        tally = np.asarray(solved.tally).sum(axis=0)
+        return Segment(span.end - span.begin, solved.status, solved.results, tally)
 
-    def in_stages(program: _Chunk, indices: np.ndarray) -> Any:
-        # Lanes wait for their slowest neighbour, so slow members are set aside and run together.
-        staged = in_lanes and batch.one_solve
-        allowed = min(_FIRST_STEPS, batch.max_steps) if staged else batch.max_steps
-        results = solve(program, indices, allowed)
-        while allowed < batch.max_steps and (slow := results[0] == Status.MAX_STEPS).any():
-            allowed = batch.max_steps if slow.sum() <= group else min(4 * allowed, batch.max_steps)
-            results = _replaced(results, slow, solve(program, indices[slow], allowed))
-        return results
+    def call(self, member: Member, shape: Shape, careful: bool, part: Any, allowed: int) -> Call:
+        program = chunks.Solve(member, self.batch.marked, shape, careful)
+        limits = np.array([allowed, self.batch.max_steps], np.int32)
+        return self._call(program, (self.common, limits), part, self.batch.problem.is_small)
 
-    def segment(indices: np.ndarray) -> Any:
-        careful = dataclasses.replace(program, careful=True)
-        results = in_stages(program if batch.one_solve else careful, indices)
-        if (troubled := results[0] == NEEDS_CARE).any():
-            results = _replaced(results, troubled, in_stages(careful, indices[troubled]))
-        return results
+    @property
+    def _first_allowance(self) -> int:
+        if self.chunking.sets_slow_aside and self.batch.one_solve:
+            return min(_FIRST_STEPS, self.batch.max_steps)
+        return self.batch.max_steps
 
-    length = size * (_CHUNKS if in_lanes and batch.count >= _CHUNKS * size * threads else 1)
-    runs = (
-        (b, np.arange(b, min(b + length, batch.count))) for b in range(first, batch.count, length)
-    )
-    if threads == 1 or batch.count - first <= length:
-        for begin, indices in runs:
-            with model.in_use():
-                part = segment(indices)
-            yield begin, part
+    def _finish(self, solved: Solved, items: Any, careful: bool) -> Solved:
+        """Retry until every member has one of the public statuses."""
+        batch = self.batch
+        solved = self._finish_slow(solved, items, careful)
+        solved = self._retry(solved, NEEDS_CARE, batch.member, items, True, self._first_allowance)
+        solved = self._finish_slow(solved, items, careful=True)
+        if batch.revisit is None:
+            return solved
+        return self._retry(solved, NEEDS_REVISIT, batch.revisit, (items, solved.results), True, 0)
+
+    def _finish_slow(self, solved: Solved, items: Any, careful: bool) -> Solved:
+        allowed, most = self._first_allowance, self.batch.max_steps
+        while slow := _count(solved, SLOW):
+            allowed = most if slow <= self.chunking.retry.group else min(4 * allowed, most)
+            solved = self._retry(solved, SLOW, self.batch.member, items, careful, allowed)
+        return solved
+
+    def _retry(
+        self, solved: Solved, code: int, member: Member, items: Any, careful: bool, allowed: int
+    ) -> Solved:
+        """Run `member` again for those whose status is `code`."""
+        shape, status = self.chunking.retry, solved.status
+        for skipped in range(0, _count(solved, code), shape.size):
+            wanted = np.array([code, skipped], np.int32)
+            rows, part = self._call(chunks.Choose(shape.size), wanted, (status, items)).launch()
+            again = self.call(member, shape, careful, part, allowed).launch()
+            merge = chunks.Merge(self.batch.marked)
+            solved = self._call(merge, None, (solved, rows, again)).launch()
+        return solved
+
+    def _call(self, program: Any, shared: Any, part: Any, small: bool = False) -> Call:
+        function = chunks.OnEachDevice(program, self.site.mesh)
+        return Call(function, self.dtype, (shared, part), small, self.site)
+
+    def _elsewhere(self, tree: Any) -> bool:
+        placements = map(devices.placement, jax.tree.leaves(tree))
+        return any(place and place.device_set != {self.site.device} for place in placements)
+
+
+def _count(solved: Solved, code: int) -> int:
+    """The most members with this status on any one device."""
+    return int(devices.on_host(solved.tally)[:, CODES.index(code)].max())
+
+
+def _ahead(function: Callable[[Any], T], items: Iterable[Any], threads: int) -> Generator[T]:
+    """`map(function, items)`, with each of `threads` working on an item that is still to come."""
+    if not threads:
+        yield from map(function, items)
         return
-    pending: collections.deque[tuple[int, Future[Any]]] = collections.deque()
+    pending: collections.deque[Future[T]] = collections.deque()
     pool = ThreadPoolExecutor(threads)
     try:
-        for begin, indices in runs:
-            pending.append((begin, pool.submit(segment, indices)))
-            if len(pending) > 2 * threads:
-                begin, future = pending.popleft()
-                yield begin, future.result()
-        for begin, future in pending:
-            yield begin, future.result()
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Chunk:
-    member: Callable[..., Any]
-    group: int
-    in_lanes: bool
-    spread: bool
-    careful: bool
-
-    def __call__(self, common: Any, part: Any) -> Any:
-        return (devices.spread(self._on_device) if self.spread else self._on_device)(common, part)
-
-    def _on_device(self, common: Any, part: Any) -> Any:
-        problem, shared = common
-
-        def one(item: Any) -> Any:
-            return self.member(problem if self.careful else hasty(problem), shared, *item)
-
-        def group(items: Any) -> Any:
-            return _map_first(one, items, jnp.sum(items[1] >= 0))
-
-        # A group fits the cache, and the loop over it is one kernel.
-        groups = jax.tree.map(lambda a: a.reshape(-1, self.group, *a.shape[1:]), part)
-        results = _map_first(
-            jax.vmap(one) if self.in_lanes else group, groups, jnp.sum(groups[1][:, 0] >= 0)
-        )
-        return jax.tree.map(lambda a: a.reshape(len(part[1]), *a.shape[2:]), results)
-
-
-def _map_first(function: Callable[[Any], Any], items: Any, count: Array) -> Any:
-    """As `lax.map`, but the results after the first `count` may be left as zeros."""
-    function, length = jax.jit(function), len(jax.tree.leaves(items)[0])
-
-    def result(index: Any) -> Any:
-        return function(jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index, 0, False), items))
-
-    def put(index: Array, results: Any) -> Any:
-        update = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0)
-        return jax.tree.map(update, results, result(index))
-
-    if length == 1:
-        return jax.tree.map(lambda a: a[None], result(0))
-    shapes = jax.eval_shape(result, 0)
-    blank = jax.tree.map(lambda a: jnp.zeros((length, *a.shape), a.dtype), shapes)
-    return lax.fori_loop(0, count, put, blank)

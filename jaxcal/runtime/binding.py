@@ -16,7 +16,7 @@ from jaxcal.core.black_box import BlackBox
 from jaxcal.core.model import Model, Traits, evaluate
 from jaxcal.core.parameters import Parameters, signature_of
 from jaxcal.numerics import derivatives
-from jaxcal.numerics.jaxprs import LOOPS, operations
+from jaxcal.numerics.jaxprs import LOOPS, largest_array, operations
 from jaxcal.runtime.fingerprint import pin
 from jaxcal.runtime.tracing import with_trace
 
@@ -46,7 +46,9 @@ def bind(
         if output.dtype.kind not in "biufc":
             raise TypeError(f"The black box must return numbers, not {output.ravel()[:1]!r}.")
         reads = (True,) * len(jax.tree.leaves(x))
-        traits = Traits(output.shape[each_draw:], output.dtype.kind == "c", None, reads)
+        traits = Traits(
+            output.shape[each_draw:], output.dtype.kind == "c", None, reads, input_size=_size(x)
+        )
         return Model(function, function, parameters, dtype, traits, each_draw)
 
     call = functools.partial(evaluate, function, parameters)
@@ -74,11 +76,18 @@ def bind_traced(
         raise TypeError("A black_box is not pure JAX. Use jc.fit or jc.calibrate with it.")
     call = functools.partial(evaluate, function, parameters)
     try:
-        traits = _traits(call, x, vector)._replace(reads=_reads(jax.make_jaxpr(call)(x, vector)))
+        traced = jax.make_jaxpr(call)(x, vector)
+        traits = _traits(call, x, vector)._replace(
+            reads=_reads(traced), width=largest_array(traced.eqns), input_size=_size(x)
+        )
     except (TypeError, IndexError, ValueError) as error:
         explain(error)
         raise
     return Model(function, id(function), parameters, str(vector.dtype), traits, each_draw)
+
+
+def _size(x: Any) -> int:
+    return sum(map(np.size, jax.tree.leaves(x)))
 
 
 def _remember(lookup: Hashable, traits: Traits) -> Traits:
@@ -96,7 +105,10 @@ def _trace_traits(call: Callable[..., Array], x: Any, vector: np.ndarray, dtype:
 
     def inspected(traced: Any) -> Traits:
         loops = any(e.primitive.name in LOOPS for e in operations(traced.jaxpr.eqns))
-        return found[-1]._replace(reads=_reads(traced.jaxpr), loops=loops)
+        width = largest_array(traced.jaxpr.eqns)
+        return found[-1]._replace(
+            reads=_reads(traced.jaxpr), loops=loops, width=width, input_size=_size(x)
+        )
 
     return with_trace(probe, (x, vector), dtype, inspected)
 

@@ -9,7 +9,6 @@ from jax.extend import core
 
 from jaxcal.numerics import kernels
 from jaxcal.numerics.jaxprs import edited
-from jaxcal.runtime import devices
 from jaxcal.runtime.swaps import needs_swaps, swapped
 
 _WORTH_THREADS = 2**17  # elements in an output
@@ -19,9 +18,9 @@ if jax.__version_info__ < (0, 11):
     _CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 
 
-def compile_traced(traced: Any, arguments: list[Any], small: bool) -> Any:
+def compile_traced(traced: Any, arguments: list[Any], small: bool, on_cpu: bool) -> Any:
     """`small` says that the program's operations are mostly too brief to be tasks of their own."""
-    if not devices.on_cpu():
+    if not on_cpu:
         return traced.lower().compile()
     options, skipped = dict(_CPU_OPTIONS), []
     jaxpr = original = traced.jaxpr

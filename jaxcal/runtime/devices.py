@@ -1,11 +1,12 @@
-"""Every device of every process, as one line over which work is dealt."""
+"""Where work runs, and moving arrays there and back."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,48 +14,129 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxcal.core.arrays import on_device
+from jaxcal.numerics import layout as layouts
+from jaxcal.numerics.layout import Layout
 from jaxcal.runtime.tracing import precision
 
 AXIS = "jaxcal"
 
 
+class Site(NamedTuple):
+    """The devices that a job runs on, and its layout there."""
+
+    layout: Layout
+    device: jax.Device  # of this process
+    mesh: Mesh | None = None  # every device of every process, as one line, if there are several
+
+    @property
+    def width(self) -> int:
+        return self.mesh.size if self.mesh else 1
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """A context in which code is traced and compiled for this site."""
+        with layouts.using(self.layout), jax.default_device(self.device):
+            yield
+
+    def memory(self) -> int:
+        """The bytes that one chunk of a batch may take on each device."""
+        stats = self.device.memory_stats()
+        if not stats or "bytes_limit" not in stats:
+            return self.layout.memory
+        # Processes must choose equal chunks, so they cannot go by what each has in use.
+        in_use = stats["bytes_in_use"] if jax.process_count() == 1 else 0
+        return min(self.layout.memory, (stats["bytes_limit"] - in_use) // 3)
+
+    def place(self, tree: Any, dtype: str, split: bool = False) -> Any:
+        """Put arrays on the devices: a copy on each, or `split` along the first axis.
+
+        Every process holds the same arrays, and gives its own devices their part.
+        """
+        with precision(dtype), memory_errors():
+            if self.mesh is None:
+                return jax.block_until_ready(jax.device_put(tree, self.device))
+            sharding = NamedSharding(self.mesh, P(AXIS) if split else P())
+
+            def put(leaf: Any) -> jax.Array:
+                if placement(leaf) == sharding or sharding.is_fully_addressable:
+                    return jax.device_put(leaf, sharding)
+                array = on_host(leaf)
+                return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+            return jax.tree.map(put, tree)
+
+
+def site_for(work: float) -> Site:
+    """Where to run a job that goes over `work` numbers in each pass."""
+    layout, chosen = layouts.current(), jax.default_device.value
+    if isinstance(chosen, str):
+        chosen = jax.local_devices(backend=chosen)[0]
+    if chosen is not None:
+        return Site(layout, chosen)
+    if work < layout.least_work and (cpu := _cpu()) is not None:
+        return Site(layouts.CPU, cpu)
+    return Site(layout, jax.local_devices()[0], _mesh())
+
+
+def site_of(arguments: Any) -> Site:
+    """Where to run one program: beside any arrays that are on devices, or else by its size."""
+    for leaf in jax.tree.leaves(arguments):
+        if isinstance(leaf, jax.Array):
+            device = leaf.addressable_shards[0].device
+            mesh = leaf.sharding.mesh if isinstance(leaf.sharding, NamedSharding) else None
+            return Site(layouts.current(device), device, mesh)  # type: ignore[arg-type]
+    return site_for(work_of(arguments))._replace(mesh=None)
+
+
+def work_of(tree: Any) -> int:
+    """The numbers in one pass over `tree`. Problems, simulations and models know their own."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: hasattr(node, "work"))
+    return sum(node.work if hasattr(node, "work") else node.size for node in nodes)
+
+
+def beside(*data: Any) -> contextlib.AbstractContextManager[Any]:
+    """A context in which work stays on an accelerator that the user has committed `data` to."""
+    if jax.default_backend() != "cpu" and jax.device_count() == jax.local_device_count():
+        for array in data:
+            if on_device(array) and array.committed and len(array.devices()) == 1:
+                return jax.default_device(*array.devices())
+    return contextlib.nullcontext()
+
+
 @functools.cache
-def mesh() -> Mesh:
-    return Mesh(np.array(jax.devices()), (AXIS,))
+def _mesh() -> Mesh | None:
+    return Mesh(np.array(jax.devices()), (AXIS,)) if jax.device_count() > 1 else None
 
 
-def count() -> int:
-    return jax.device_count()
+@functools.cache
+def _cpu() -> jax.Device | None:
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS leaves it out
+        return None
 
 
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
-
-
-def threads() -> int:
-    """How many chunks to run at once. XLA leaves a small CPU program on one core."""
-    if count() > 1 or not on_cpu():
-        return 1
+def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def place(tree: Any, dtype: str, split: bool = False) -> Any:
-    """Put host arrays on the devices: a copy on each, or `split` along the first axis.
+@contextlib.contextmanager
+def memory_errors() -> Iterator[None]:
+    """Raise `MemoryError` where XLA runs out of memory."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        raise_if_out_of_memory(error)
+        raise
 
-    Every process holds the same arrays, and gives its own devices their part.
-    """
-    with precision(dtype):
-        if count() == 1:
-            return jax.device_put(tree)
-        sharding = NamedSharding(mesh(), P(AXIS) if split else P())
 
-        def put(leaf: Any) -> Any:
-            if placement(leaf) is not None:
-                return leaf
-            array = np.asarray(leaf)
-            return jax.make_array_from_callback(array.shape, sharding, lambda part: array[part])
-
-        return jax.tree.map(put, tree)
+def raise_if_out_of_memory(error: Exception) -> None:
+    if "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
+        raise MemoryError(
+            "The device ran out of memory. Free other arrays or processes on it, pass "
+            'dtype="float32", or use fewer observations or parameters.'
+        ) from error
 
 
 def on_host(leaf: Any) -> np.ndarray:
@@ -75,27 +157,22 @@ def from_first(content: bytes) -> bytes:
         return multihost_utils.broadcast_one_to_all(padded).astype(np.uint8).tobytes()[:size]
 
 
-def spread(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+def spread(function: Callable[[Any, Any], Any], mesh: Mesh | None) -> Callable[[Any, Any], Any]:
     """Run `function(shared, part)` on each device's part, and join the results."""
-    if count() == 1:
+    if mesh is None:
         return function
     return jax.shard_map(
-        function, mesh=mesh(), in_specs=(P(), P(AXIS)), out_specs=P(AXIS), check_vma=False
+        function, mesh=mesh, in_specs=(P(), P(AXIS)), out_specs=P(AXIS), check_vma=False
     )
 
 
 def placement(leaf: Any) -> Any:
-    """How an array lies on the mesh, or None if it does not."""
-    sharding = getattr(leaf, "sharding", None)
-    return sharding if isinstance(sharding, NamedSharding) else None
+    """How an array lies on the devices, or None if it is on the host."""
+    return getattr(leaf, "sharding", None)
 
 
-def on_mesh(leaves: list[Any]) -> bool:
-    return any(placement(leaf) is not None for leaf in leaves)
-
-
-def gathered(outputs: Any, spread_out: bool) -> Any:
+def gathered(outputs: Any, mesh: Mesh | None) -> Any:
     """Outputs that every process can read whole."""
-    if not spread_out:
+    if mesh is None:
         return outputs
-    return jax.lax.with_sharding_constraint(outputs, NamedSharding(mesh(), P()))
+    return jax.lax.with_sharding_constraint(outputs, NamedSharding(mesh, P()))

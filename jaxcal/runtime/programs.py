@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import gc
 import math
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcal.numerics import layout
 from jaxcal.runtime import devices
 from jaxcal.runtime.compiling import compile_traced
+from jaxcal.runtime.devices import Site
 from jaxcal.runtime.tracing import captured_arrays, precision, with_trace
 
 _KEPT = 128
@@ -25,66 +30,72 @@ _BRIEF = 4e-4  # seconds
 class _Program:
     """An executable on flat arguments. Unlike a jitted function, it holds no trace."""
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        structure: Any,
-        leaves: list[Any],
-        dtype: str,
-        is_small: bool,
-    ) -> None:
-        self.last_used = math.inf
-        self.layout: list[tuple[slice | None, tuple[int, ...], Any]] = []
+    def __init__(self, call: Call, site: Site) -> None:
+        self.places: list[tuple[slice | None, tuple[int, ...], Any]] = []
 
         def flat(*leaves: Any) -> list[Any]:
             outputs, self.structure = jax.tree.flatten(
-                function(*jax.tree.unflatten(structure, leaves))
+                call.function(*jax.tree.unflatten(call.structure, leaves))
             )
-            small: list[Any]
-            small, large, offset = [], [], 0
-            self.layout.clear()
-            for output in map(jnp.asarray, outputs):
-                if (
-                    output.size > _PACKED
-                    or jnp.iscomplexobj(output)
-                    or (dtype == "float32" and output.dtype.kind in "iu")
-                ):
-                    large.append(output)
-                    self.layout.append((None, output.shape, None))
-                    continue
-                small.append(output.ravel().astype(float))
-                kind = None if jnp.issubdtype(output.dtype, jnp.floating) else output.dtype
-                self.layout.append((slice(offset, offset + output.size), output.shape, kind))
-                offset += math.prod(output.shape)
-            return devices.gathered(
-                [jnp.concatenate(small or [jnp.zeros(1)]), *large], leaves_on_mesh
-            )
+            if call.site is not None:
+                return outputs
+            return devices.gathered(self._packed(outputs, call.dtype), site.mesh)
 
-        self.borrows_much = sum(leaf.size for leaf in leaves) > 2**19
-        leaves_on_mesh = devices.on_mesh(leaves)
-        self.brief = self.spare_core = devices.threads() > 1
-        self.executable, self.borrowed = with_trace(
-            flat,
-            leaves,
-            dtype,
-            lambda traced: (compile_traced(traced, leaves, is_small), _borrowed(traced)),
-        )
+        def compiled(traced: Any) -> tuple[Any, list[tuple[np.ndarray, bytes]]]:
+            return compile_traced(traced, call.leaves, call.small, on_cpu), _borrowed(traced)
+
+        on_cpu = site.device.platform == "cpu"
+        self.borrows_much = on_cpu and sum(leaf.size for leaf in call.leaves) > 2**19
+        self.brief = self.spare_core = on_cpu and devices.cores() > 1
+        with site.entered(), devices.memory_errors():
+            self.executable, self.borrowed = with_trace(flat, call.leaves, call.dtype, compiled)
+        self.last_used = time.perf_counter()
+
+    @functools.cached_property
+    def memory(self) -> int:
+        """The bytes that a call takes on each device, beside its arguments."""
+        stats = self.executable.memory_analysis()
+        return stats.temp_size_in_bytes + stats.output_size_in_bytes if stats else 0
 
     def is_intact(self) -> bool:
         return all(array.tobytes() == content for array, content in self.borrowed)
 
-    def __call__(self, leaves: list[Any]) -> Any:
+    def launch(self, leaves: list[Any]) -> list[Any]:
+        """The flat results, once they are ready. To read one that has failed could hang."""
         results = self.executable(*leaves)
         # To sleep and be woken takes longer than a small fit does, so a brief program is polled.
         began = time.perf_counter()
         while self.brief and not results[0].is_ready() and time.perf_counter() - began < _BRIEF:
             pass
-        packed, *large = map(_to_host, results)
+        results[0].block_until_ready()  # they all end together
         self.brief = self.spare_core and time.perf_counter() - began < _BRIEF
         if self.borrows_much:
             gc.collect(0)  # JAX lets go of the arrays that it read in place only when this runs
+        return results
+
+    def _packed(self, outputs: list[Any], dtype: str) -> list[Any]:
+        small: list[Any]
+        small, large, offset = [], [], 0
+        self.places.clear()
+        for output in map(jnp.asarray, outputs):
+            if (
+                output.size > _PACKED
+                or jnp.iscomplexobj(output)
+                or (dtype == "float32" and output.dtype.kind in "iu")
+            ):
+                large.append(output)
+                self.places.append((None, output.shape, None))
+                continue
+            small.append(output.ravel().astype(float))
+            kind = None if jnp.issubdtype(output.dtype, jnp.floating) else output.dtype
+            self.places.append((slice(offset, offset + output.size), output.shape, kind))
+            offset += math.prod(output.shape)
+        return [jnp.concatenate(small or [jnp.zeros(1)]), *large]
+
+    def unpacked(self, results: list[Any]) -> list[Any]:
+        packed, *large = map(_to_host, results)
         outputs = []
-        for place, shape, kind in self.layout:
+        for place, shape, kind in self.places:
             if place is None:
                 outputs.append(large.pop(0))
             elif shape:
@@ -94,45 +105,140 @@ class _Program:
                 outputs.append(
                     packed[place.start] if kind is None else kind.type(packed[place.start])
                 )
-        return jax.tree.unflatten(self.structure, outputs)
+        return outputs
 
 
 _programs: dict[Hashable, _Program] = {}
 _lock = threading.RLock()
 
 
-def run(function: Callable[..., Any], dtype: str, *arguments: Any, small: bool = False) -> Any:
-    """`function(*arguments)`, compiled in `dtype`, with read-only NumPy results in 64 bits.
+class Call:
+    """`function(*arguments)`, compiled in `dtype`.
 
     `function` is identified by equality, so whatever varies belongs in `arguments`: arrays as
     leaves, and the rest as static nodes. `small` is a hint for the compiler, which follows from
-    those: see `Problem.is_small`.
+    those: see `Problem.is_small`. With a `site`, it runs there and its results stay there. Without,
+    its arguments decide where it runs, and its results come to the host.
     """
-    leaves, structure = jax.tree.flatten(arguments)
-    key = (function, dtype, structure, *[(a.shape, a.dtype, devices.placement(a)) for a in leaves])
-    with _lock:
-        program = _programs.get(key)
-        if program is None or not program.is_intact():
-            program = _programs[key] = _Program(function, structure, leaves, dtype, small)
-            if len(_programs) > _KEPT:
-                del _programs[min(_programs, key=lambda key: _programs[key].last_used)]
-        program.last_used = time.perf_counter()
-    with precision(dtype):
-        try:
-            return program(leaves)
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            if "Incorrect output dtype" in str(error):
-                error.add_note(
-                    "A callback in the model runs on a thread that does not share jaxcal's double "
-                    "precision. Wrap the NumPy code in jc.black_box, or turn on jax_enable_x64."
-                )
-            if "equinox" not in str(error).lower():
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        dtype: str,
+        arguments: tuple[Any, ...],
+        small: bool = False,
+        site: Site | None = None,
+    ) -> None:
+        self.function, self.dtype, self.arguments = function, dtype, arguments
+        self.small, self.site = small, site
+        self.leaves, self.structure = jax.tree.flatten(arguments)
+        where = site or (layout.current(), jax.default_device.value)
+        # On one device, a program takes arguments whether they are there yet or not.
+        anywhere = site is not None and site.mesh is None
+        kinds = [(a.shape, a.dtype, anywhere or devices.placement(a)) for a in self.leaves]
+        self.key = (function, dtype, self.structure, where, *kinds)
+
+    def launch(self) -> Any:
+        program = self._program()
+        with precision(self.dtype):
+            try:
+                results = program.launch(self.leaves)
+            except (jax.errors.JaxRuntimeError, ValueError) as error:
+                _explain(error)
                 raise
-            raise RuntimeError(
-                "The model raised an error from compiled code, which ends every fit in the batch. "
-                "Pass throw=False to diffrax.diffeqsolve: a failed solve then gives values that "
-                "are not finite, and only that step is refused."
-            ) from error
+        outputs = program.unpacked(results) if self.site is None else results
+        return jax.tree.unflatten(program.structure, outputs)
+
+    def memory(self) -> int:
+        return self._program().memory
+
+    def is_compiled(self) -> bool:
+        return self.key in _programs
+
+    def check(self) -> None:
+        """Raise whatever tracing would, without compiling."""
+
+        def flat(*leaves: Any) -> Any:
+            return self.function(*jax.tree.unflatten(self.structure, leaves))
+
+        with _lock, self._site().entered():
+            with_trace(flat, self.leaves, self.dtype, lambda traced: True)
+
+    def _site(self) -> Site:
+        return self.site or devices.site_of(self.arguments)
+
+    def _program(self) -> _Program:
+        with _lock:
+            program = _programs.get(self.key)
+            if program is None or not program.is_intact():
+                program = _Program(self, self._site())
+                _keep(self.key, program)
+            program.last_used = time.perf_counter()
+        return program
+
+
+def run(function: Callable[..., Any], dtype: str, *arguments: Any, small: bool = False) -> Any:
+    """The results of a `Call`, read-only in NumPy, with floats in 64 bits."""
+    return Call(function, dtype, arguments, small).launch()
+
+
+def launch(function: Callable[..., Any], dtype: str, *arguments: Any) -> Any:
+    """The results of a `Call`, left on the device."""
+    return Call(function, dtype, arguments, site=devices.site_of(arguments)).launch()
+
+
+def compile_together(calls: list[Call]) -> list[BaseException | None]:
+    """Compile on every core, and return what each call raised."""
+    futures = {}
+    with _lock:
+        # Traces in two precisions must not overlap: see `with_trace`.
+        for dtype in {call.dtype for call in calls}:
+            pool = ThreadPoolExecutor(devices.cores())
+            try:
+                own = {
+                    c.key: pool.submit(_Program, c, c._site()) for c in calls if c.dtype == dtype
+                }
+                wait(own.values())
+            finally:
+                pool.shutdown(cancel_futures=True)
+            futures.update(own)
+        for key, future in futures.items():
+            if future.exception() is None:
+                _keep(key, future.result())
+    return [futures[call.key].exception() for call in calls]
+
+
+@contextlib.contextmanager
+def dropped_after(drop: bool) -> Iterator[None]:
+    """If `drop`, free the programs that were used in this context, once it ends."""
+    began = time.perf_counter()
+    yield
+    if drop:
+        with _lock:
+            for key in [key for key, program in _programs.items() if program.last_used > began]:
+                del _programs[key]
+
+
+def _keep(key: Hashable, program: _Program) -> None:
+    _programs[key] = program
+    if len(_programs) > _KEPT:
+        del _programs[min(_programs, key=lambda key: _programs[key].last_used)]
+
+
+def _explain(error: Exception) -> None:
+    """Raise a clearer error for a failure in compiled code, where its cause is known."""
+    devices.raise_if_out_of_memory(error)
+    if "Incorrect output dtype" in str(error):
+        error.add_note(
+            "A callback in the model runs on a thread that does not share jaxcal's double "
+            "precision. Wrap the NumPy code in jc.black_box, or turn on jax_enable_x64."
+        )
+    if "equinox" in str(error).lower():
+        raise RuntimeError(
+            "The model raised an error from compiled code, which ends every fit in the batch. "
+            "Pass throw=False to diffrax.diffeqsolve: a failed solve then gives values that "
+            "are not finite, and only that step is refused."
+        ) from error
 
 
 def _borrowed(traced: Any) -> list[tuple[np.ndarray, bytes]]:

@@ -11,14 +11,20 @@ import jax
 from tqdm.auto import tqdm
 
 
-def progress_bar(
-    count: int | None, done: int, progress: bool | None, label: str, **style: Any
-) -> tqdm:
-    hidden = progress is False or jax.process_index() > 0
-    delay = 0 if progress else 2
-    return tqdm(
-        total=count, initial=done, desc=label, delay=delay, disable=hidden, leave=False, **style
-    )
+class _Hidden(contextlib.AbstractContextManager[Any]):
+    """In place of a bar, which takes as long to make as a small batch does to run."""
+
+    def update(self, count: int) -> None:
+        pass
+
+    def __exit__(self, *_: Any) -> None:
+        pass
+
+
+def progress_bar(count: int | None, progress: bool | None, label: str, **style: Any) -> Any:
+    if progress is False or jax.process_index() > 0:
+        return _Hidden()
+    return tqdm(total=count, desc=label, delay=0 if progress else 2, leave=False, **style)
 
 
 @contextlib.contextmanager
@@ -30,7 +36,7 @@ def clock(progress: bool | None, label: str) -> Iterator[None]:
         while not finished.wait(1):
             bar.update(0)
 
-    with progress_bar(None, 0, progress, label, bar_format="{desc}: {elapsed}") as bar:
+    with progress_bar(None, progress, label, bar_format="{desc}: {elapsed}") as bar:
         ticker = threading.Thread(target=tick, daemon=True)
         ticker.start()
         try:

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
 
 from jaxcal.core.arrays import as_array, as_tree, check_indexes, one_row, squeezed
 from jaxcal.core.black_box import BlackBox
@@ -23,11 +20,12 @@ from jaxcal.runtime.fingerprint import Pinned, pin
 from jaxcal.runtime.tracing import with_trace
 from jaxcal.simulation.contrasts.custom import Contrast, Custom
 from jaxcal.simulation.contrasts.density import LogDensity
-from jaxcal.simulation.contrasts.moments import Moments, feature_shape
+from jaxcal.simulation.contrasts.moments import feature_shape
 from jaxcal.simulation.contrasts.protocol import Builtin
 from jaxcal.simulation.contrasts.regression import Regression
-from jaxcal.simulation.draws import RUN, Plan, make_draws, sample
-from jaxcal.simulation.inputs import Inputs, read_inputs
+from jaxcal.simulation.draws.blocks import sample, unmade_draws
+from jaxcal.simulation.draws.inputs import Inputs, read_inputs
+from jaxcal.simulation.planning import plan_draws
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Simulation
 
@@ -132,10 +130,9 @@ def build_calibration(
     recorded: Any,
     start: Any,
     options: CalibrateOptions,
-    mesh: Mesh | None,
     apart: bool = False,
 ) -> tuple[ContrastProblem, Inputs]:
-    """The problem for checked observations, and the law of its inputs.
+    """The problem for checked observations, and the law of its inputs. It has no draws yet.
 
     With `apart`, even equal conditions are groups of their own, since they will be replaced.
     """
@@ -167,7 +164,6 @@ def build_calibration(
         len(y),
         contrast,
         options.seed,
-        mesh,
         apart,
     )
     optimizer = pin_optimizer(options.optimizer, options.dtype)
@@ -213,7 +209,6 @@ def simulate_under(
     n: int,
     contrast: Any,
     seed: int,
-    mesh: Mesh | None,
     apart: bool = False,
 ) -> tuple[Simulation, np.ndarray]:
     """The simulation under each distinct condition, and each observation's group."""
@@ -235,52 +230,9 @@ def simulate_under(
             first, -(-groups // teams) * teams
         )  # the extra groups have no observations
         conditions = jax.tree.map(lambda leaf: leaf[rows], recorded)
-    plan = plan_draws(model, inputs, m, n, contrast, groups, teams, mesh)
-    return Simulation(model, make_draws(inputs, plan, seed), conditions, None, teams), group
-
-
-def plan_draws(
-    model: Model,
-    inputs: Inputs,
-    m: int,
-    n: int,
-    contrast: Any,
-    groups: int = 1,
-    teams: int = 1,
-    mesh: Mesh | None = None,
-    cached: bool = True,
-) -> Plan:
-    d, p = math.prod(model.traits.shape), len(model.parameters.free)
-    own = getattr(contrast, "contrast", contrast)
-    width = contrast.width(d)
-    if isinstance(own, Moments | Contrast):
-        width = max(width, math.prod(feature_shape(own.features, model.traits.shape)))
-    size = contrast.block_size(n, m)
-    if jax.default_backend() != "cpu":
-        size = max(size, 2**20)
-    size = max(min(size, max(256, 256 * size // (p * width))), 1024 * teams if teams > 1 else 0)
-    unit = teams if inputs.sampler is None else max(teams, RUN)
-    block = -(-m // (-(-m // size) * unit)) * unit  # even blocks, of whole runs and teams
-    probe = min(m, 512 if model.is_black_box else max(256, min(2**14, 2**20 // groups)))
-    sampler = inputs.sampler and Pinned(inputs.sampler, id(inputs.sampler))
-    if cached:
-        sampler = _pin_sampler(inputs.sampler, model.dtype)
-    return Plan(m, block, probe, sampler, None if model.is_black_box or m <= block else mesh)
-
-
-def repin_sampler(simulation: Simulation, inputs: Inputs) -> Simulation:
-    """`simulation`, with its sampler identified as it is now."""
-    plan = simulation.draws.plan
-    plan = plan._replace(sampler=_pin_sampler(inputs.sampler, simulation.model.dtype))
-    return dataclasses.replace(simulation, draws=dataclasses.replace(simulation.draws, plan=plan))
-
-
-def _pin_sampler(sampler: Any, dtype: str) -> Pinned | None:
-    if sampler is None:
-        return None
-    return pin(
-        sampler, lambda seed: sample(sampler, jax.random.key(seed), RUN), (np.uint32(0),), dtype
-    )
+    inputs.check_size(m)
+    plan = plan_draws(model, inputs, m, n, contrast, groups, teams)
+    return Simulation(model, unmade_draws(inputs, plan, seed), conditions, None, teams), group
 
 
 _EXAMPLES: dict[Any, Any] = {}

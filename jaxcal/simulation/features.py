@@ -16,10 +16,13 @@ from jaxcal.runtime.fingerprint import Pinned
 from jaxcal.simulation.build import pin_contrast
 from jaxcal.simulation.contrasts.exceedance import Exceedance
 from jaxcal.simulation.contrasts.protocol import Quantity, Sample
-from jaxcal.simulation.draws import Block
+from jaxcal.simulation.contrasts.quantile import Quantile
+from jaxcal.simulation.draws.blocks import Block
 from jaxcal.simulation.influence import draw_influence, pulls_on
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Simulation
+
+PILOT_DRAWS = 1024  # at least, to place a feature's smoothing
 
 
 class Feature(NamedTuple):
@@ -34,10 +37,10 @@ class Feature(NamedTuple):
         plain = Simulation(own.model, own.draws, None, self.overrides, bounds=problem.bounds)
         vector = own.model.merged(problem.start, solution.theta)
         pilot = plain.on_probe(
-            lambda x: plain.outputs(x, vector), max(1024, own.draws.plan.m // 256)
+            lambda x: plain.outputs(x, vector), max(PILOT_DRAWS, own.draws.plan.m // 256)
         )
         shape = own.model.traits.shape
-        sample = Sample(pilot[0], jnp.zeros(0, int), pilot, own.draws.plan.m, 0, False, not shape)
+        sample = Sample(pilot[0], jnp.zeros(0, int), pilot, own.draws.m, 0, False, not shape)
         estimator = self.quantity.code.estimator(sample)
         frame = jax.tree.map(lambda leaf: leaf[0], estimator.frames)
         finer = estimator.refocused(frame, plain.summarise(estimator, vector, False).summaries[0])
@@ -86,12 +89,13 @@ def pin_quantity(quantity: Any, model: Model) -> Pinned:
     return pin_contrast(quantity, model.traits.shape, model.dtype)
 
 
-def in_own_units(
-    quantity: Any, value: Any, stderr: Any, limits: Any, m: int, level: float
-) -> tuple[Any, ...]:
-    """Value, error and limits, with logits turned back into probabilities."""
-    if not isinstance(quantity, Exceedance):
-        return value, stderr, *limits
+def check_reach(quantity: Any, m: int) -> None:
+    if isinstance(quantity, Quantile) and m * quantity.tail < 0.5:
+        raise ValueError(f"{quantity!r} lies beyond the {m:,} draws. Calibrate with a larger m.")
+
+
+def from_logits(value: Any, stderr: Any, limits: Any, m: int, level: float) -> tuple[Any, ...]:
+    """A probability with its error and limits, from those of its logit."""
     probability, unreached = scipy.special.expit(value), np.isinf(value)
     # Where no draw falls on one side, m draws bound the probability of that side.
     unseen = -np.expm1(np.log((1 - level) / 2) / m)

@@ -12,7 +12,7 @@ from jax import Array
 from jaxcal.numerics.curvature import add_up, cross
 from jaxcal.numerics.derivatives import forward_columns
 from jaxcal.simulation.contrasts.protocol import Matcher, Sample
-from jaxcal.simulation.draws import Block
+from jaxcal.simulation.draws.blocks import Block
 from jaxcal.simulation.simulation import Simulation, Totals
 
 _SECOND_ORDER = 16  # up to this many parameters, the simulator's own curvature is counted

@@ -15,9 +15,10 @@ from jaxcal.core.arrays import as_tree
 from jaxcal.core.protocol import Solution
 from jaxcal.inference.targets import Output, Start
 from jaxcal.runtime.programs import run
+from jaxcal.runtime.tracing import precision
 from jaxcal.simulation.contrasts.scales import centre_and_scale, finest_scale, silverman
-from jaxcal.simulation.draws import Draws
-from jaxcal.simulation.inputs import Inputs
+from jaxcal.simulation.draws.blocks import Draws
+from jaxcal.simulation.draws.inputs import Inputs
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Simulation
 
@@ -28,7 +29,8 @@ _FRESH = 2**32 - 1  # a stream that no calibration or study uses
 def read_pins(at: Any, simulation: Simulation) -> dict[str, np.ndarray]:
     """The values of `at`, each as one row."""
     draws = simulation.draws
-    example = draws.chosen if draws.plan.sampler is None else jax.eval_shape(Draws.probe, draws)
+    with precision(simulation.model.dtype):
+        example = jax.eval_shape(Draws.probe, draws)
     if not isinstance(at, Mapping) or not isinstance(example, Mapping):
         raise TypeError("at must be a dict of values, for a simulator whose inputs are a dict.")
     known, pins = {**example, **(simulation.conditions or {})}, {}
@@ -54,17 +56,19 @@ def simulate(
     if overrides:
         rows = random.integers(max(map(len, jax.tree.leaves(overrides))), size=size)
         overrides = jax.tree.map(lambda leaf: leaf[rows % len(leaf)], overrides)
+    inputs.check_size(size)
     stored = None
     if inputs.sampler is None:
         rows = (
             random.choice(inputs.ready, size, replace=size > inputs.ready) if inputs.ready else None
         )
-        stored = jax.tree.map(lambda leaf: leaf[None], inputs.draw(size, (seed, _FRESH), rows))
+        stored = jax.tree.map(lambda leaf: leaf[None], inputs.host_part(size, (seed, _FRESH), rows))
     draws = Draws(
         plan._replace(m=size, block=size, mesh=None),
         stored,
         None,
         np.array([seed, _FRESH], np.uint32),
+        inputs.laws,
     )
     outputs = run(
         _first_outputs,
@@ -120,7 +124,7 @@ def probe_outputs(simulation: Simulation, vector: Array) -> Array:
 def _first_outputs(simulation: Simulation, vector: Array) -> Array:
     plan = simulation.draws.plan
     # Ready arrays may be sorted, so that only all of them together are typical.
-    wanted = min(plan.m, _DENSITY_DRAWS) if plan.sampler else plan.m
+    wanted = plan.m if simulation.draws.from_host else min(plan.m, _DENSITY_DRAWS)
     block = simulation.draws.head(-(-wanted // plan.block))
     block = jax.tree.map(
         lambda leaf: leaf[:: max(1, len(leaf) // _DENSITY_DRAWS) if plan.block < plan.m else 1],

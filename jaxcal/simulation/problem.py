@@ -16,7 +16,7 @@ from jaxcal.core.status import Status
 from jaxcal.numerics.curvature import curvature_of
 from jaxcal.runtime.fingerprint import Pinned
 from jaxcal.simulation.contrasts.protocol import Matcher, Sample
-from jaxcal.simulation.draws import Draws
+from jaxcal.simulation.draws.blocks import Draws
 from jaxcal.simulation.influence import measure_influences
 from jaxcal.simulation.pilot import quantile_pilot
 from jaxcal.simulation.sandwich import sandwich
@@ -25,6 +25,7 @@ from jaxcal.solve import gauss_newton
 from jaxcal.solve.gauss_newton import NEEDS_CARE, Accuracy, Local, Outcome, Search
 from jaxcal.solve.optax_loop import minimise_with
 
+PILOT_DRAWS = 512  # at least, unless there are many conditions
 _PILOT_STEPS = 60
 
 
@@ -81,6 +82,21 @@ class ContrastProblem:
         return False
 
     @property
+    def work(self) -> int:
+        return self.simulation.work
+
+    @property
+    def footprint(self) -> int:
+        simulation, plan = self.simulation, self.simulation.draws.plan
+        columns, d = len(self.model.parameters.free) + 1, self.y.shape[1]
+        each_draw = max(self.model.work, columns * self.contrast.code.width(d))
+        each_group = columns * (
+            self._pilot_size * d + self.contrast.code.summary_size(*self.y.shape)
+        )
+        draws = max(plan.block, len(self.y)) * each_draw + simulation.draws.kept
+        return draws + simulation.groups * each_group
+
+    @property
     def in_cache(self) -> int:
         return 1  # a block of draws fills it
 
@@ -120,14 +136,17 @@ class ContrastProblem:
                     lambda: self._better(matcher, sample, start, anchor),
                     lambda: anchor,
                 )
-            limit = jnp.where(piloting, jnp.minimum(_PILOT_STEPS, max_steps), max_steps)
+            limit = jnp.where(piloting & (max_steps > 0), _PILOT_STEPS, max_steps)
             search = Search(theta, self.bounds, jnp.where(failures > 0, 0, limit))
             outcome = self._minimise(
                 sample, matcher, piloting if pilots else None, search, last.totals
             )
             end = jnp.where(piloting, self._off_the_bounds(outcome.theta, start), outcome.theta)
             steps = last.steps + jnp.where(piloting, 0, outcome.steps)
-            return _Stage(end, anchor, sample.pilot, steps, outcome.status, outcome.kept)
+            # A round that was cut short sets the next one's centres and scales wrongly.
+            cut_short = (index > pilots) & (last.status == Status.MAX_STEPS)
+            status = jnp.where(cut_short, last.status, outcome.status)
+            return _Stage(end, anchor, sample.pilot, steps, status, outcome.kept)
 
         first = self._first_stage(start, match)
         theta, anchor, pilot, steps, status, totals = lax.fori_loop(
@@ -148,7 +167,7 @@ class ContrastProblem:
             slopes.scale,
             self.accuracy.cutoff,
             matcher,
-            self.simulation.draws.plan.m,
+            self.simulation.draws.m,
         )
         probe = (
             self.simulation.on_probe(lambda x: self.simulation.outputs(x, vector))
@@ -185,7 +204,8 @@ class ContrastProblem:
         for_data, for_draws = jax.random.split(key)
         rows = jax.random.randint(for_data, (len(self.y),), 0, len(self.y))
         largest = min(len(self.y), 2 * self.largest_group + 16)
-        draws = dataclasses.replace(self.simulation.draws, resampled=for_draws)
+        stream = jax.random.bits(for_draws, (2,), jnp.uint32)
+        draws = dataclasses.replace(self.simulation.draws, resampled=stream)
         return dataclasses.replace(
             self,
             simulation=dataclasses.replace(self.simulation, draws=draws),
@@ -216,7 +236,7 @@ class ContrastProblem:
 
     def sample_with(self, pilot: Array) -> Sample:
         m, scalar = (
-            self.simulation.draws.plan.m / self.simulation.teams,
+            self.simulation.draws.m / self.simulation.teams,
             not self.model.traits.shape,
         )
         return Sample(
@@ -241,7 +261,8 @@ class ContrastProblem:
     def _pilot_size(self) -> int:
         plan = self.simulation.draws.plan
         return min(
-            plan.probe, max(128, min(max(512, plan.m // 256), 2**15 // self.simulation.groups))
+            plan.probe,
+            max(128, min(max(PILOT_DRAWS, plan.m // 256), 2**15 // self.simulation.groups)),
         )
 
     def _verdict(self, status: Array) -> Array:

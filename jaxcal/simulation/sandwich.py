@@ -21,7 +21,7 @@ class Spread(NamedTuple):
 
 
 def sandwich(
-    parts: Influences, rows: Array, scale: Array, cutoff: float, matcher: Matcher, m: int
+    parts: Influences, rows: Array, scale: Array, cutoff: float, matcher: Matcher, m: Array | int
 ) -> Spread:
     p = len(rows)
     scaled = jnp.pad((rows / scale[:, None]).T, ((0, max(0, p - rows.shape[1])), (0, 0)))
@@ -30,7 +30,7 @@ def sandwich(
 
     # A direction is open unless it moves the summaries by more than the draws' own noise does.
     chance = jnp.sum(directions * (parts.chance @ directions), axis=0)
-    needed = min(4 if matcher.sees_whole_law else 16, m / 2000)
+    needed = jnp.minimum(4 if matcher.sees_whole_law else 16, m / 2000)
     determined = (values > cutoff * values[0]) & (values**2 > needed * chance)
     # That noise also tilts the open directions, so a slight lean into them means nothing.
     tilt = jnp.sqrt(jnp.sum(jnp.abs(chance), where=~determined)) / values[0]

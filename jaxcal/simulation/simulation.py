@@ -14,7 +14,7 @@ from jaxcal.core.model import Model
 from jaxcal.numerics.curvature import add_up, cross, sum_rows, sums
 from jaxcal.numerics.lanes import select
 from jaxcal.simulation.contrasts.protocol import Summary
-from jaxcal.simulation.draws import Block, Draws
+from jaxcal.simulation.draws.blocks import Block, Draws
 
 T = TypeVar("T")
 
@@ -49,6 +49,11 @@ class Simulation:
     @property
     def groups(self) -> int:
         return len(jax.tree.leaves(self.conditions)[0]) if self.conditions else 1
+
+    @property
+    def work(self) -> int:
+        """About how many numbers one pass works out."""
+        return self.draws.plan.m * self.groups // self.teams * self.model.work
 
     def inputs(self, x: Any, numbers: Array, condition: Any = None) -> Any:
         """A block of draws, with whatever was recorded or pinned merged in."""

@@ -2,42 +2,56 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import json
 import os
 import uuid
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
-FORMAT_VERSION = 1
+from jaxcal.core.arrays import read_only
+
+Record = dict[str, Any]
+
+FORMAT_VERSION = 2
 _HEADER = "header.json"
 
 
 def write_archive(path: Any, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+    with replacing(path) as file:
+        write_to(file, header, arrays)
+
+
+@contextlib.contextmanager
+def replacing(path: Any) -> Iterator[BinaryIO]:
     """Write all or nothing: a reader finds the old file or the new one."""
     path = Path(path).resolve()
     if not path.parent.is_dir():
         raise FileNotFoundError(f"The folder {str(path.parent)!r} does not exist. Create it first.")
-    text = json.dumps({"format": "jaxcal", "version": FORMAT_VERSION, **header}, allow_nan=False)
     draft = path.with_name(f".{uuid.uuid4().hex}.jaxcal-draft")
     try:
         with draft.open("xb") as file:
-            with zipfile.ZipFile(file, "w") as archive:
-                # A bare ZipInfo has a fixed date, so equal results give equal files.
-                archive.writestr(zipfile.ZipInfo(_HEADER), text)
-                for name, array in arrays.items():
-                    info = zipfile.ZipInfo(f"{name}.npy")
-                    with archive.open(info, "w", force_zip64=True) as member:
-                        np.lib.format.write_array(member, array, allow_pickle=False)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_to(file: BinaryIO, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+    text = json.dumps({"format": "jaxcal", "version": FORMAT_VERSION, **header}, allow_nan=False)
+    with zipfile.ZipFile(file, "w") as archive:
+        # A bare ZipInfo has a fixed date, so equal results give equal files.
+        archive.writestr(zipfile.ZipInfo(_HEADER), text)
+        for name, array in arrays.items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
 
 
 def read_archive(
@@ -79,3 +93,30 @@ def _arrays(archive: zipfile.ZipFile) -> dict[str, np.ndarray]:
                 array = np.lib.format.read_array(member, allow_pickle=False)
             arrays[name.removesuffix(".npy")] = array
     return arrays
+
+
+def split_arrays(value: Any, place: str, arrays: dict[str, np.ndarray]) -> Any:
+    """`value` as JSON. Its arrays move to `arrays`, each named by its place in the record."""
+    if isinstance(value, dict):
+        return {key: split_arrays(part, f"{place}.{key}", arrays) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [split_arrays(part, f"{place}.{i}", arrays) for i, part in enumerate(value)]
+    if value is None or isinstance(value, int | str):
+        return value
+    if type(value) is float and np.isfinite(value):
+        return value
+    arrays[place] = np.asarray(value)
+    return {"$scalar" if np.isscalar(value) else "$array": place}
+
+
+def join_arrays(value: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+    """The inverse of `split_arrays`, with tuples for lists."""
+    if isinstance(value, list):
+        return tuple(join_arrays(part, arrays) for part in value)
+    if not isinstance(value, dict):
+        return value
+    if "$array" in value:
+        return read_only(arrays[value["$array"]])
+    if "$scalar" in value:
+        return arrays[value["$scalar"]][()]
+    return {key: join_arrays(part, arrays) for key, part in value.items()}

@@ -1,74 +1,183 @@
-"""Running a batch so that it can be killed and resumed."""
+"""The file in which a study, or a grid of them, keeps its finished replications.
+
+While work goes on, the file is a log, to which each chunk is appended as an archive of its own. So
+a kill loses nothing that was finished, and a write takes no longer as the file grows. When the work
+stops, the log is rewritten as one archive.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import json
+import io
+import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxcal.core.protocol import Problem
-from jaxcal.core.status import Status
 from jaxcal.runtime import devices
-from jaxcal.runtime.batches import Batch, segments, store
-from jaxcal.runtime.progress import progress_bar
-from jaxcal.storage.archive import damaged, read_archive, write_archive
+from jaxcal.storage import archive
+from jaxcal.storage.archive import Record, damaged, join_arrays, split_arrays
 
 CHECKPOINT = "checkpoint"
-_WITNESSES = 3  # converged replications that must come out again
+_LOG = b"jaxcal log\n"
+_LENGTH = 8  # bytes before each archive of a log
+_SYNC_EVERY = 1.0  # seconds
+
+Rows = dict[str, np.ndarray]  # "status" and the results, with a row for each replication
 
 
-def solve_with_checkpoint(
-    batch: Batch, path: Any, settings: dict[str, Any], progress: bool | None, label: str
-) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """As `solve_many`, for members that return a dict of arrays, with progress kept in `path`.
+class Cell(NamedTuple):
+    """One study's progress."""
 
-    Code cannot be compared across processes and versions, but its results can. So a checkpoint is
-    taken as this study's if the `settings` agree, and its first replications come out again.
-    """
-    # As text, NaN equals itself and infinity is valid JSON.
-    path, settings = Path(path), {name: json.dumps(value) for name, value in settings.items()}
-    content = _content(path)
-    results, done = (None, 0) if content is None else _resume(batch, path, content, settings)
-    del content
-    saved, next_save = done, 0.0
+    settings: dict[str, str]  # what a call must agree on, as JSON text
+    setup: Record | None  # what turns `rows` into a `Study`; format 1 has none
+    rows: Rows
 
-    def save() -> None:
-        nonlocal saved, next_save
-        began = time.monotonic()
-        if results is not None and done > saved and jax.process_index() == 0:
-            arrays = {
-                name: values[:done] for name, values in {"status": results[0], **results[1]}.items()
-            }
-            write_archive(path, {"kind": CHECKPOINT, "settings": settings}, arrays)
-        # Each write is of everything so far, so writes thin out to a twentieth of the time.
-        saved, next_save = done, began + 20 * (time.monotonic() - began)
-
-    try:
-        with (
-            progress_bar(batch.count, done, progress, label) as bar,
-            _segments(batch, done) as parts,
-        ):
-            for begin, part in parts:
-                results = store(results, part, begin, batch.count)
-                done = begin + len(part[0])
-                bar.update(len(part[0]))
-                if time.monotonic() >= next_save:
-                    save()
-    finally:
-        save()
-    assert results is not None
-    return results
+    @property
+    def done(self) -> int:
+        return len(self.rows["status"])
 
 
-def _segments(batch: Batch, first: int) -> contextlib.closing[Any]:
-    """Closed on the way out, so that an interrupt also stops the threads that work ahead."""
-    parts: Any = segments(batch, first)
-    return contextlib.closing(parts)
+class Progress(NamedTuple):
+    varied: tuple[str, ...]  # empty for a single study
+    cells: dict[tuple[Any, ...], Cell]  # by their labels
+
+
+def is_log(path: Any) -> bool:
+    with Path(path).open("rb") as file:
+        return file.read(len(_LOG)) == _LOG
+
+
+def read_progress(path: Any, content: bytes) -> Progress | None:
+    """What a checkpoint's `content` holds. None if it is a saved result."""
+    varied: tuple[str, ...] = ()
+    cells: dict[tuple[Any, ...], list[Cell]] = {}
+    done: dict[tuple[Any, ...], int] = {}
+    for header, arrays in _archives(path, content):
+        if header.get("kind") != CHECKPOINT:
+            return None
+        try:
+            record = _record(header, arrays)
+            varied = record["varied"]
+            for part in record["cells"]:
+                labels, cell = part["labels"], Cell(part["settings"], part["setup"], part["rows"])
+                lengths = {len(array) for array in cell.rows.values()}
+                if lengths != {cell.done} or part["begin"] != done.get(labels, 0):
+                    raise ValueError("The rows do not follow on.")
+                cells.setdefault(labels, []).append(cell)
+                done[labels] = part["begin"] + cell.done
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise damaged(path) from error
+    return Progress(varied, {labels: _joined(parts) for labels, parts in cells.items()})
+
+
+def _record(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Record:
+    if header["version"] > 1:
+        return join_arrays(header["progress"], arrays)
+    cell = {"labels": (), "begin": 0, "setup": None, "rows": arrays}
+    return {"varied": (), "cells": [{**cell, "settings": dict(header["settings"])}]}
+
+
+def _archives(path: Any, content: bytes) -> Iterator[tuple[dict[str, Any], dict[str, np.ndarray]]]:
+    if not content.startswith(_LOG):
+        yield archive.read_archive(path, content)
+        return
+    place = len(_LOG)
+    while True:
+        begin = place + _LENGTH
+        end = begin + int.from_bytes(content[place:begin], "little")
+        try:
+            yield archive.read_archive(path, content[begin:end])
+        except ValueError:
+            # The first is written whole. A later one may have been cut short, and is done again.
+            if place == len(_LOG):
+                raise
+            return
+        place = end
+
+
+def _joined(parts: list[Cell]) -> Cell:
+    rows = {name: np.concatenate([part.rows[name] for part in parts]) for name in parts[0].rows}
+    return parts[0]._replace(rows=rows)
+
+
+class Checkpoint:
+    """A checkpoint in use. Only the first process touches the file."""
+
+    def __init__(self, path: Any, varied: tuple[str, ...]) -> None:
+        self.path, self.varied = Path(path), varied
+        content = _content(self.path)
+        found = Progress(varied, {}) if content is None else read_progress(self.path, content)
+        if found is None:
+            raise self.refusal("it is a saved result")
+        if found.varied != varied:
+            names = [", ".join(names) or "nothing" for names in (found.varied, varied)]
+            raise self.refusal(f"it varies {names[0]}, and this one {names[1]}")
+        self.cells = found.cells
+        self._added: dict[tuple[Any, ...], list[Cell]] = {}
+        self._is_log = content is not None and content.startswith(_LOG)
+        self._file: BinaryIO | None = None
+        self._synced = 0.0
+
+    def refusal(self, reason: str) -> ValueError:
+        return ValueError(
+            f"The checkpoint {str(self.path)!r} belongs to another study: {reason}. It was left as "
+            "it is, and jc.load(path) reads what it holds. Give another path, or delete it to start "
+            "again."
+        )
+
+    def append(self, labels: tuple[Any, ...], begin: int, cell: Cell) -> None:
+        """Add the rows from replication `begin` on."""
+        if jax.process_index() > 0:
+            return
+        self._added.setdefault(labels, []).append(cell)
+        if begin:
+            cell = Cell({}, None, cell.rows)  # the first part has the rest
+        part = {"labels": labels, "begin": begin, **cell._asdict()}
+        if self._file is None:
+            with archive.replacing(self.path) as file:
+                file.write(_LOG)
+                self._write_frame(file, [*self._whole(self.cells), part])
+            self._file, self._is_log = self.path.open("ab"), True
+            return
+        self._write_frame(self._file, [part])
+        if time.monotonic() > self._synced + _SYNC_EVERY:
+            os.fsync(self._file.fileno())
+            self._synced = time.monotonic()
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """However this context ends, a log is then rewritten as one archive."""
+        try:
+            yield
+        finally:
+            if self._file is not None:
+                self._file.close()
+            if self._is_log and jax.process_index() == 0:
+                while self._added:
+                    labels = next(iter(self._added))
+                    before = [self.cells[labels]] if labels in self.cells else []
+                    self.cells[labels] = _joined(before + self._added.pop(labels))
+                archive.write_archive(self.path, *self._parts(self._whole(self.cells)))
+
+    @staticmethod
+    def _whole(cells: dict[tuple[Any, ...], Cell]) -> list[Record]:
+        return [{"labels": labels, "begin": 0, **cell._asdict()} for labels, cell in cells.items()]
+
+    def _parts(self, cells: list[Record]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        arrays: dict[str, np.ndarray] = {}
+        record = split_arrays({"varied": self.varied, "cells": cells}, "progress", arrays)
+        return {"kind": CHECKPOINT, "progress": record}, arrays
+
+    def _write_frame(self, file: BinaryIO, cells: list[Record]) -> None:
+        frame = io.BytesIO()
+        archive.write_to(frame, *self._parts(cells))
+        file.write(frame.tell().to_bytes(_LENGTH, "little") + frame.getvalue())
+        file.flush()
 
 
 def _content(path: Path) -> bytes | None:
@@ -89,64 +198,3 @@ def _content(path: Path) -> bytes | None:
         raise ValueError(f"checkpoint: {fault}")
     content = devices.from_first(content)
     return content[1:] if content else None
-
-
-def _resume(batch: Batch, path: Path, content: bytes, settings: dict[str, str]) -> tuple[Any, int]:
-    header, arrays = read_archive(path, content)
-
-    def refuse(reason: str) -> ValueError:
-        return ValueError(
-            f"The checkpoint {str(path)!r} belongs to another study: {reason}. It was left as it "
-            "is. Give another path, or delete it to start again."
-        )
-
-    if header.get("kind") != CHECKPOINT:
-        raise refuse("it is a saved result")
-    lengths = {array.shape[:1] for array in arrays.values()}
-    if "status" not in arrays or len(lengths) > 1 or not isinstance(header.get("settings"), dict):
-        raise damaged(path)
-    for name, value in settings.items():
-        # A setting that an earlier release did not record is left to the results to tell.
-        if header["settings"].get(name, value) != value:
-            raise refuse(f"it differs in {name}")
-    stored = arrays.pop("status"), arrays
-    if not _comes_out_again(batch, stored):
-        raise refuse("its results are not those of this model, these inputs and these options")
-    return store(None, stored, 0, batch.count), len(stored[0])
-
-
-def _comes_out_again(batch: Batch, stored: Any) -> bool:
-    """Repeat the first replications, and go on past failures, which look alike in any study."""
-    witnesses = 0
-    with _segments(batch, 0) as parts:
-        for begin, part in parts:
-            end = min(begin + len(part[0]), len(stored[0]))
-            old = _rows(stored, slice(begin, end))
-            if not _agree(_rows(part, slice(end - begin)), old, batch.problem):
-                return False
-            witnesses += np.sum(old[0] == Status.CONVERGED)
-            if witnesses >= _WITNESSES or end == len(stored[0]):
-                break
-    return True
-
-
-def _rows(results: Any, rows: Any) -> Any:
-    return jax.tree.map(lambda array: array[rows], results)
-
-
-def _agree(again: Any, stored: Any, problem: Problem) -> bool:
-    if jax.tree.map(np.shape, again) != jax.tree.map(np.shape, stored):
-        return False
-    # Rounding differs between machines, and may tip a borderline replication.
-    if np.mean(again[0] == stored[0]) < 0.9:
-        return False
-    good = (again[0] == Status.CONVERGED) & (stored[0] == Status.CONVERGED)
-    new, old = _rows((again[1], stored[1]), good)
-    share = 1e-6 if problem.model.dtype == "float64" else 1e-1  # of a standard error
-    needed = 0.9 if problem.depends_on_path else 1
-    for name in old:
-        errors = np.nan_to_num(np.abs(old[name.replace("value", "stderr")]), posinf=0)
-        same = np.isclose(new[name], old[name], 1e-9, share * errors, equal_nan=True)
-        if same.sum() < needed * same.size:
-            return False
-    return True

@@ -9,7 +9,7 @@ import unicodedata
 from jaxcal.views.tables import Report, Table
 
 _WIDTH = 88
-_MOST_ROWS, _HEAD, _TAIL = 30, 15, 5
+_HEAD, _TAIL = 15, 5
 
 
 def as_text(report: Report) -> str:
@@ -45,7 +45,9 @@ def printable(text: object) -> str:
 def _cells(table: Table) -> tuple[list[list[str]], list[bool]]:
     """The headings and the rows to show, and which columns are aligned to the left."""
     count = len(table.labels)
-    shown = range(count) if count <= _MOST_ROWS else [*range(_HEAD), *range(count - _TAIL, count)]
+    shown = (
+        range(count) if count <= table.most_rows else [*range(_HEAD), *range(count - _TAIL, count)]
+    )
     columns = [[table.subject, *(table.labels[row] for row in shown)]]
     left = [True]
     for column in table.columns:

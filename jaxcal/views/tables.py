@@ -35,6 +35,7 @@ class Table(NamedTuple):
     subject: str  # what a row is
     labels: Sequence[Any]
     columns: Sequence[Column]
+    most_rows: int = 30  # to print in full
 
 
 class Report(NamedTuple):

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import stats
+from scipy import special, stats
 
 import jaxcal as jc
 from jaxcal.results.storage import laws, save
-from jaxcal.simulation.inputs import read_inputs
+from jaxcal.simulation.draws.inputs import read_inputs
 from jaxcal.storage.archive import FORMAT_VERSION, read_archive, write_archive
 from tests.fixtures import make
 from tests.fixtures.make import LINE, NOISE, SAMPLE, X, Y, decay, shifted
@@ -25,6 +25,7 @@ KINDS = [
     "calibration",
     "regression",
     "study",
+    "study_grid",
     "prediction",
     "fit_comparison",
     "calibration_comparison",
@@ -290,7 +291,7 @@ def test_scipy_laws_and_ready_arrays_are_stored():
             "rest": (SAMPLE, {"constant": 2.0}),
         }
     )
-    again = laws.read_inputs(laws.write_inputs(inputs))
+    again = laws.read_inputs(laws.write_inputs(inputs), inputs.tabulated)
     assert_same(again.draw(20, (3,)), inputs.draw(20, (3,)))
 
 
@@ -356,10 +357,9 @@ def test_a_newer_format_asks_for_an_upgrade(path):
         jc.load(path)
 
 
-def test_a_checkpoint_is_not_a_result(path):
-    make.study(path)
-    with pytest.raises(ValueError, match="is a study's checkpoint"):
-        jc.load(path)
+def test_a_checkpoint_loads_as_its_study(path):
+    study = make.study(path)
+    assert_same(jc.load(path), study)
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(results, path, monkeypatch):
@@ -380,7 +380,9 @@ class TestFilesOfEveryFormat:
     @pytest.mark.parametrize("kind", KINDS)
     def test_results_load_with_their_figures(self, version, kind):
         folder = make.FOLDER / f"format-{version}"
-        expected = json.loads((folder / "figures.json").read_text())[kind]
+        expected = json.loads((folder / "figures.json").read_text()).get(kind)
+        if expected is None:
+            pytest.skip("this format had no such result")
         found = make.figures(jc.load(folder / f"{kind}.jaxcal", make.MODELS.get(kind)))
         assert found.keys() == expected.keys()
         for name, values in expected.items():
@@ -390,3 +392,49 @@ class TestFilesOfEveryFormat:
         folder = make.FOLDER / f"format-{version}"
         path.write_bytes((folder / "checkpoint.jaxcal").read_bytes())
         assert_array_equal(make.study(path).theta, jc.load(folder / "study.jaxcal").theta)
+
+    def test_a_checkpoint_loads_and_grows(self, version, path):
+        folder = make.FOLDER / f"format-{version}"
+        saved = jc.load(folder / "study.jaxcal")
+        loaded = jc.load(folder / "checkpoint.jaxcal")
+        assert str(loaded) == str(saved)
+        assert_same(loaded.interval(), saved.interval())
+        path.write_bytes((folder / "checkpoint.jaxcal").read_bytes())
+        more = {"noise": 0.1, "replications": 12, "checkpoint": path}
+        grown = jc.study_fit(lambda x, k: k * x, X, 2.0, **more)
+        assert_array_equal(grown.theta[:9], saved.theta)
+        assert_same(jc.load(path), grown)
+
+    @pytest.mark.parametrize("name", ["law", "sampler"])
+    def test_a_checkpoint_of_calibrations_loads_with_its_predictions(self, version, name):
+        folder = make.FOLDER / f"format-{version}"
+        loaded, saved = (jc.load(folder / f"{name}.{end}") for end in ("checkpoint", "jaxcal"))
+        assert_same([loaded.theta, loaded.interval()], [saved.theta, saved.interval()])
+        for known in ("tail", "mean"):
+            assert_same(loaded.predictions[known], saved.predictions[known])
+        if version == 1:  # which did not record that this is a probability
+            logits = loaded.predictions["unjudged (in logits, if it is a probability)"].value
+            assert_allclose(special.expit(logits), saved.predictions["unjudged"].value)
+
+    def test_a_checkpoint_of_calibrations_by_a_sampler_resumes(self, version, path):
+        folder = make.FOLDER / f"format-{version}"
+        path.write_bytes((folder / "sampler.checkpoint").read_bytes())
+        grown = make.calibration_study(make.normal, path, replications=8)
+        assert_array_equal(grown.theta[:6], jc.load(folder / "sampler.jaxcal").theta)
+        assert_same(jc.load(path), grown)
+
+
+def test_a_checkpoint_whose_laws_the_host_drew_is_left_and_points_to_load(path):
+    content = (make.FOLDER / "format-1" / "law.checkpoint").read_bytes()
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match=r"drew other numbers.*jc\.load"):
+        make.calibration_study(stats.norm(), path)
+    assert path.read_bytes() == content
+
+
+def test_a_calibration_whose_laws_the_host_drew_keeps_those_draws(reload):
+    old = jc.load(make.FOLDER / "format-1" / "calibration.jaxcal", shifted)
+    draws = stats.norm().rvs(300, random_state=np.random.default_rng([0, 0, 0]))
+    wanted = shifted(draws, old.theta).mean()
+    for result in (old, reload(old, shifted), reload(old, shifted, inputs=stats.norm())):
+        assert_allclose(result.predict(jc.contrasts.Mean()).value, wanted, rtol=1e-12)

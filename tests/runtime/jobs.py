@@ -11,7 +11,8 @@ import numpy as np
 from scipy import stats
 
 import jaxcal as jc
-from jaxcal.storage import checkpoint
+from jaxcal.storage.archive import read_archive, write_archive
+from jaxcal.storage.checkpoint import Checkpoint
 
 X = np.linspace(0, 4, 25)
 TRUTH = {"a": 2.5, "k": 1.3}
@@ -87,15 +88,23 @@ def everything(folder):
     return fits(folder) | calibrations(folder) | studies(folder)
 
 
+def shorten(path, done):
+    """Leave a checkpoint as if its study had stopped after `done` replications."""
+    header, arrays = read_archive(path)
+    kept = {name: array[:done] if ".rows." in name else array for name, array in arrays.items()}
+    write_archive(path, header, kept)
+
+
 def killed(folder):
-    """Die without warning, as soon as the first progress is on disk."""
-    write = checkpoint.write_archive
+    """Die without warning, as soon as a second chunk is on disk."""
+    append = Checkpoint.append
 
-    def write_and_die(*arguments):
-        write(*arguments)
-        os.kill(os.getpid(), signal.SIGKILL)
+    def append_and_die(self, labels, begin, cell):
+        append(self, labels, begin, cell)
+        if begin:
+            os.kill(os.getpid(), signal.SIGKILL)
 
-    checkpoint.write_archive = write_and_die
+    Checkpoint.append = append_and_die
     study(checkpoint=folder / "study.jaxcal")
 
 

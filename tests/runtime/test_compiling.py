@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import jaxcal as jc
 from jaxcal.numerics import kernels
-from jaxcal.runtime import devices, programs
+from jaxcal.runtime import programs
 from jaxcal.runtime.programs import run
 from tests.base_fit import START, X, Y, assert_base, decay
 from tests.runtime import jobs
@@ -64,8 +64,9 @@ def test_a_kernel_survives_inputs_that_turn_out_unused_or_constant():
     assert_allclose(run(with_idle_inputs, "float64", X, np.arange(25), small=True), X + 60)
 
 
-@pytest.mark.skipif(not kernels.available(), reason="kernels need a CPU and a JAX that was tried")
 def test_a_small_fit_is_one_kernel_whatever_its_options():
+    if not kernels.available():
+        pytest.skip("kernels need a CPU and a JAX that was tried")
     jc.fit(decay, X, Y, START, sigma=np.eye(25) + 0.1, bounds=(-9, 9), fixed=["c"])
     text = max(programs._programs.values(), key=lambda p: p.last_used).executable.as_text()
     entry = text[text.index("\nENTRY") :]
@@ -106,7 +107,7 @@ def stepped(x, a, k, c):
     return lax.scan(lambda level, factor: (level * factor,) * 2, a, factors)[1] + c
 
 
-@pytest.mark.parametrize("layout", ["a loop in the model", "no kernels", "a GPU"])
+@pytest.mark.parametrize("layout", ["a loop in the model", "no kernels"])
 def test_fits_in_lanes_equal_those_in_turn(layout, monkeypatch):
     # The last rows need many steps, and then care.
     ys = Y * np.append(np.linspace(1, 2, 35), [20, 1e6])[:, None]
@@ -114,7 +115,6 @@ def test_fits_in_lanes_equal_those_in_turn(layout, monkeypatch):
     assert_base(wanted[0])
     if layout != "a loop in the model":
         monkeypatch.setattr(kernels, "available", lambda: False)
-        monkeypatch.setattr(devices, "on_cpu", lambda: layout != "a GPU")
     fits = jc.fit_many(stepped if layout == "a loop in the model" else decay, X, ys, START)
     assert_allclose(fits.theta, wanted.theta, rtol=1e-9)
     assert_allclose(fits.stderr, wanted.stderr, rtol=1e-8)

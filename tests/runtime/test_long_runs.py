@@ -8,10 +8,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import jaxcal as jc
-from jaxcal.runtime import batches
-from jaxcal.storage import checkpoint
 from jaxcal.storage.archive import read_archive, write_archive
-from tests.runtime.jobs import LONG, MOMENTS, TRUTH, X, decay, shifted, study, table
+from jaxcal.storage.checkpoint import Checkpoint
+from tests.runtime.jobs import LONG, MOMENTS, TRUTH, X, decay, shifted, shorten, study, table
 
 ROUNDING = {"rtol": 1e-9, "atol": 1e-12}
 
@@ -34,7 +33,7 @@ def path(tmp_path):
 
 
 def done(path):
-    return len(read_archive(path)[1]["status"])
+    return len(jc.load(path))
 
 
 def test_a_killed_study_resumes_and_equals_an_unbroken_one(launch, unbroken, path):
@@ -47,14 +46,16 @@ def test_a_killed_study_resumes_and_equals_an_unbroken_one(launch, unbroken, pat
 def test_an_interrupted_study_keeps_all_that_it_had_done(unbroken, path, monkeypatch):
     stored = []
 
-    def interrupt_the_third(results, part, *rest):
+    append = Checkpoint.append
+
+    def interrupt_the_third(self, labels, begin, cell):
         if len(stored) == 2:
             raise KeyboardInterrupt
-        stored.append(len(part[0]))
-        return batches.store(results, part, *rest)
+        stored.append(cell.done)
+        append(self, labels, begin, cell)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(checkpoint, "store", interrupt_the_third)
+        patch.setattr(Checkpoint, "append", interrupt_the_third)
         study(checkpoint=path)
     assert done(path) == sum(stored) < LONG
     assert_array_equal(table(study(checkpoint=path)), unbroken)
@@ -65,7 +66,8 @@ def test_a_finished_checkpoint_returns_what_it_holds(complete, unbroken, path):
     assert_array_equal(table(study(checkpoint=path)), unbroken)
     assert path.read_bytes() == complete
     header, arrays = read_archive(path)
-    arrays["value"][-1] = 42  # shows that the last replication is read, and not run again
+    # This shows that the last replication is read, and not run again.
+    arrays["progress.cells.0.rows.value"][-1] = 42
     write_archive(path, header, arrays)
     assert study(checkpoint=path).theta["k"][-1] == 42
 
@@ -77,7 +79,6 @@ def test_a_finished_checkpoint_returns_what_it_holds(complete, unbroken, path):
         {"truth": {**TRUTH, "k": 1.4}},
         {"seed": 1},
         {"noise": 0.0501},
-        {"replications": LONG + 1},
         {"level": 0.9},
         {"bounds": (0, np.inf)},
         {"loss": "huber"},
@@ -110,18 +111,23 @@ def test_a_path_that_cannot_serve_is_refused_before_any_work(tmp_path):
 
 
 def test_failed_replications_do_not_vouch_for_a_checkpoint(path):
-    def batch(slope):
-        def member(problem, shared, index, max_steps):
-            status = jnp.where(index < 4, jc.Status.BAD_DATA, jc.Status.CONVERGED)
-            return status, {"value": slope * index, "stderr": jnp.ones(())}
+    def run():
+        def generate(key):
+            rare = jax.random.uniform(key) < 0.01
+            return jnp.where(rare, X + jax.random.normal(key, X.shape), jnp.nan)
 
-        # A covariance matrix makes each replication a segment of its own.
-        problem = jc.fit_linear(X, X**2, sigma=np.eye(len(X)))._problem
-        return batches.Batch(member, problem, None, lambda indices: 1.0 * indices, 9, 1)
+        line = {"generate": generate, "replications": 2000, "checkpoint": path}
+        return jc.study_fit(lambda x, k: k * x, X, 1.0, **line)
 
-    checkpoint.solve_with_checkpoint(batch(1), path, {"limit": np.nan}, False, "")
+    with pytest.warns(jc.ConvergenceWarning):
+        run()
+    header, arrays = read_archive(path)
+    converged = np.flatnonzero(arrays["progress.cells.0.rows.status"] == 0)
+    assert converged[2] > 64  # beyond the first replications that are repeated
+    arrays["progress.cells.0.rows.value"][converged[2]] += 1
+    write_archive(path, header, arrays)
     with pytest.raises(ValueError, match="its results are not those"):
-        checkpoint.solve_with_checkpoint(batch(2), path, {"limit": np.nan}, False, "")
+        run()
 
 
 def test_a_replication_depends_on_neither_their_number_nor_the_chunks(unbroken):
@@ -138,8 +144,7 @@ def test_a_study_of_calibrations_resumes_and_does_not_depend_on_its_length(path)
 
     whole = table(run(5, checkpoint=path))
     assert_array_equal(table(run(2)), whole[:2])
-    header, arrays = read_archive(path)
-    write_archive(path, header, jax.tree.map(lambda array: array[:2], arrays))
+    shorten(path, 2)
     with pytest.raises(ValueError, match="belongs to another study"):
         run(5, checkpoint=path, inputs=stats.logistic())
     assert_array_equal(table(run(5, checkpoint=path)), whole)

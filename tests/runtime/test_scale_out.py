@@ -1,3 +1,4 @@
+import shutil
 import socket
 import time
 
@@ -6,7 +7,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxcal as jc
-from jaxcal.storage.archive import read_archive, write_archive
 from tests.runtime import jobs
 
 ROUNDING = {"rtol": 1e-9, "atol": 1e-12}
@@ -53,9 +53,8 @@ def test_two_processes_give_the_result_of_one_and_resume_together(
 ):
     # Each has a disk of its own, and only the first holds the checkpoint.
     folders = [tmp_path_factory.mktemp("process") for _ in range(2)]
-    header, arrays = read_archive(home / "study.jaxcal")
-    begun = {name: array[:DONE] for name, array in arrays.items()}
-    write_archive(folders[0] / "study.jaxcal", header, begun)
+    shutil.copy(home / "study.jaxcal", folders[0])
+    jobs.shorten(folders[0] / "study.jaxcal", DONE)
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     processes = [launch("everything", folder, port, i) for i, folder in enumerate(folders)]
@@ -63,5 +62,5 @@ def test_two_processes_give_the_result_of_one_and_resume_together(
     assert_as_alone(first, alone, width=2)
     for name, values in first.items():
         assert_array_equal(second[name], values, err_msg=name)
-    assert len(read_archive(folders[0] / "study.jaxcal")[1]["status"]) == jobs.LONG
+    assert len(jc.load(folders[0] / "study.jaxcal")) == jobs.LONG
     assert not (folders[1] / "study.jaxcal").exists()

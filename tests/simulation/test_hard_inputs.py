@@ -38,7 +38,10 @@ def test_units_origin_and_row_order_change_nothing_else(base, power, shift, seed
 
 @pytest.mark.parametrize("start", [(200, 1), (1, 0.001), (-1e5, 1e4)])
 def test_far_start_gives_the_base_result(base, start):
-    np.testing.assert_allclose(calibrate(start=start).theta, base.theta, atol=1e-3 * base.stderr[1])
+    found = calibrate(start=start)
+    # The scale's sign is not determined, and a start this far off may end on either side.
+    wanted = base if found.theta[1] > 0 else calibrate(start=(0, -1))
+    np.testing.assert_allclose(found.theta, wanted.theta, atol=1e-3 * base.stderr[1])
 
 
 @pytest.mark.parametrize("held", [list, pd.Series, lambda y: y[:, None]])

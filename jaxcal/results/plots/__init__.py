@@ -13,7 +13,16 @@ from jaxcal.results.comparison import CalibrationComparison, FitComparison
 from jaxcal.results.estimate import Estimate
 from jaxcal.results.fit import Fit
 from jaxcal.results.fits import Fits
-from jaxcal.results.plots import batches, calibrations, comparisons, fits, predictions, profiles
+from jaxcal.results.grid import StudyGrid
+from jaxcal.results.plots import (
+    batches,
+    calibrations,
+    comparisons,
+    fits,
+    grids,
+    predictions,
+    profiles,
+)
 from jaxcal.results.prediction import Prediction
 from jaxcal.results.study import Study
 
@@ -22,6 +31,7 @@ _PLOTS: dict[type, Callable[[Any], Figure]] = {
     Calibration: calibrations.of_calibration,
     Fits: batches.of_fits,
     Study: batches.of_study,
+    StudyGrid: grids.of_grid,
     FitComparison: comparisons.of_fits,
     CalibrationComparison: comparisons.of_calibrations,
     Prediction: predictions.of_prediction,

@@ -11,8 +11,9 @@ from jaxcal.results.calibration import Calibration
 from jaxcal.results.comparison import CalibrationComparison, FitComparison
 from jaxcal.results.fit import Fit
 from jaxcal.results.fits import Fits
+from jaxcal.results.grid import StudyGrid
 from jaxcal.results.prediction import Prediction
-from jaxcal.results.reports import batches, comparisons, estimates, predictions
+from jaxcal.results.reports import batches, comparisons, estimates, grids, predictions
 from jaxcal.results.study import Study
 from jaxcal.views.tables import Report
 
@@ -21,6 +22,7 @@ _REPORTS: dict[type, Callable[[Any], Report]] = {
     Calibration: estimates.of_calibration,
     Fits: batches.of_fits,
     Study: batches.of_study,
+    StudyGrid: grids.of_grid,
     FitComparison: comparisons.of_fits,
     CalibrationComparison: comparisons.of_calibrations,
     Prediction: predictions.of_prediction,

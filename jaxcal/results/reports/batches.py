@@ -40,7 +40,7 @@ def of_fits(fits: Fits) -> Report:
         f"{len(fits):,} least-squares fits: {kept.sum():,} converged",
         [Table("parameter", fits.names, summary)],
         [("median rss", f"{_over(np.median, fits.rss[kept]):.6g}")],
-        alerts=_failures(fits.status),
+        alerts=failure_alerts(fits.status),
         detail=Table("fit", range(len(fits)), list(_each_fit(fits))),
     )
 
@@ -56,7 +56,7 @@ def of_study(study: Study) -> Report:
         f"Study of {len(study):,} replications: {study.failures:,} failed",
         [_summary(subject, rows, len(study)) for subject, rows in groups.items() if rows],
         notes=[note + " A failed replication does not cover." * bool(study.failures)] * judged,
-        alerts=_failures(study.status),
+        alerts=failure_alerts(study.status),
     )
 
 
@@ -121,7 +121,7 @@ def _each_fit(fits: Fits) -> Iterator[Column]:
     yield Column("status", np.array([str(status) for status in Status], object)[fits.status])
 
 
-def _failures(statuses: np.ndarray) -> list[str]:
+def failure_alerts(statuses: np.ndarray) -> list[str]:
     counts = np.bincount(statuses, minlength=len(Status))
     return [
         f"{counts[status]:,} failed ({status}). {status.message}"

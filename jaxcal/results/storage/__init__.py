@@ -1,20 +1,22 @@
 """Saving and loading results.
 
 A result becomes a record: dicts and lists of plain values and arrays, under the names that
-docs/saving.md lists. Those names are a promise to later releases, and the classes' own are not.
+docs/format.md lists. Those names are a promise to later releases, and the classes' own are not.
 """
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+from jaxcal.results.storage.migrations import migrated
 from jaxcal.results.storage.reattach import Code, reattached
 from jaxcal.results.storage.records import KINDS
-from jaxcal.results.storage.values import join_arrays, split_arrays
-from jaxcal.storage.archive import damaged, read_archive, write_archive
-from jaxcal.storage.checkpoint import CHECKPOINT
+from jaxcal.results.storage.studies import finished_part
+from jaxcal.storage import checkpoint
+from jaxcal.storage.archive import damaged, join_arrays, read_archive, split_arrays, write_archive
 
 
 def save(result: Any, path: str | os.PathLike[str]) -> None:
@@ -37,7 +39,7 @@ def load(
     start: Any = None,
     x: Any = None,
 ) -> Any:
-    """Read a result that `save` wrote. Nothing in the file is run.
+    """Read a result that `save` wrote, or the finished part of a checkpoint. Nothing in it is run.
 
     Estimates, errors, Wald intervals, `derive` and the report need only the file. A file holds no
     code, so the other arguments bring that back. Each is checked against the stored result.
@@ -65,14 +67,16 @@ def load(
         ...     jc.load(pathlib.Path(folder, "line.jaxcal")).theta.round(2)
         array([1.06, 1.96])
     """
-    header, arrays = read_archive(path)
-    if header.get("kind") == CHECKPOINT:
-        raise ValueError(
-            f"{str(path)!r} is a study's checkpoint, not a saved result. Run the same study with "
-            "checkpoint= set to it, which finishes the study and returns its result."
-        )
+    header, arrays = ({}, {}) if checkpoint.is_log(path) else read_archive(path)
+    progress = None
+    if not header or header.get("kind") == checkpoint.CHECKPOINT:
+        progress = checkpoint.read_progress(path, Path(path).read_bytes())
     try:
-        result = KINDS[header["kind"]].read(join_arrays(header["result"], arrays))
+        if progress is not None:
+            result: Any = finished_part(progress)
+        else:
+            record = migrated(header, join_arrays(header["result"], arrays))
+            result = KINDS[header["kind"]].read(record)
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise damaged(path) from error
     return reattached(result, Code(model, weights, inputs, contrast, start, x))

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxcal.results.storage.values import Record, read_tree, write_tree
-from jaxcal.simulation.inputs import Inputs
+from jaxcal.results.storage.values import read_tree, write_tree
+from jaxcal.simulation.draws.inputs import Inputs
+from jaxcal.storage.archive import Record
 
 # The laws outside SciPy's two univariate base classes, with the attributes that define them.
 _OTHERS = {
@@ -34,8 +35,8 @@ def write_inputs(inputs: Inputs) -> Record | None:
         return None
 
 
-def read_inputs(record: Record | None) -> Inputs:
-    return Inputs(None, read_tree(record, _read_law))
+def read_inputs(record: Record | None, tabulated: tuple[int, ...]) -> Inputs:
+    return Inputs(None, read_tree(record, _read_law), tabulated)
 
 
 def _write_law(law: Any) -> Record:

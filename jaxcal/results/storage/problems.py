@@ -15,7 +15,6 @@ from jaxcal.fitting.linear import linear_model
 from jaxcal.fitting.noise import Noise, NoiseForm
 from jaxcal.fitting.problem import Curve, FitDetails, LeastSquares, Weighting
 from jaxcal.results.storage.values import (
-    Record,
     read_parameters,
     read_tree,
     write_parameters,
@@ -25,9 +24,10 @@ from jaxcal.runtime.devices import on_host
 from jaxcal.runtime.fingerprint import Pinned, pin
 from jaxcal.simulation.build import read_contrast as as_builtin
 from jaxcal.simulation.contrasts.protocol import Builtin, Sample
-from jaxcal.simulation.draws import Draws, Plan
+from jaxcal.simulation.draws.blocks import Draws, Plan
 from jaxcal.simulation.problem import ContrastDetails, ContrastProblem
 from jaxcal.simulation.simulation import Simulation
+from jaxcal.storage.archive import Record
 
 ABSENT = Pinned(None, "absent")
 

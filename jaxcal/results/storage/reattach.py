@@ -13,7 +13,7 @@ import numpy as np
 from jaxcal.contrasts import Regression
 from jaxcal.core.arrays import as_tree
 from jaxcal.core.model import Model, in_use
-from jaxcal.core.parameters import Parameters, read_start
+from jaxcal.core.parameters import Node, Parameters, read_start
 from jaxcal.fitting import reweighting
 from jaxcal.fitting.noise import repinned
 from jaxcal.fitting.problem import LeastSquares
@@ -21,16 +21,16 @@ from jaxcal.results.calibration import Calibration
 from jaxcal.results.estimate import same_values
 from jaxcal.results.fit import Fit
 from jaxcal.results.fits import Fits
+from jaxcal.results.grid import StudyGrid
 from jaxcal.results.storage.problems import AbsentContrast, write_contrast
 from jaxcal.results.study import Study
-from jaxcal.runtime import devices
 from jaxcal.runtime.binding import bind
 from jaxcal.runtime.fingerprint import Pinned
 from jaxcal.runtime.programs import run
 from jaxcal.simulation import outputs
-from jaxcal.simulation.build import pin_contrast, read_contrast, repin_sampler
-from jaxcal.simulation.draws import make_draws
-from jaxcal.simulation.inputs import read_inputs
+from jaxcal.simulation.build import pin_contrast, read_contrast
+from jaxcal.simulation.draws.inputs import read_inputs
+from jaxcal.simulation.planning import repin_sampler, with_draws
 from jaxcal.simulation.simulation import Simulation
 
 _ADVICE = {
@@ -58,7 +58,12 @@ def reattached(result: Any, code: Code) -> Any:
         if getattr(code, name) is not None and not _has_use_for(result, name):
             raise ValueError(f"The saved {type(result).__name__} has no use for {name}=.")
     if isinstance(result, Study):
-        return replace(result, _parameters=_restructured(result._parameters, code.start))
+        return replace(
+            result, _parameters=_restructured(result._parameters, code.start, by_name=True)
+        )
+    if isinstance(result, StudyGrid):
+        cells = {labels: reattached(study, code) for labels, study in result.cells.items()}
+        return replace(result, cells=cells)
     with in_use(code.model):
         if isinstance(result, Fit):
             return _fit(result, code)
@@ -73,7 +78,9 @@ def _has_use_for(result: Any, name: str) -> bool:
         return isinstance(problem, LeastSquares) and problem.noise.form.function is not None
     if name == "x":
         return isinstance(problem, LeastSquares)
-    return hasattr(result, "names") if name == "start" else isinstance(result, Calibration)
+    if name == "start":
+        return hasattr(result, "names") or isinstance(result, StudyGrid)
+    return isinstance(result, Calibration)
 
 
 def _fit(fit: Fit, code: Code) -> Fit:
@@ -138,7 +145,7 @@ def _calibration(result: Calibration, code: Code) -> Calibration:
         problem = _least_squares(problem, code)
         contrast = Regression(problem.x)
     if code.inputs is not None:
-        inputs = read_inputs(code.inputs)
+        inputs = replace(read_inputs(code.inputs), allowed=inputs.tabulated)
         if (inputs.sampler is None) != (simulation.draws.plan.sampler is None):
             had = "distributions or arrays" if inputs.sampler else "a sampler"
             raise ValueError(f"inputs must be those that the result was calibrated with: {had}.")
@@ -174,11 +181,9 @@ def _with_draws(result: Calibration, spread: bool) -> Simulation:
     """The stored plan keeps its blocks, so these are the same draws on any number of devices."""
     model = result._bound()
     simulation = repin_sampler(replace(result._simulation, model=model), result._inputs)
-    plan = simulation.draws.plan
-    if spread and devices.count() > 1 and plan.m > plan.block and not model.is_black_box:
-        plan = plan._replace(mesh=devices.mesh())
-    draws = make_draws(result._inputs, plan, *simulation.draws.stream.tolist())
-    return replace(simulation, draws=draws.divided(model.dtype))
+    plan = simulation.draws.plan._replace(width=model.traits.input_size)
+    simulation = replace(simulation, draws=replace(simulation.draws, plan=plan))
+    return with_draws(simulation, result._inputs, spread)
 
 
 def _gives_stored_outputs(result: Calibration) -> bool:
@@ -197,14 +202,20 @@ def _unbound(model: Model, code: Code) -> Model:
     return replace(model, function=function, parameters=_restructured(model.parameters, code.start))
 
 
-def _restructured(parameters: Parameters, start: Any) -> Parameters:
+def _restructured(parameters: Parameters, start: Any, by_name: bool = False) -> Parameters:
     """`parameters` in the user's own classes, which `start` shows."""
     if start is None:
         return parameters
     for batched in (False, True):
         with contextlib.suppress(ValueError):
-            tree = read_start(start, None, batched=batched)[0].tree
+            own = read_start(start, None, batched=batched)[0]
+            tree = own.tree
             if _layout(tree) == _layout(parameters.tree):
+                return replace(parameters, tree=tree)
+            # A checkpoint of format 1 has the names alone, in the order of `start`.
+            keys = parameters.tree.keys or parameters.names
+            as_vector = tree == Node("array", (len(parameters.names),))
+            if by_name and keys == parameters.names and (as_vector or own.names == keys):
                 return replace(parameters, tree=tree)
     raise ValueError(
         f"start must have the structure and order of the original, whose parameters are "

@@ -6,6 +6,7 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxcal.contrasts import Regression
@@ -14,12 +15,14 @@ from jaxcal.results.calibration import Calibration
 from jaxcal.results.comparison import CalibrationComparison, FitComparison
 from jaxcal.results.fit import Fit
 from jaxcal.results.fits import Fits
+from jaxcal.results.grid import StudyGrid
 from jaxcal.results.prediction import Prediction
 from jaxcal.results.storage import laws, problems, values
 from jaxcal.results.storage.problems import CONTRAST_SOLUTION, FIT_SOLUTION, Fields
-from jaxcal.results.storage.values import Record
 from jaxcal.results.study import Study
+from jaxcal.runtime.columns import Lazy
 from jaxcal.simulation.check import FitCheck
+from jaxcal.storage.archive import Record
 
 _PREDICTION = Fields(
     Prediction, value="value", stderr="stderr", low="low", high="high", level="level", truth="truth"
@@ -91,12 +94,14 @@ def _read_fit(record: Record) -> Fit:
 
 def _write_fits(fits: Fits) -> Record:
     rows = fits._rows
+    own = {name: jax.tree.map(np.asarray, part) for name, part in rows.own.items()}
     return {
         **_write_fitted(fits, rows.lost),
+        "stderr": fits._free_stderr,
         "ys": np.asarray(rows.ys),
         "mask": np.ma.getmaskarray(rows.ys) if np.ma.isMaskedArray(rows.ys) else None,
         "nan_policy": rows.nan_policy,
-        "per_fit": {name: values.write_tree(rows.own.get(name)) for name in _PER_FIT},
+        "per_fit": {name: values.write_tree(own.get(name)) for name in _PER_FIT},
     }
 
 
@@ -105,6 +110,7 @@ _PER_FIT = ("x", "start", "noise")
 
 def _read_fits(record: Record) -> Fits:
     parts, ys, mask = _read_fitted(record, detailed=False), record["ys"], record["mask"]
+    parts["_solution"] = Lazy(parts["_solution"])
     own = {name: record["per_fit"][name] for name in _PER_FIT}
     rows = Rows(
         problem=parts["_problem"],
@@ -113,7 +119,7 @@ def _read_fits(record: Record) -> Fits:
         lost=record["lost"],
         nan_policy=record["nan_policy"],
     )
-    return Fits(**parts, _rows=rows)
+    return Fits(**parts, _rows=rows, _errors=record["stderr"])
 
 
 def _write_calibration(result: Calibration) -> Record:
@@ -131,6 +137,7 @@ def _write_calibration(result: Calibration) -> Record:
         "max_steps": result._max_steps,
         "simulation": problems.write_simulation(result._simulation),
         "inputs": laws.write_inputs(result._inputs),
+        "tabulated": result._inputs.tabulated,
         "check": _CHECK.write(result.check),
     }
 
@@ -152,7 +159,7 @@ def _read_calibration(record: Record) -> Calibration:
         contrast=contrast,
         check=_CHECK.read(record["check"]),
         _simulation=simulation,
-        _inputs=laws.read_inputs(record["inputs"]),
+        _inputs=laws.read_inputs(record["inputs"], record["tabulated"]),
     )
 
 
@@ -173,6 +180,16 @@ def _read_study(record: Record) -> Study:
     )
 
 
+def _write_grid(grid: StudyGrid) -> Record:
+    cells = [[labels, _write_study(study)] for labels, study in grid.cells.items()]
+    return {"varied": grid.varied, "cells": cells}
+
+
+def _read_grid(record: Record) -> StudyGrid:
+    cells = {labels: _read_study(study) for labels, study in record["cells"]}
+    return StudyGrid(record["varied"], cells)
+
+
 class Kind(NamedTuple):
     type: type
     write: Callable[[Any], Record | None]
@@ -184,6 +201,7 @@ KINDS = {
     "fits": Kind(Fits, _write_fits, _read_fits),
     "calibration": Kind(Calibration, _write_calibration, _read_calibration),
     "study": Kind(Study, _write_study, _read_study),
+    "study_grid": Kind(StudyGrid, _write_grid, _read_grid),
     "prediction": Kind(Prediction, _PREDICTION.write, _PREDICTION.read),
     "fit_comparison": Kind(FitComparison, _FIT_COMPARISON.write, _FIT_COMPARISON.read),
     "calibration_comparison": Kind(

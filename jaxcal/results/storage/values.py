@@ -1,47 +1,18 @@
-"""Users' own structures as records, and records as JSON plus arrays."""
+"""Users' own structures as records."""
 
 from __future__ import annotations
 
 import collections
 import datetime
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxcal.core.parameters import Node, Parameters
-from jaxcal.results.prediction import read_only
-
-Record = dict[str, Any]
-
-
-def split_arrays(value: Any, place: str, arrays: dict[str, np.ndarray]) -> Any:
-    """`value` as JSON. Its arrays move to `arrays`, each named by its place in the record."""
-    if isinstance(value, dict):
-        return {key: split_arrays(part, f"{place}.{key}", arrays) for key, part in value.items()}
-    if isinstance(value, list | tuple):
-        return [split_arrays(part, f"{place}.{i}", arrays) for i, part in enumerate(value)]
-    if value is None or isinstance(value, int | str):
-        return value
-    if type(value) is float and np.isfinite(value):
-        return value
-    arrays[place] = np.asarray(value)
-    return {"$scalar" if np.isscalar(value) else "$array": place}
-
-
-def join_arrays(value: Any, arrays: Mapping[str, np.ndarray]) -> Any:
-    """The inverse of `split_arrays`, with tuples for lists."""
-    if isinstance(value, list):
-        return tuple(join_arrays(part, arrays) for part in value)
-    if not isinstance(value, dict):
-        return value
-    if "$array" in value:
-        return read_only(arrays[value["$array"]])
-    if "$scalar" in value:
-        return arrays[value["$scalar"]][()]
-    return {key: join_arrays(part, arrays) for key, part in value.items()}
+from jaxcal.storage.archive import Record
 
 
 def write_label(label: Any) -> Any:

@@ -7,7 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxcal.simulation.contrasts.density_matchers import L2OnGrid, LogAtPoints, LogOnGrid
+from jaxcal.simulation.contrasts.density_matchers import (
+    L2OnGrid,
+    LogAtPoints,
+    LogOnGrid,
+    summary_size,
+)
 from jaxcal.simulation.contrasts.moments import no_spread
 from jaxcal.simulation.contrasts.protocol import Builtin, Fault, Matcher, Sample, as_numbers
 
@@ -39,6 +44,9 @@ class Density(Builtin):
     def width(self, d: int) -> int:
         return 4 if d == 1 else 8 * d * (d - 1)
 
+    def summary_size(self, n: int, d: int) -> int:
+        return summary_size(d, self.smoothing == "simulation")
+
     def faults(self, y: Any) -> list[Fault]:
         return [no_spread((y == y[0]).all(axis=0).any())]
 
@@ -67,6 +75,10 @@ class LogDensity(Density):
         if self.smoothing == "both":
             return LogOnGrid(sample, self.bandwidth, published=False)
         return LogAtPoints(sample, self.bandwidth)
+
+    def summary_size(self, n: int, d: int) -> int:
+        # The sum at each observation goes over a window of cells, with their moments.
+        return super().summary_size(n, d) if self.smoothing == "both" else 2**18 + n
 
     def block_size(self, n: int, m: int) -> int:
         # Each block is summed at every observation, so blocks must grow with n to stay linear.

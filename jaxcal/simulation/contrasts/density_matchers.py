@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -168,6 +169,11 @@ def _cell_count(d: int, groups: int, published: bool) -> int:
     if d == 1:
         return (16384, 4096, 512)[many] if published else (1024, 512, 128)[many]
     return (256, 128, 64)[many] if published else (96 if d == 2 else 64, 64, 32)[many]
+
+
+def summary_size(d: int, published: bool) -> int:
+    """The most cells that a group's grids have in all."""
+    return _cell_count(d, 1, published) ** min(d, 2) * max(1, math.comb(d, 2))
 
 
 class LogOnGrid(_OnGrid):

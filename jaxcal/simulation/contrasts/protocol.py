@@ -25,7 +25,7 @@ class Sample(NamedTuple):
     y: Array  # (n, d)
     group: Array  # (n,)
     pilot: Array  # (groups, draws, d): a few simulated outputs near the estimate
-    m: float  # draws for each group
+    m: Any  # draws for each group
     largest_group: int
     conditional: bool
     scalar: bool  # whether the user's outputs are numbers, and not vectors
@@ -131,6 +131,10 @@ class Builtin(abc.ABC):
     def width(self, d: int) -> int:
         """About how many numbers each draw adds to a summary."""
         return d
+
+    def summary_size(self, n: int, d: int) -> int:
+        """About how many numbers one group's summary has."""
+        return 32 * self.width(d)
 
     def block_size(self, n: int, m: int) -> int:
         """The number of draws to work on at once: few enough to stay in cache."""

@@ -13,15 +13,21 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
+from jaxcal.numerics import kernels, layout
 from jaxcal.numerics.lanes import select
 from jaxcal.runtime import devices
+from jaxcal.runtime.devices import Site
 from jaxcal.runtime.fingerprint import Pinned
-from jaxcal.simulation.inputs import Inputs
+from jaxcal.runtime.programs import Call
+from jaxcal.simulation.draws.inputs import Inputs
+from jaxcal.simulation.draws.laws import Laws
+from jaxcal.simulation.draws.uniforms import random_words
 
 T = TypeVar("T")
 
 # A sampler is always asked for this many draws, so that they do not depend on the size of a block.
 RUN = 256
+_OBSERVED = 2**31  # the first dimension of the uniforms behind a study's observations
 
 
 class Plan(NamedTuple):
@@ -30,6 +36,7 @@ class Plan(NamedTuple):
     probe: int  # how many draws serve for first guesses and for the check of fit
     sampler: Pinned | None
     mesh: Mesh | None = None
+    width: int = 1  # the numbers in one draw
 
     @property
     def blocks(self) -> int:
@@ -48,20 +55,73 @@ class Block(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Draws:
     plan: Plan = dataclasses.field(metadata={"static": True})
-    stored: Any  # arrays (blocks, block, ...), or None for a sampler
-    chosen: Any  # arrays (probe, ...), or None for a sampler
-    stream: Any  # two integers that seed the sampler
-    resampled: Any = None  # the key of a bootstrap replicate's weights
+    stored: Any  # arrays (blocks, block, ...): the draws, or the leaves that `laws` leaves out
+    chosen: Any  # the same, as arrays (probe, ...)
+    stream: Any  # two integers that seed the draws
+    laws: Laws | None = None
+    count: Any = None  # the number of draws, where `plan.m` is only the most that there may be
+    resampled: Any = None  # two integers that seed a bootstrap replicate's weights
+
+    @property
+    def m(self) -> Any:
+        return self.plan.m if self.count is None else self.count.astype(float)
+
+    @property
+    def kept(self) -> int:
+        """How many numbers these draws take, once they are `held`."""
+        return self.plan.m * self.plan.width if self._can_hold or self.from_host else 0
+
+    @property
+    def from_host(self) -> bool:
+        """Whether the host must make some of the draws."""
+        return not self.plan.sampler and (
+            self.laws is None or any(law is None for law in self.laws.each)
+        )
 
     def probe(self, size: int | None = None) -> Any:
         """Some of the draws, in no particular order."""
         size = min(size or self.plan.probe, self.plan.probe)
-        x = self._sample(0, size) if self.plan.sampler else self.chosen
-        return jax.tree.map(lambda leaf: leaf[:size], x)
+        if self.plan.sampler:
+            return self._sample(0, size)
+        x = jax.tree.map(lambda leaf: leaf[:size], self.chosen)
+        return x if self.laws is None else self._from_laws(jnp.arange(size), x)
+
+    def held(self) -> Draws:
+        """These draws, made once for all passes, unless they are too many to keep."""
+        if not self._can_hold or not (self.plan.sampler or self.laws):
+            return self
+        plan, size = self.plan, self.plan.blocks * self.plan.block
+
+        def put(index: Array, stored: Any) -> Any:
+            x = self._block(index, self._stored_at(index)).x
+            return jax.tree.map(lambda whole, new: whole.at[index].set(new), stored, x)
+
+        shapes = jax.eval_shape(self.probe)
+        blank = jax.tree.map(
+            lambda leaf: jnp.zeros((plan.blocks, plan.block, *leaf.shape[1:]), leaf.dtype), shapes
+        )
+        stored = lax.fori_loop(jnp.int32(0), self._filled, put, blank)
+        chosen = jax.tree.map(
+            lambda leaf: leaf.reshape(size, *leaf.shape[2:])[: plan.probe], stored
+        )
+        if self.chosen is not None:
+            chosen = self.probe()  # ready arrays have their own choice of rows
+        plan = plan._replace(sampler=None)
+        return dataclasses.replace(self, plan=plan, stored=stored, chosen=chosen, laws=None)
+
+    def observed(self, key: Array, size: int, from_host: Any) -> Any:
+        """The inputs behind a study's observations, which are independent of the draws."""
+        if self.plan.sampler:
+            return sample(self.plan.sampler.code, key, size)
+        if self.laws is None:
+            return from_host
+        return self.laws.draw(self.stream, jnp.arange(size), from_host, _OBSERVED)
 
     def total(self, of: Callable[[Block], T], merge: Callable[[T, T], T] | None = None) -> T:
         """`of(block)`, summed or else merged over all blocks."""
         merge = merge or (lambda a, b: jax.tree.map(jnp.add, a, b))
+        if self.count is not None:
+            return self._total_of_some(of, merge)
         # The blocks beyond these only even out the devices, so they must not touch the result.
         mesh, filled = self.plan.mesh, self.plan._replace(mesh=None).blocks
 
@@ -112,12 +172,16 @@ class Draws:
 
         return jax.shard_map(first, mesh=mesh, in_specs=P(), out_specs=P(), check_vma=False)(tree)
 
-    def divided(self, dtype: str) -> Draws:
-        """These draws on the devices, each of which takes whole blocks."""
-        if self.plan.mesh is None and devices.count() > 1:
-            return self
-        stored = devices.place(self.stored, dtype, split=True)
-        return dataclasses.replace(self, stored=stored, stream=devices.place(self.stream, dtype))
+    def on_devices(self, site: Site, dtype: str) -> Draws:
+        """These draws, ready for many passes. Of several devices, each takes whole blocks."""
+        if self.plan.mesh is not None:
+            stored = site.place(self.stored, dtype, split=True)
+            return dataclasses.replace(self, stored=stored, stream=site.place(self.stream, dtype))
+        site = site._replace(mesh=None)
+        # A sampler is the user's way to spend no memory on draws.
+        if self.laws is not None and self.plan.m * self.plan.width <= site.layout.held:
+            return Call(Draws.held, dtype, (self,), site=site).launch()
+        return self if self.stored is None else site.place(self, dtype)
 
     def undivided(self) -> Draws:
         """These draws whole, for a batch, whose members each run on one device."""
@@ -136,28 +200,66 @@ class Draws:
         )
         return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[: self.plan.m], parts)
 
+    @property
+    def _can_hold(self) -> bool:
+        return self.plan.m * self.plan.width <= layout.current().held
+
+    @property
+    def _filled(self) -> Array:
+        """How many blocks have draws."""
+        count = jnp.int32(self.plan.m if self.count is None else self.count)
+        return (count - 1) // self.plan.block + 1
+
+    def _stored_at(self, index: Array) -> Any:
+        return jax.tree.map(
+            lambda leaf: lax.dynamic_index_in_dim(leaf, index, 0, False), self.stored
+        )
+
+    def _total_of_some(self, of: Callable[[Block], T], merge: Callable[[T, T], T]) -> T:
+        """As `total`, in a loop whose length is data. JAX has no gradient for that."""
+
+        @jax.jit
+        def one(index: Array) -> T:
+            return of(self._block(index, self._stored_at(index)))
+
+        def step(index: Array, so_far: T) -> T:
+            new = one(index)
+            return select(index == 0, new, merge(so_far, new))
+
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(one, jnp.int32(0)))
+        return lax.fori_loop(jnp.int32(0), self._filled, step, blank)
+
     def _block(self, index: Array, x: Any) -> Block:
         plan = self.plan
-        numbers = index * plan.block + jnp.arange(plan.block, dtype=jnp.int32)
-        weights = (numbers < plan.m).astype(float)
+        first = index * plan.block
+        numbers = first + jnp.arange(plan.block, dtype=jnp.int32)
+        # Padding repeats a real draw, so that it cannot fail alone.
+        real = numbers < (plan.m if self.count is None else self.count)
         if plan.sampler:
             x = self._sample(index * (plan.block // RUN), plan.block)
 
             def padded(x: Any) -> Any:
-                # Padding repeats a real draw, as in stored blocks, so that it cannot fail alone.
-                first = jax.tree.map(lambda leaf: leaf[0], x)
-                return jax.vmap(select, (0, 0, None))(numbers < plan.m, x, first)
+                return jax.vmap(select, (0, 0, None))(real, x, jax.tree.map(lambda a: a[0], x))
 
             # The branch also keeps XLA from repeating the sampler's arithmetic at each use.
-            x = lax.cond(numbers[-1] < plan.m, lambda x: x, padded, x)
+            x = lax.cond(real[-1], lambda x: x, padded, x)
+        elif self.laws is not None:
+            x = self._from_laws(jnp.where(real, numbers, 0), x)
+        weights = real.astype(float)
         if self.resampled is not None:
-            # Double or nothing has the mean and variance of a resampling's counts.
-            bits = jax.random.bits(
-                jax.random.fold_in(self.resampled, index), (-(-plan.block // 32), 1), "uint32"
-            )
-            kept = (bits >> jnp.arange(32, dtype="uint32")) & 1
-            weights = weights * 2 * kept.ravel()[: plan.block]
+            weights = weights * self._bootstrap_weights(first)
         return Block(x, weights, numbers)
+
+    def _bootstrap_weights(self, first: Array) -> Array:
+        """0 or 2: mean 1 and variance 1, like multinomial counts. Draw `j` takes the `j`th bit."""
+        places = first // 32 + jnp.arange(self.plan.block // 32 + 2, dtype=jnp.int32)
+        words = random_words(self.resampled, places, jnp.zeros(1, jnp.uint32))
+        bits = (words >> jnp.arange(32, dtype=jnp.uint32)) & 1
+        return 2 * lax.dynamic_slice_in_dim(bits.ravel(), first % 32, self.plan.block)
+
+    def _from_laws(self, numbers: Array, from_host: Any) -> Any:
+        assert self.laws is not None
+        return jax.tree.map(kernels.stored, self.laws.draw(self.stream, numbers, from_host))
 
     def _sample(self, first_run: Array | int, size: int) -> Any:
         sampler, key = self.plan.sampler, stream_key(self.stream)
@@ -183,16 +285,19 @@ def sample(sampler: Callable[[Array, int], Any], key: Array, size: int) -> Any:
     return jax.tree.map(lambda leaf: leaf if leaf.dtype.kind in "bc" else leaf.astype(float), draws)
 
 
+def unmade_draws(inputs: Inputs, plan: Plan, seed: int, stream: int = 0) -> Draws:
+    """The draws of one stream, without whatever part of them the host must make."""
+    return Draws(plan, None, None, np.array([seed, stream], np.uint32), inputs.laws)
+
+
 def make_draws(inputs: Inputs, plan: Plan, seed: int, stream: int = 0) -> Draws:
     """The draws of one stream: the same for every `theta`, and for any number of devices."""
-    numbers = np.array([seed, stream], np.uint32)
-    if plan.sampler:
-        return Draws(plan, None, None, numbers)
+    draws = unmade_draws(inputs, plan, seed, stream)
     # Ready arrays may be sorted, so their first rows need not be typical.
     choose = np.random.default_rng(0).choice
     ready = inputs.ready or 0
     subset = choose(ready, plan.m, replace=False) if ready > plan.m else None
-    x = inputs.draw(plan.m, (seed, stream), subset)
+    x = inputs.host_part(plan.m, (seed, stream), subset)
     rows = choose(plan.m, plan.probe, replace=False) if ready else np.arange(plan.probe)
     chosen = jax.tree.map(lambda leaf: leaf[rows], x)
     leaves, structure = jax.tree.flatten(x)
@@ -202,4 +307,4 @@ def make_draws(inputs: Inputs, plan: Plan, seed: int, stream: int = 0) -> Draws:
         leaves[i] = np.concatenate([leaf, padding]).reshape(
             plan.blocks, plan.block, *leaf.shape[1:]
         )
-    return Draws(plan, jax.tree.unflatten(structure, leaves), chosen, numbers)
+    return dataclasses.replace(draws, stored=jax.tree.unflatten(structure, leaves), chosen=chosen)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxcal.core.arrays import as_count, as_tree, first_position, is_pandas, is_rectangular
+from jaxcal.simulation.draws.laws import Constant, Law, Laws, tabulate
 
 MAX_DRAWS = 2 * 10**9
-MAX_STORED = 10**9  # numbers, where the draws are held in memory
+MAX_STORED = 10**9  # numbers, of the draws that the host makes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,11 +23,31 @@ class Inputs:
 
     sampler: Callable[[Any, int], Any] | None
     tree: Any
+    # The leaves that may be drawn on the device, from uniforms; by default, all.
+    allowed: tuple[int, ...] | None = None
 
     @property
     def ready(self) -> int | None:
         """The length of the ready arrays, if there are any."""
         return next((len(leaf) for leaf in jax.tree.leaves(self.tree) if _is_ready(leaf)), None)
+
+    @functools.cached_property
+    def laws(self) -> Laws | None:
+        """What the device draws. None if that is nothing, or is the sampler's work."""
+        leaves, structure = jax.tree.flatten(self.tree)
+        each: list[Any] = [Constant(leaf) if _is_constant(leaf) else None for leaf in leaves]
+        for index, leaf in enumerate(leaves):
+            if _is_law(leaf) and (self.allowed is None or index in self.allowed):
+                each[index] = tabulate(leaf)
+        return Laws(tuple(each), structure) if any(isinstance(law, Law) for law in each) else None
+
+    @property
+    def tabulated(self) -> tuple[int, ...]:
+        """The leaves that are drawn from uniforms."""
+        if self.allowed is not None:
+            return self.allowed
+        each = self.laws.each if self.laws else ()
+        return tuple(index for index, law in enumerate(each) if isinstance(law, Law))
 
     def count(self, m: Any, n: int) -> int:
         """The number of draws."""
@@ -41,12 +63,28 @@ class Inputs:
     def draw(self, size: int, entropy: tuple[int, ...], rows: Any = None) -> Any:
         """`size` draws on the host. Ready arrays give the first, or those in `rows`."""
         leaves, structure = jax.tree.flatten(self.tree)
-        width = 1 if size < 10**4 else sum(map(np.size, jax.tree.leaves(self.draw(1, (0,)))))
+        return jax.tree.unflatten(structure, self._draw(range(len(leaves)), size, entropy, rows))
+
+    def host_part(self, size: int, entropy: tuple[int, ...], rows: Any = None) -> Any:
+        """As `draw`. But where there are `laws`, a list of just the leaves that those leave out."""
+        if self.laws is None:
+            return None if self.sampler else self.draw(size, entropy, rows)
+        left = [index for index, law in enumerate(self.laws.each) if law is None]
+        return self._draw(left, size, entropy, rows) or None
+
+    def check_size(self, size: int) -> None:
+        width = sum(map(np.size, jax.tree.leaves(self.host_part(1, (0,)))))
         if size * width > MAX_STORED:
             raise ValueError(
-                f"m = {size:,} draws of {width:,} numbers are too many to hold in memory. Pass "
-                "inputs as a function sampler(key, size), which is called block by block."
+                f"m = {size:,} draws of {width:,} numbers are too many to hold in memory, as ready "
+                "arrays and distributions without a quantile function must be. Pass inputs as a "
+                "function sampler(key, size), which is called block by block."
             )
+
+    def _draw(
+        self, indices: Iterable[int], size: int, entropy: tuple[int, ...], rows: Any
+    ) -> list[np.ndarray]:
+        leaves = jax.tree.leaves(self.tree)
 
         def one(index: int, leaf: Any) -> np.ndarray:
             if isinstance(leaf, np.ndarray):
@@ -68,10 +106,12 @@ class Inputs:
                 values = leaf.sample((size,), rng=random)
             return np.asarray(values, float)[:size]
 
-        return jax.tree.unflatten(structure, map(one, range(len(leaves)), leaves))
+        return [one(index, leaves[index]) for index in indices]
 
 
 def read_inputs(inputs: Any) -> Inputs:
+    if isinstance(inputs, Inputs):
+        return inputs
     if inputs is None:
         raise ValueError(
             "inputs is missing. Give the law of the simulator's inputs: scipy.stats distributions, "
@@ -117,6 +157,10 @@ def _read(value: Any, name: str) -> Any:
 
 def _is_law(value: Any) -> bool:
     return hasattr(value, "rvs") or (hasattr(value, "sample") and hasattr(value, "icdf"))
+
+
+def _is_constant(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray) and not leaf.ndim
 
 
 def _is_ready(leaf: Any) -> bool:

@@ -1,0 +1,149 @@
+"""Running prepared studies, so that they can be killed, resumed and extended."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Generator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxcal.api.fit_many import warn_of_failures, warn_of_open
+from jaxcal.core.protocol import Problem
+from jaxcal.core.status import Status
+from jaxcal.results.storage.studies import write_setup
+from jaxcal.results.study import Setup, Study
+from jaxcal.runtime.batches import Batch, segments
+from jaxcal.runtime.progress import progress_bar
+from jaxcal.storage.checkpoint import Cell, Checkpoint, Rows
+
+Labels = tuple[Any, ...]
+
+_WITNESSES = 3  # converged replications that must come out again
+_REPEATED = 64  # replications at a time, of which they are
+
+
+class Prepared(NamedTuple):
+    """A study whose arguments have been checked."""
+
+    batch: Batch
+    setup: Setup
+    settings: dict[str, str]  # what a checkpoint must agree on, of what can be written down
+
+
+def open_checkpoint(path: Any, varied: tuple[str, ...] = ()) -> Checkpoint | None:
+    return None if path is None else Checkpoint(path, varied)
+
+
+def check_progress(study: Prepared, labels: Labels, checkpoint: Checkpoint | None) -> None:
+    """Raise unless whatever the checkpoint holds under `labels` is this study's.
+
+    Code cannot be compared across processes and versions, but its results can. So the settings must
+    agree, and the first replications must come out again.
+    """
+    if checkpoint is None or labels not in checkpoint.cells:
+        return
+    cell = checkpoint.cells[labels]
+    for name, value in study.settings.items():
+        # A setting that an earlier release did not record is left to the results to tell.
+        if cell.settings.get(name, value) != value:
+            raise checkpoint.refusal(f"it differs in {name}")
+    if not _comes_out_again(study.batch, cell):
+        reason = "its results are not those of this model, these inputs and these options"
+        if cell.setup is None:
+            reason += ", or it is from jaxcal 0.1, which drew other numbers from SciPy's laws"
+        raise checkpoint.refusal(reason)
+    if cell.setup is None:
+        checkpoint.cells[labels] = cell._replace(setup=write_setup(study.setup))
+
+
+def run_studies(
+    studies: Mapping[Labels, Callable[[], contextlib.AbstractContextManager[Prepared]]],
+    total: int,
+    checkpoint: Checkpoint | None,
+    progress: bool | None,
+) -> dict[Labels, Study]:
+    """Run each study in its own context, with one bar and one warning of each kind for all."""
+    results = {}
+    with (
+        progress_bar(total, progress, "replications") as bar,
+        checkpoint.writing() if checkpoint else contextlib.nullcontext(),
+    ):
+        for labels, prepared in studies.items():
+            with prepared() as study, study.batch.problem.model.in_use():
+                rows = _all_rows(study, labels, checkpoint, bar.update)
+            results[labels] = study.setup.study(rows)
+    counts = sum(np.bincount(study.status, minlength=len(Status)) for study in results.values())
+    warn_of_failures(np.asarray(counts), "replications")
+    open_count = sum(np.isinf(study._stderr).any(axis=1).sum() for study in results.values())
+    warn_of_open(open_count, total, "replications")
+    return results
+
+
+def _all_rows(
+    study: Prepared, labels: Labels, checkpoint: Checkpoint | None, advance: Callable[[int], Any]
+) -> Rows:
+    count, done = study.batch.count, 0
+    rows: Rows = {}
+
+    def store(part: Rows) -> None:
+        nonlocal done
+        length = min(len(part["status"]), count - done)
+        for name, values in part.items():
+            if name not in rows:
+                rows[name] = np.empty((count, *values.shape[1:]), values.dtype)
+            rows[name][done : done + length] = values[:length]
+        done += length
+        advance(length)
+
+    if checkpoint and labels in checkpoint.cells:
+        store(checkpoint.cells[labels].rows)
+    setup = write_setup(study.setup)
+    with contextlib.closing(_parts(study.batch, done, count)) as parts:
+        for part in parts:
+            if checkpoint:
+                checkpoint.append(labels, done, Cell(study.settings, setup, part))
+            store(part)
+    return rows
+
+
+def _parts(batch: Batch, first: int, end: int) -> Generator[Rows]:
+    with contextlib.closing(segments(batch, first, end)) as parts:
+        for part in parts:
+            _, status, results, _ = part.on_host()
+            yield {"status": status, **{name: np.asarray(a, float) for name, a in results.items()}}
+
+
+def _comes_out_again(batch: Batch, cell: Cell) -> bool:
+    """Repeat the first replications, and go on past failures, which look alike in any study."""
+    begin = witnesses = 0
+    # Costly replications are repeated no further than they must be.
+    step = _REPEATED if batch.problem.in_cache > 1 and batch.problem.work else _WITNESSES
+    while witnesses < _WITNESSES and begin < cell.done:
+        for again in list(_parts(batch, begin, min(begin + step, cell.done))):
+            end = begin + len(again["status"])
+            stored = {name: values[begin:end] for name, values in cell.rows.items()}
+            if not _agree(again, stored, batch.problem):
+                return False
+            witnesses += np.sum(stored["status"] == Status.CONVERGED)
+            begin = end
+        step *= 2
+    return True
+
+
+def _agree(again: Rows, stored: Rows, problem: Problem) -> bool:
+    if jax.tree.map(np.shape, again) != jax.tree.map(np.shape, stored):
+        return False
+    # Rounding differs between machines, and may tip a borderline replication.
+    if np.mean(again["status"] == stored["status"]) < 0.9:
+        return False
+    good = (again["status"] == Status.CONVERGED) & (stored["status"] == Status.CONVERGED)
+    share = 1e-6 if problem.model.dtype == "float64" else 1e-1  # of a standard error
+    needed = 0.9 if problem.depends_on_path else 1
+    for name in stored.keys() - {"status"}:
+        errors = np.nan_to_num(np.abs(stored[name.replace("value", "stderr")][good]), posinf=0)
+        same = np.isclose(again[name][good], stored[name][good], 1e-9, share * errors, True)
+        if same.sum() < needed * same.size:
+            return False
+    return True

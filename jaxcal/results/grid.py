@@ -1,0 +1,100 @@
+"""The result of `study_grid`."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcal.results.presentation import Presentable
+from jaxcal.results.study import Study
+
+_LONGEST = 8  # numbers in a label
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class StudyGrid(Presentable):
+    """A `Study` for each combination of the varied arguments.
+
+    Attributes:
+        varied: The names in `vary`.
+        cells: Each cell's `Study`, by the tuple of its labels in the order of `varied`.
+    """
+
+    varied: tuple[str, ...]
+    cells: Mapping[tuple[Any, ...], Study]
+    _values: Mapping[str, Mapping[Any, Any]] | None = None  # by label; a file does not hold them
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "cells", types.MappingProxyType(dict(self.cells)))
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    def __iter__(self) -> Iterator[Study]:
+        return iter(self.cells.values())
+
+    @property
+    def labels(self) -> dict[str, tuple[Any, ...]]:
+        """The labels of each varied name."""
+        return {
+            name: tuple(dict.fromkeys(labels[i] for labels in self.cells))
+            for i, name in enumerate(self.varied)
+        }
+
+    def cell(self, **labels: Any) -> Study:
+        """One cell, by a label or value for each varied name that has more than one."""
+        known = self.labels
+        for name in labels.keys() - known.keys():
+            raise TypeError(f"The grid does not vary {name}. It varies {', '.join(known)}.")
+        chosen = []
+        for name, options in known.items():
+            if name not in labels and len(options) > 1:
+                raise TypeError(f"cell needs {name}=, which is one of {list(options)}.")
+            label = self._label(name, labels[name]) if name in labels else options[0]
+            if label not in options:
+                raise KeyError(f"The grid has no cell with {name}={label!r}, only {list(options)}.")
+            chosen.append(label)
+        if tuple(chosen) not in self.cells:
+            cell = describe_cell(self.varied, tuple(chosen))
+            raise KeyError(f"The cell {cell} has no finished replications yet.")
+        return self.cells[tuple(chosen)]
+
+    def _label(self, name: str, given: Any) -> Any:
+        label, values = label_of(given), (self._values or {}).get(name, {})
+        if label in values and isinstance(given, str | int | float):
+            return label
+        return next((label for label, value in values.items() if value is given), label)
+
+
+def describe_cell(names: tuple[str, ...], labels: tuple[Any, ...]) -> str:
+    return ", ".join(f"{name}={label}" for name, label in zip(names, labels, strict=True))
+
+
+def label_of(value: Any) -> Any:
+    """A number, text or tuple for `value`, which is the same in any process and in a file."""
+    if isinstance(value, np.generic | np.ndarray | jax.Array):
+        if value.size > _LONGEST:
+            return f"array of shape {value.shape}"
+        return label_of(value.tolist())
+    if isinstance(value, float) and math.isnan(value):
+        return "nan"
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, list | tuple):
+        return tuple(map(label_of, value)) if len(value) <= _LONGEST else f"{len(value)} values"
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key}: {label_of(part)}" for key, part in value.items()) + "}"
+    if hasattr(value, "dist") and hasattr(value, "kwds"):  # a frozen distribution
+        keywords = (f"{key}={label_of(part)}" for key, part in value.kwds.items())
+        return f"{value.dist.name}({', '.join([*map(str, label_of(value.args)), *keywords])})"
+    if hasattr(value, "__name__"):
+        return value.__name__
+    text = repr(value)
+    # An address would differ in the next process.
+    return text if " at 0x" not in text and "\n" not in text else type(value).__name__

@@ -1,0 +1,122 @@
+"""The report of a `StudyGrid`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxcal.results.grid import StudyGrid
+from jaxcal.results.reports import batches
+from jaxcal.results.reports.batches import Replicated
+from jaxcal.results.study import Study
+from jaxcal.views.digits import percent
+from jaxcal.views.tables import Column, Report, Table
+
+_MOST_ROWS = 120
+
+
+class Figures(NamedTuple):
+    """One parameter or prediction in one cell. Each `_stderr` is a Monte Carlo error."""
+
+    parameter: str
+    truth: float
+    mean: float
+    bias: float
+    bias_stderr: float
+    rmse: float
+    rmse_stderr: float
+    sd: float
+    mean_stderr: float  # the mean of the estimates' own errors
+    coverage: float
+    coverage_stderr: float
+    failures: int
+    failures_stderr: float
+    replications: int
+
+
+def figures_of(grid: StudyGrid) -> Iterator[tuple[tuple[Any, ...], Figures]]:
+    for labels, study in grid.cells.items():
+        for row in batches.parameters_of(study):
+            yield labels, _figures(row, study)
+        for row in batches.predictions_of(study):
+            name = f"{row.name} (prediction)" if row.name in study.names else row.name
+            yield labels, _figures(row._replace(name=name), study)
+
+
+def _figures(row: Replicated, study: Study) -> Figures:
+    count, failures, kept = len(study), study.failures, len(row.values)
+
+    def mean_and_error(values: np.ndarray) -> tuple[float, float]:
+        mean = values.mean() if kept else np.nan
+        return mean, values.std(ddof=1) / np.sqrt(kept) if kept > 1 else np.nan
+
+    mean, mean_error = mean_and_error(row.values)
+    square, square_error = mean_and_error((row.values - row.truth) ** 2)
+    return Figures(
+        parameter=row.name,
+        truth=row.truth,
+        mean=mean,
+        bias=mean - row.truth,
+        bias_stderr=mean_error if np.isfinite(row.truth) else np.nan,
+        rmse=np.sqrt(square),
+        rmse_stderr=square_error / (2 * np.sqrt(square)) if square else 0.0,  # the delta method
+        sd=mean_error * np.sqrt(kept),
+        mean_stderr=mean_and_error(row.stderr)[0],
+        coverage=row.coverage,
+        coverage_stderr=np.sqrt(row.coverage * (1 - row.coverage) / count),
+        failures=failures,
+        failures_stderr=np.sqrt(failures * (1 - failures / count)),
+        replications=count,
+    )
+
+
+def of_grid(grid: StudyGrid) -> Report:
+    rows = list(figures_of(grid))
+    names = dict.fromkeys(figures.parameter for _, figures in rows)
+    tables = [
+        _table(grid, name, [row for row in rows if row[1].parameter == name]) for name in names
+    ]
+    total, failures = sum(map(len, grid)), sum(study.failures for study in grid)
+    levels = " and ".join(dict.fromkeys(percent(study.level) for study in grid))
+    note = f"Coverage is that of {levels} Wald intervals. Each +/- is a Monte Carlo error."
+    if failures:
+        note += " A failed replication does not cover."
+    columns = [
+        Column(name, [labels[i] for labels, _ in rows]) for i, name in enumerate(grid.varied)
+    ]
+    for name in Figures._fields:
+        columns.append(Column(name, [getattr(figures, name) for _, figures in rows]))
+    return Report(
+        f"Grid of {len(grid):,} studies, {total:,} replications in all: {failures:,} failed",
+        tables,
+        notes=[note],
+        alerts=batches.failure_alerts(
+            np.concatenate([np.zeros(0, int), *(s.status for s in grid)])
+        ),
+        detail=Table("", range(len(rows)), columns),
+    )
+
+
+def _table(grid: StudyGrid, name: str, rows: list[tuple[tuple[Any, ...], Figures]]) -> Table:
+    def values(field: str) -> Any:
+        return np.ma.masked_invalid([getattr(figures, field) for _, figures in rows])
+
+    columns = [
+        Column(varied, [str(labels[i]) for labels, _ in rows], form="")
+        for i, varied in enumerate(grid.varied)
+    ]
+    if values("truth").count():
+        for field, heading in (("bias", "bias"), ("rmse", "RMSE")):
+            errors = values(f"{field}_stderr")
+            columns.append(Column(heading, values(field), errors.filled(np.nan)))
+            columns.append(Column("+/-", errors, errors.filled(np.nan)))
+    else:
+        columns += [Column("mean", values("mean")), Column("sd", values("sd"), form=".3g")]
+    columns += [
+        Column("coverage", values("coverage"), form=".1%"),
+        Column("+/-", values("coverage_stderr"), form=".1%"),
+        Column("failed", np.ma.masked_equal(values("failures"), 0), form=",d"),
+    ]
+    return Table("parameter", [name] * len(rows), columns, _MOST_ROWS)

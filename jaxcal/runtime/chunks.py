@@ -1,0 +1,133 @@
+"""The compiled programs of a batch: solving a chunk, choosing its retries, and merging them.
+
+Each is called as `program(shared, part)` on one device's part of a chunk.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import Mesh
+
+from jaxcal.core.status import Status
+from jaxcal.runtime import devices
+from jaxcal.runtime.chunking import Shape
+from jaxcal.runtime.single import hasty
+from jaxcal.solve.gauss_newton import NEEDS_CARE
+
+Member = Callable[[Any, Any, Any, Array], tuple[Array, Any]]
+
+# Statuses that never leave the runner.
+PADDING = -1
+SLOW = 97  # it used up a first allowance of steps
+NEEDS_REVISIT = 98
+CODES = (*map(int, Status), SLOW, NEEDS_REVISIT, NEEDS_CARE)
+
+
+class Solved(NamedTuple):
+    status: Array
+    results: Any
+    tally: Array  # (1, len(CODES) + 1): the members with each status, and then the marked ones
+
+
+@dataclasses.dataclass(frozen=True)
+class OnEachDevice:
+    program: Callable[[Any, Any], Any]
+    mesh: Mesh | None
+
+    def __call__(self, shared: Any, part: Any) -> Any:
+        return devices.spread(self.program, self.mesh)(shared, part)
+
+
+@dataclasses.dataclass(frozen=True)
+class Solve:
+    member: Member
+    marked: Callable[[Any], Array] | None
+    shape: Shape
+    careful: bool
+
+    def __call__(self, shared: Any, part: Any) -> Solved:
+        (problem, for_all), (allowed, max_steps) = shared
+        items, (count,) = part
+        size, group, in_lanes = self.shape
+
+        def one(item: Any) -> Any:
+            return self.member(problem if self.careful else hasty(problem), for_all, *item)
+
+        def in_turn(items: Any) -> Any:
+            return _map_first(one, items, jnp.sum(items[1] >= 0), in_kernel=True)
+
+        # Padding is marked by a negative limit on steps.
+        real = jnp.arange(size, dtype=jnp.int32) < count
+        items = items, jnp.where(real, allowed, -1)
+        # On a CPU a group fits the cache, and the loop over it is one kernel.
+        groups = jax.tree.map(lambda a: a.reshape(-1, group, *a.shape[1:]), items)
+        filled = (count + group - 1) // group
+        found = _map_first(jax.vmap(one) if in_lanes else in_turn, groups, filled, in_kernel=False)
+        status, results = jax.tree.map(lambda a: a.reshape(size, *a.shape[2:]), found)
+        status = jnp.where((status == Status.MAX_STEPS) & (allowed < max_steps), SLOW, status)
+        return _tallied(jnp.where(real, status, PADDING).astype(jnp.int32), results, self.marked)
+
+
+@dataclasses.dataclass(frozen=True)
+class Choose:
+    """The next `size` members with some status: their rows, and their part for `Solve`."""
+
+    size: int
+
+    def __call__(self, shared: Array, part: Any) -> tuple[Array, Any]:
+        (code, skipped), (status, items) = shared, part
+        wanted = status == code
+        wanted &= jnp.cumsum(wanted) > skipped
+        (rows,) = jnp.nonzero(wanted, size=self.size, fill_value=len(status))
+        real = rows < len(status)
+        sources = jnp.where(real, rows, jnp.argmax(wanted))
+        chosen = jax.tree.map(lambda leaf: leaf[sources], items)
+        return rows, (chosen, real.sum(keepdims=True, dtype=jnp.int32))
+
+
+@dataclasses.dataclass(frozen=True)
+class Merge:
+    marked: Callable[[Any], Array] | None
+
+    def __call__(self, _: None, part: tuple[Solved, Array, Solved]) -> Solved:
+        old, rows, new = part
+        status, results = jax.tree.map(
+            lambda whole, piece: whole.at[rows].set(piece, mode="drop"), old[:2], new[:2]
+        )
+        return _tallied(status, results, self.marked)
+
+
+def _tallied(status: Array, results: Any, marked: Callable[[Any], Array] | None) -> Solved:
+    flags = status == jnp.array(CODES, jnp.int32)[:, None]
+    marks = (status == Status.CONVERGED) & (jax.vmap(marked)(results) if marked else False)
+    return Solved(status, results, jnp.vstack([flags, marks]).sum(axis=1, dtype=jnp.int32)[None])
+
+
+def _map_first(function: Callable[[Any], Any], items: Any, count: Array, in_kernel: bool) -> Any:
+    """As `lax.map`, but the results after the first `count` may be left as zeros."""
+    function, length = jax.jit(function), len(jax.tree.leaves(items)[0])
+
+    def result(index: Any) -> Any:
+        return function(jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index, 0, False), items))
+
+    def put(index: Array, results: Any) -> Any:
+        def update(whole: Array, new: Array) -> Array:
+            if in_kernel:
+                return lax.dynamic_update_index_in_dim(whole, new, index, 0)
+            # A scatter stays out of a CPU's kernel, which would copy all of `whole` each time.
+            numbers = lax.ScatterDimensionNumbers(tuple(range(new.ndim)), (0,), (0,))
+            return lax.scatter(whole, index[None], new, numbers, mode="promise_in_bounds")
+
+        return jax.tree.map(update, results, result(index))
+
+    if length == 1:
+        return jax.tree.map(lambda a: a[None], result(0))
+    shapes = jax.eval_shape(result, 0)
+    blank = jax.tree.map(lambda a: jnp.zeros((length, *a.shape), a.dtype), shapes)
+    return lax.fori_loop(0, count, put, blank)

@@ -1,0 +1,1 @@
+"""The simulator's inputs: their laws, and the draws that follow from a seed."""

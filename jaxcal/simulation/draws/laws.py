@@ -1,0 +1,197 @@
+"""SciPy's distributions as functions of uniforms, which the device can evaluate."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcal.simulation.draws import tables
+from jaxcal.simulation.draws.tables import Table
+from jaxcal.simulation.draws.uniforms import WORDS, random_words
+
+_MOST_SHAPES = 256  # distinct values of an array of shape parameters, each of which is a table
+_MOST_VALUES = 2**18  # of a discrete law
+# SciPy searches for these families' quantiles, which takes from seconds to hours for a table.
+_TOO_SLOW = frozenset({"ksone", "kstwo", "norminvgauss"})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Law:
+    """`loc + scale · quantile(u)` for each element. A matrix as `scale` mixes the elements."""
+
+    table: Table
+    function: Any  # for each element, which of the table's it takes
+    loc: Any  # in the shape of one draw
+    scale: Any
+
+    @property
+    def dimensions(self) -> int:
+        return len(self.function)
+
+    def __call__(self, words: Array) -> Array:
+        standard = self.table(words, self.function)
+        scaled = standard @ self.scale if self.scale.ndim == 2 else standard * self.scale
+        return self.loc + scaled.reshape(len(words), *self.loc.shape)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Constant:
+    value: Any
+    dimensions = 0
+
+    def __call__(self, words: Array) -> Array:
+        return jnp.full(len(words), self.value)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Laws:
+    """The leaves of `inputs`, with None for those that the host draws."""
+
+    each: tuple[Law | Constant | None, ...]
+    structure: Any = dataclasses.field(metadata={"static": True})
+
+    def draw(self, stream: Array, numbers: Array, from_host: Any, first: int = 0) -> Any:
+        """The draws with these numbers. Their uniforms take the dimensions from `first` on."""
+        rest, leaves = iter(from_host or ()), []
+        for law in self.each:
+            if law is None:
+                leaves.append(next(rest))
+                continue
+            dimensions = np.uint32(first) + jnp.arange(law.dimensions, dtype=jnp.uint32)
+            leaves.append(law(random_words(stream, numbers, dimensions)))
+            first += law.dimensions
+        return jax.tree.unflatten(self.structure, leaves)
+
+
+def tabulate(law: Any) -> Law | None:
+    """None unless SciPy has a quantile function for `law` that a table can follow."""
+    from scipy import stats  # slow to import, and a fit does not need it
+
+    family = getattr(law, "dist", law)
+    # Far in the tails SciPy may warn of rounding, which the table's own check judges.
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        if isinstance(family, stats.rv_continuous | stats.rv_discrete):
+            return _of_family(family, getattr(law, "args", ()), getattr(law, "kwds", {}))
+        if type(law).__name__ == "multivariate_normal_frozen":
+            return _of_joint_normal(law.mean, law.cov)
+        if type(law).__name__ in ("Normal", "StandardNormal") and _is_scipys(type(law)):
+            return _of_family(stats.norm, (law.mu, law.sigma), {})
+        if type(law).__name__ == "Uniform" and _is_scipys(type(law)):
+            return _of_family(stats.uniform, (law.a, law.b - law.a), {})
+        if hasattr(law, "icdf") and _is_scipys(type(law)) and not np.ndim(law.icdf(0.5)):
+            return _of_random_variable(law)
+    return None
+
+
+def _is_scipys(kind: type) -> bool:
+    return any(base.__module__.startswith("scipy.stats") for base in kind.__mro__)
+
+
+def _of_family(family: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Law | None:
+    names = [*(family.shapes or "").replace(",", " ").split(), "loc", "scale"]
+    given = {"loc": 0, "scale": 1, **dict(zip(names, args, strict=False)), **keywords}
+    if given.keys() != set(names) or not _can_invert(family):
+        return None
+    *shapes, loc, scale = np.broadcast_arrays(*(np.asarray(given[name], float) for name in names))
+    if not loc.size or not (np.isfinite(loc) & np.isfinite(scale) & (scale >= 0)).all():
+        return None
+    rows = np.reshape(shapes, (len(shapes), loc.size)).T
+    distinct, function = np.unique(rows, axis=0, return_inverse=True)
+    if len(distinct) > _MOST_SHAPES:
+        return None
+    named = _named(family)
+    each = [
+        _standard_table(family, tuple(row)) if named is None else _cached_table(named, tuple(row))
+        for row in distinct
+    ]
+    found = [table for table in each if table is not None]
+    if len(found) < len(each):
+        return None
+    return Law(tables.joined(found), function.ravel().astype(np.int32), loc.copy(), scale.flatten())
+
+
+def _named(family: Any) -> Any:
+    """The member of `scipy.stats` that `family` is a copy of, if any."""
+    from scipy import stats
+
+    known = getattr(stats, str(family.name), None)
+    same = type(known) is type(family) and (known.a, known.b) == (family.a, family.b)  # type: ignore[union-attr]
+    return known if same else None
+
+
+def _can_invert(family: Any) -> bool:
+    """A subclass defines a law by overriding `_ppf`, `_pmf` and so on. The defaults are slow."""
+    from scipy import stats
+
+    def overrides(base: type, name: str) -> bool:
+        return getattr(type(family), name) is not getattr(base, name)
+
+    if isinstance(family, stats.rv_discrete):
+        defined = any(overrides(stats.rv_discrete, name) for name in ("_pmf", "_cdf"))
+        # The one parameter of `poisson_binom` is a vector, and not an array of laws.
+        return (
+            defined and not overrides(stats.rv_discrete, "rvs") and family.name != "poisson_binom"
+        )
+    # Circular laws wrap their draws in `rvs`, and not their quantiles.
+    usable = not overrides(stats.rv_continuous, "rvs") and family.name not in _TOO_SLOW
+    return usable and overrides(stats.rv_continuous, "_ppf")
+
+
+def _standard_table(family: Any, shapes: tuple[float, ...]) -> Table | None:
+    if hasattr(family, "xk"):
+        return tables.of_discrete(family.xk, family.pk)
+    try:
+        if hasattr(family, "pmf"):
+            return _of_masses(lambda k: family.pmf(k, *shapes), family.ppf(0.5, *shapes))
+        return tables.of_continuous(lambda u: family.ppf(u, *shapes))
+    except (ArithmeticError, RuntimeError, ValueError):  # a search for a quantile has failed
+        return None
+
+
+_cached_table = functools.lru_cache(maxsize=2 * _MOST_SHAPES)(_standard_table)
+
+
+def _of_masses(pmf: Any, median: float) -> Table | None:
+    """A law on whole numbers, from as many round its median as hold all of its probability."""
+    reach = 32
+    while math.isfinite(median) and 2 * reach <= _MOST_VALUES:
+        values = median + np.arange(-reach, reach)
+        masses = pmf(values)
+        if abs(masses.sum() - 1) < tables.TOLERANCE and max(masses[[0, -1]]) < 1 / WORDS:
+            return tables.of_discrete(values, masses)
+        reach *= 4
+    return None
+
+
+def _of_random_variable(law: Any) -> Law | None:
+    """One of SciPy's newer distributions, which have `icdf` and `sample`."""
+    if any(base.__name__ == "DiscreteDistribution" for base in type(law).__mro__):
+        table = _of_masses(law.pmf, float(law.icdf(0.5)))
+    else:
+        table = tables.of_continuous(law.icdf)
+    if table is None:
+        return None
+    return Law(table, np.zeros(1, np.int32), np.zeros(()), np.ones(1))
+
+
+def _of_joint_normal(mean: np.ndarray, covariance: np.ndarray) -> Law | None:
+    from scipy import stats
+
+    # The symmetric root is unique, and that of the correlations does not depend on units.
+    spread = np.sqrt(np.diag(covariance))
+    unit = np.where(spread > 0, spread, 1)
+    values, vectors = np.linalg.eigh(covariance / unit / unit[:, None])
+    root = vectors * np.sqrt(np.where(values > 1e-14, values, 0)) @ vectors.T
+    independent = _of_family(stats.norm, (mean.squeeze(),), {})
+    return independent and dataclasses.replace(independent, scale=root * spread)

@@ -1,0 +1,93 @@
+"""How a simulation's draws are cut into blocks, and where they are made."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcal.core.model import Model
+from jaxcal.runtime import devices
+from jaxcal.runtime.fingerprint import Pinned, pin
+from jaxcal.simulation.contrasts.custom import Contrast
+from jaxcal.simulation.contrasts.moments import Moments, feature_shape
+from jaxcal.simulation.draws.blocks import RUN, Draws, Plan, make_draws, sample
+from jaxcal.simulation.draws.inputs import Inputs
+from jaxcal.simulation.simulation import Simulation
+
+# In a study, the most draws and the block of each program that serves many values of m.
+_SHARED_PLANS = ((2**15, 2048), (2**17, 8192))
+
+
+def plan_draws(
+    model: Model,
+    inputs: Inputs,
+    m: int,
+    n: int,
+    contrast: Any,
+    groups: int = 1,
+    teams: int = 1,
+    cached: bool = True,
+) -> Plan:
+    d, p = math.prod(model.traits.shape), len(model.parameters.free)
+    own = getattr(contrast, "contrast", contrast)
+    width = contrast.width(d)
+    if isinstance(own, Moments | Contrast):
+        width = max(width, math.prod(feature_shape(own.features, model.traits.shape)))
+    size = contrast.block_size(n, m)
+    size = min(size, max(256, 256 * size // (p * width)))
+    site = devices.site_for(m * groups // teams * model.work)
+    if site.layout.block:
+        room = min(site.layout.fill, site.memory() // 32) // max(model.work, (p + 1) * width)
+        size = max(RUN, min(site.layout.block, room, max(2**20, m // site.width)))
+    size = max(size, 1024 * teams if teams > 1 else 0)
+    unit = teams if inputs.sampler is None else max(teams, RUN)
+    block = unit * math.ceil(m / (math.ceil(m / size) * unit))  # even, of whole runs and teams
+    probe = min(m, 512 if model.is_black_box else max(256, min(2**14, 2**20 // groups)))
+    sampler = inputs.sampler and Pinned(inputs.sampler, id(inputs.sampler))
+    if cached:
+        sampler = _pin_sampler(inputs.sampler, model.dtype)
+    return Plan(m, block, probe, sampler, width=model.traits.input_size)
+
+
+def with_draws(simulation: Simulation, inputs: Inputs, divide: bool = True) -> Simulation:
+    """`simulation` with its draws made. With `divide`, several devices may share their blocks."""
+    site, plan = devices.site_for(simulation.work), simulation.draws.plan
+    if divide and plan.m > plan.block and not simulation.model.is_black_box:
+        plan = plan._replace(mesh=site.mesh)
+    draws = make_draws(inputs, plan, *simulation.draws.stream.tolist())
+    return dataclasses.replace(simulation, draws=draws.on_devices(site, simulation.model.dtype))
+
+
+def for_any_m(simulation: Simulation, probe: int) -> Draws:
+    """A study's draws, with their number as data where that lets studies share a program.
+
+    Only the first `probe` of the plan's probe are used, and that many do not vary with m here.
+    """
+    draws, plan = simulation.draws, simulation.draws.plan
+    if draws.from_host or simulation.model.is_black_box or simulation.teams > 1:
+        return draws
+    for most, block in _SHARED_PLANS:
+        # Blocks that are shorter than these were cut down to save memory.
+        if plan.m <= most and plan.block >= min(plan.m, block // 2):
+            shared = plan._replace(m=most, block=block, probe=min(plan.probe, probe))
+            return dataclasses.replace(draws, plan=shared, count=np.int32(plan.m))
+    return draws
+
+
+def repin_sampler(simulation: Simulation, inputs: Inputs) -> Simulation:
+    """`simulation`, with its sampler identified as it is now."""
+    plan = simulation.draws.plan
+    plan = plan._replace(sampler=_pin_sampler(inputs.sampler, simulation.model.dtype))
+    return dataclasses.replace(simulation, draws=dataclasses.replace(simulation.draws, plan=plan))
+
+
+def _pin_sampler(sampler: Any, dtype: str) -> Pinned | None:
+    if sampler is None:
+        return None
+    return pin(
+        sampler, lambda seed: sample(sampler, jax.random.key(seed), RUN), (np.uint32(0),), dtype
+    )
