@@ -3,6 +3,8 @@
 import resource
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -38,6 +40,35 @@ def sampler(m):
     )
 
 
+def law(m):
+    y = stats.norm(1, 2).rvs(1000, random_state=0)
+    options = {"inputs": stats.norm(), "m": m, "progress": False}
+    return lambda: jc.calibrate(lambda x, t: t[0] + t[1] * x, y, [0, 1], **options).stderr
+
+
+def decay(x, a, k):
+    return a * jax.numpy.exp(-k * x)
+
+
+def study(count):
+    options = {"noise": 0.05, "replications": count, "progress": False}
+    return lambda: jc.study_fit(decay, np.linspace(0, 4, 64), [2, 1], **options).coverage
+
+
+def grid(cells):
+    vary = {"n": [50, 200], "m": np.linspace(2000, 20_000, cells // 2).astype(int)}
+    options = {"inputs": stats.expon(), "replications": 100, "vary": vary, "progress": False}
+
+    def run():
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "grid.checkpoint")
+            return jc.study_grid(
+                jc.study_calibration, lambda x, t: t * x, 2.0, checkpoint=path, **options
+            )
+
+    return run
+
+
 def fuel(m):
     options = {
         "inputs": fuel_mass.INPUTS,
@@ -51,6 +82,9 @@ def fuel(m):
 CASES = {
     "fits": (fits, 10**6, "`fit_many`, rows of 64 points"),
     "sampler": (sampler, 10**8, "`calibrate` with a sampler, m"),
+    "law": (law, 10**8, "`calibrate` with a SciPy distribution, m"),
+    "study": (study, 10**6, "`study_fit` of 64 points, replications"),
+    "grid": (grid, 100, "`study_grid` of 100 calibrations a cell, with a checkpoint, cells"),
     "fuel": (fuel, 10**7, "The fuel calibration, m"),
 }
 
