@@ -44,7 +44,8 @@ def plan_draws(
         room = min(site.layout.fill, site.memory() // 32) // max(model.work, (p + 1) * width)
         size = max(RUN, min(site.layout.block, room, max(2**20, m // site.width)))
     size = max(size, 1024 * teams if teams > 1 else 0)
-    unit = teams if inputs.sampler is None else max(teams, RUN)
+    # A GPU reads several numbers at once only where they divide the block.
+    unit = max(teams, RUN) if inputs.sampler or site.layout.block else teams
     block = unit * math.ceil(m / (math.ceil(m / size) * unit))  # even, of whole runs and teams
     probe = min(m, 512 if model.is_black_box else max(256, min(2**14, 2**20 // groups)))
     sampler = inputs.sampler and Pinned(inputs.sampler, id(inputs.sampler))
