@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import inspect
@@ -123,12 +124,14 @@ def _read_axis(name: Any, values: Any) -> dict[Any, Any]:
         )
     pairs = values.items() if isinstance(values, Mapping) else ((value, value) for value in values)
     axis: dict[Any, Any] = {}
-    for position, (given, value) in enumerate(itertools.islice(pairs, MAX_CELLS + 1), start=1):
+    seen: collections.Counter[Any] = collections.Counter()
+    for given, value in itertools.islice(pairs, MAX_CELLS + 1):
         label = label_of(given)
+        seen[label] += 1
         if label in axis:
             if axis[label] is value or isinstance(given, str | int | float):
                 raise ValueError(f"vary[{name!r}] has {label!r} twice. Give each value once.")
-            label = f"{label} #{position}"
+            label = f"{label} #{seen[label]}"
         axis[label] = value
     if not axis:
         raise ValueError(f"vary[{name!r}] is empty. Give it at least one value.")

@@ -108,6 +108,10 @@ def prepare_calibration(
         true = _true_vector(truth, simulator, parameters)
         recorded = read_conditions(settings.conditions, n)
         pinned, x, y = _observations(simulator, parameters, vector, n, generate, recorded, settings)
+        if x is None and not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(recorded)):
+            raise ValueError(
+                "conditions has values that are not finite. Drop those rows, and lower n."
+            )
         design = Design(pinned, true, None, np.uint32(settings.seed))
         problem: Any
         if isinstance(contrast, Regression):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 from collections.abc import Callable, Generator, Mapping
 from typing import Any, NamedTuple
 
@@ -47,12 +48,13 @@ def check_progress(study: Prepared, labels: Labels, checkpoint: Checkpoint | Non
     cell = checkpoint.cells[labels]
     for name, value in study.settings.items():
         # A setting that an earlier release did not record is left to the results to tell.
-        if cell.settings.get(name, value) != value:
+        stored = cell.settings.get(name, value)
+        if stored != value and json.loads(stored) != json.loads(value):
             raise checkpoint.refusal(f"it differs in {name}")
     if not _comes_out_again(study.batch, cell):
         reason = "its results are not those of this model, these inputs and these options"
         if cell.setup is None:
-            reason += ", or it is from jaxcal 0.1, which drew other numbers from SciPy's laws"
+            reason += ", or they have changed since jaxcal 0.1 wrote it, as the changelog explains"
         raise checkpoint.refusal(reason)
     if cell.setup is None:
         checkpoint.cells[labels] = cell._replace(setup=write_setup(study.setup))

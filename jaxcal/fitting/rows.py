@@ -29,6 +29,7 @@ from jaxcal.fitting.problem import LeastSquares
 from jaxcal.numerics.namespace import namespace
 from jaxcal.runtime.binding import bind
 from jaxcal.runtime.columns import Span
+from jaxcal.runtime.devices import with_automatic_axes
 from jaxcal.runtime.tracing import precision
 
 
@@ -113,6 +114,10 @@ def build_rows(
 ) -> tuple[Rows, tuple[Any, ...]]:
     """The rows, and the labels of the noise groups."""
     per_fit = {per_fit} if isinstance(per_fit, str) else set(per_fit)
+    x, ys, start, sigma, weights = map(
+        with_automatic_axes, (x, ys, start, options.sigma, options.weights)
+    )
+    options = options._replace(sigma=sigma, weights=weights)
     given = {"x": x, "start": start, "sigma": options.sigma, "weights": options.weights}
     for name in per_fit:
         if given.get(name) is None or callable(given[name]):

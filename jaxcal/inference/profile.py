@@ -13,8 +13,8 @@ from jaxcal.core.bounds import Box
 from jaxcal.core.protocol import Problem, Solution, standard_errors
 from jaxcal.core.status import ConvergenceWarning, Status, warn
 from jaxcal.inference.wald import critical_value
-from jaxcal.runtime.batches import Batch, solve_many
-from jaxcal.runtime.columns import Span, read
+from jaxcal.runtime.batches import Batch, solve_to_host
+from jaxcal.runtime.columns import Span
 
 _OPEN = 1e6  # a profile that is still below its limit this many standard errors out is open
 _ROUNDS = 80
@@ -56,8 +56,8 @@ class Profiles:
 
         shared = self.solution, self.low, self.high
         batch = Batch(_held, self.problem, shared, items, 2 * len(value), self.max_steps)
-        status, (theta, least) = read(solve_many(batch)[:2])
-        least = np.where(np.isfinite(least), least, np.inf).reshape(-1, 2)
+        status, (theta, least) = solve_to_host(batch)
+        least = np.where(np.isfinite(least), np.float64(least), np.inf).reshape(-1, 2)
         best = 2 * np.arange(len(value)) + least.argmin(axis=1)
         rise = 2 * (least.min(axis=1) - self.solution.value)
         with np.errstate(all="ignore"):

@@ -57,3 +57,8 @@ def current(device: jax.Device | str | None = None) -> Layout:
         return _chosen.value
     device = device or jax.default_device.value or jax.default_backend()
     return CPU if getattr(device, "platform", device) == "cpu" else ACCELERATOR
+
+
+def choices() -> tuple[object, object]:
+    """All that can change `current()` within a process."""
+    return _chosen.value, jax.default_device.value

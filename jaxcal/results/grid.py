@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import math
 import types
 from collections.abc import Iterator, Mapping
@@ -11,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxcal.core.arrays import is_pandas
 from jaxcal.results.presentation import Presentable
 from jaxcal.results.study import Study
 
@@ -66,10 +68,21 @@ class StudyGrid(Presentable):
         return self.cells[tuple(chosen)]
 
     def _label(self, name: str, given: Any) -> Any:
-        label, values = label_of(given), (self._values or {}).get(name, {})
-        if label in values and isinstance(given, str | int | float):
+        """The label that `given` is, or that of the value which it is."""
+        label, options = label_of(given), self.labels[name]
+        if label in options and isinstance(given, str | int | float):
             return label
-        return next((label for label, value in values.items() if value is given), label)
+        values = (self._values or {}).get(name, {})
+        for own, value in values.items():
+            if value is given:
+                return own
+        if values and not callable(given):
+            alike = [own for own, value in values.items() if label_of(value) == label]
+            label = alike[0] if len(alike) == 1 else label
+        # Functions and other objects may share a label, and only their order told them apart.
+        if f"{label} #2" in options or (values and callable(given)):
+            raise KeyError(f"Give {name} by its label, which is one of {list(options)}.")
+        return label
 
 
 def describe_cell(names: tuple[str, ...], labels: tuple[Any, ...]) -> str:
@@ -78,23 +91,34 @@ def describe_cell(names: tuple[str, ...], labels: tuple[Any, ...]) -> str:
 
 def label_of(value: Any) -> Any:
     """A number, text or tuple for `value`, which is the same in any process and in a file."""
-    if isinstance(value, np.generic | np.ndarray | jax.Array):
-        if value.size > _LONGEST:
-            return f"array of shape {value.shape}"
-        return label_of(value.tolist())
+    if isinstance(value, np.generic | np.ndarray | jax.Array) or is_pandas(value):
+        array = np.asarray(value)
+        if array.size <= _LONGEST or array.dtype.kind not in "biuf":
+            return label_of(array.tolist())
+        return f"array {array.shape} {_digest(array.astype(float).tobytes())}"
+    if isinstance(value, set | frozenset):
+        return label_of(sorted(value, key=str))
     if isinstance(value, float) and math.isnan(value):
         return "nan"
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, list | tuple):
-        return tuple(map(label_of, value)) if len(value) <= _LONGEST else f"{len(value)} values"
+        parts = tuple(map(label_of, value))
+        if len(parts) <= _LONGEST:
+            return parts
+        return f"{len(parts)} values {_digest(repr(parts).encode())}"
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{key}: {label_of(part)}" for key, part in value.items()) + "}"
     if hasattr(value, "dist") and hasattr(value, "kwds"):  # a frozen distribution
-        keywords = (f"{key}={label_of(part)}" for key, part in value.kwds.items())
-        return f"{value.dist.name}({', '.join([*map(str, label_of(value.args)), *keywords])})"
+        given = [str(label_of(part)) for part in value.args]
+        given += [f"{key}={label_of(part)}" for key, part in value.kwds.items()]
+        return f"{value.dist.name}({', '.join(given)})"
     if hasattr(value, "__name__"):
         return value.__name__
     text = repr(value)
     # An address would differ in the next process.
     return text if " at 0x" not in text and "\n" not in text else type(value).__name__
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:8]

@@ -101,6 +101,12 @@ def solve_many(batch: Batch, progress: bool | None = False, label: str = "") -> 
     return Outcomes(columns[0], columns[1], tally[: len(Status)], int(tally[-1]))
 
 
+def solve_to_host(batch: Batch) -> tuple[np.ndarray, Any]:
+    """The statuses and results of a batch that is read at once, as the device gave them."""
+    parts = [part.on_host()[1:3] for part in segments(batch, 0, batch.count)]
+    return parts[0] if len(parts) == 1 else jax.tree.map(lambda *a: np.concatenate(a), *parts)
+
+
 def segments(batch: Batch, first: int, end: int) -> Generator[Segment]:
     """The results of members `first` to `end`, in order. Close it, to stop its threads."""
     chunking = chunking_for(batch.problem, batch.count, batch.site)
@@ -154,8 +160,10 @@ class _Runner:
     def load(self, span: Span) -> tuple[Span, Any]:
         """A chunk's items, and how many of each device's are not padding."""
         each = self.chunking.first.size
-        counts = np.clip(span.end - span.begin - each * np.arange(self.site.width), 0, each)
-        part = self.batch.items(span), counts.astype(np.int32)
+        counts = [
+            min(max(span.end - span.begin - each * i, 0), each) for i in range(self.site.width)
+        ]
+        part = self.batch.items(span), np.array(counts, np.int32)
         if self.sends or self._elsewhere(part):
             part = self.site.place(part, self.dtype, split=True)
         return span, part
@@ -170,12 +178,13 @@ class _Runner:
             if self.sends and self.size > self.site.width and call.memory() > self.memory:
                 raise _OverBudget
             solved = call.launch()
-            if devices.on_host(solved.tally)[:, len(Status) : -1].any():
+            tally = devices.on_host(solved.tally).sum(axis=0)
+            if tally[len(Status) : -1].any():
                 solved = self._finish(solved, items, careful)
+                tally = devices.on_host(solved.tally).sum(axis=0)
         if jax.process_count() > 1:
             # Gathered now, while all take part, so that one alone can read them later.
             solved = jax.tree.map(devices.on_host, solved)
-        tally = np.asarray(solved.tally).sum(axis=0)
         return Segment(span.end - span.begin, solved.status, solved.results, tally)
 
     def call(self, member: Member, shape: Shape, careful: bool, part: Any, allowed: int) -> Call:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxcal.core.protocol import Problem
-from jaxcal.numerics import kernels
+from jaxcal.numerics import kernels, layout
 from jaxcal.runtime import devices
 from jaxcal.runtime.devices import Site
 
@@ -57,7 +57,7 @@ class Chunking(NamedTuple):
 def chunking_for(problem: Problem, count: int, site: Site) -> Chunking:
     if problem.model.is_black_box:
         return Chunking()
-    with site.entered():
+    with layout.using(site.layout):
         if site.layout.side_by_side:
             return _on_accelerator(problem, count, site)
         return _on_cpu(problem, count, site)

@@ -35,6 +35,7 @@ class Span(NamedTuple):
 
         def rows(array: Any) -> Any:
             if isinstance(array, jax.Array):
+                check_alive(array)
                 ends = np.array([self.begin, self.end - 1])
                 return launch(_Rows(self.size, dtype), "float64", array, ends)
             if self.end - self.begin == self.size:
@@ -42,6 +43,14 @@ class Span(NamedTuple):
             return array[self.numbers()]
 
         return jax.tree.map(rows, tree)
+
+
+def check_alive(tree: Any) -> None:
+    if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in jax.tree.leaves(tree)):
+        raise ValueError(
+            "This needs the JAX arrays that were fitted, and one has been deleted or donated since. "
+            "Keep it, or pass a copy to fit_many."
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,8 +78,8 @@ class Column:
     def __len__(self) -> int:
         return self._edges[-1]
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Column:
-        return self  # it does not change once the batch has ended
+    def __reduce__(self) -> tuple[Any, ...]:
+        return np.asarray, (self.read(),)  # whatever takes a column takes an array too
 
     def append(self, chunk: Any, length: int) -> None:
         self._chunks.append(chunk)

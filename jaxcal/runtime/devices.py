@@ -97,11 +97,29 @@ def work_of(tree: Any) -> int:
 
 def beside(*data: Any) -> contextlib.AbstractContextManager[Any]:
     """A context in which work stays on an accelerator that the user has committed `data` to."""
-    if jax.default_backend() != "cpu" and jax.device_count() == jax.local_device_count():
-        for array in data:
-            if on_device(array) and array.committed and len(array.devices()) == 1:
-                return jax.default_device(*array.devices())
+    for array in data:
+        if on_device(array) and array.committed:
+            device, *others = array.devices()
+            if device.platform != "cpu" and not others and jax.process_count() == 1:
+                return jax.default_device(device)
     return contextlib.nullcontext()
+
+
+def with_automatic_axes(value: Any) -> Any:
+    """`value`, with the compiler free to take rows from any of its arrays that is sharded."""
+
+    def released(leaf: Any) -> Any:
+        if not on_device(leaf) or not isinstance(leaf.sharding, NamedSharding):
+            return leaf
+        mesh = Mesh(leaf.sharding.mesh.devices, leaf.sharding.mesh.axis_names)  # type: ignore[arg-type]
+        with precision("float64"):
+            return jax.device_put(leaf, NamedSharding(mesh, leaf.sharding.spec))
+
+    if isinstance(value, dict):  # whose order of keys is kept
+        return {key: with_automatic_axes(part) for key, part in value.items()}
+    if isinstance(value, list):  # which may be long, and is read on the host anyway
+        return value
+    return jax.tree.map(released, value) if isinstance(value, tuple) else released(value)
 
 
 @functools.cache

@@ -132,13 +132,16 @@ class Call:
         self.function, self.dtype, self.arguments = function, dtype, arguments
         self.small, self.site = small, site
         self.leaves, self.structure = jax.tree.flatten(arguments)
-        where = site or (layout.current(), jax.default_device.value)
+        where = site or layout.choices()
         # On one device, a program takes arguments whether they are there yet or not.
         anywhere = site is not None and site.mesh is None
         kinds = [(a.shape, a.dtype, anywhere or devices.placement(a)) for a in self.leaves]
         self.key = (function, dtype, self.structure, where, *kinds)
 
     def launch(self) -> Any:
+        if jax.config.jax_disable_jit:
+            with jax.disable_jit(False):
+                return self.launch()
         program = self._program()
         with precision(self.dtype):
             try:

@@ -39,6 +39,7 @@ def with_trace(
             precision(dtype),
             _epoch(next(_epochs)),
             jax.default_matmul_precision("highest"),
+            jax.disable_jit(False),
             _no_collections(),
         ):
             traced = jax.jit(lambda *leaves: function(*leaves)).trace(*arguments)

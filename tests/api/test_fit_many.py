@@ -1,5 +1,7 @@
 """A batch of fits equals its rows fitted one at a time."""
 
+import copy
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -160,6 +162,16 @@ def test_a_black_box_fits_each_row():
     fits = jc.fit_many(jc.black_box(numpy_decay), X, YS[:3], START)
     for i in range(3):
         assert_same(fits[i], jc.fit(decay, X, YS[i], START), 1e-5)
+
+
+def test_a_batch_says_so_if_its_device_array_was_freed(tmp_path):
+    ys = jnp.array(YS)
+    fits = jc.fit_many(decay, X, ys, START)
+    ys.delete()
+    assert_allclose(copy.deepcopy(fits._solution).theta, fits.theta)
+    for use in (lambda: fits[0], lambda: fits.save(tmp_path / "fits.jaxcal")):
+        with pytest.raises(ValueError, match="deleted or donated"):
+            use()
 
 
 def test_a_member_notices_that_its_data_have_changed():

@@ -100,13 +100,22 @@ def test_a_wrong_label_names_the_right_ones(grid):
 def test_values_without_labels_get_some_that_survive_a_file(path):
     sigmas = [np.full(12, 0.1), np.full(12, 0.2)]
     made = fits(vary={"sigma": sigmas, "seed": np.arange(2)})
-    assert made.labels == {
-        "sigma": ("array of shape (12,)", "array of shape (12,) #2"),
-        "seed": (0, 1),
-    }
-    assert_allclose(made.cell(sigma=sigmas[1], seed=1).stderr, 0.2 / np.linalg.norm(X))
+    assert made.labels["seed"] == (0, 1)
     made.save(path)
     assert jc.load(path).to_frame().equals(made.to_frame())
+    for each in (made, jc.load(path)):
+        assert_allclose(each.cell(sigma=np.full(12, 0.2), seed=1).stderr, 0.2 / np.linalg.norm(X))
+        with pytest.raises(KeyError, match="no cell with sigma="):
+            each.cell(sigma=np.full(12, 0.3), seed=1)
+
+
+def test_functions_with_one_name_are_never_taken_for_each_other(path):
+    sources = [lambda key, sd=sd: 2 * X + sd * jax.random.normal(key, X.shape) for sd in (1, 0.01)]
+    made = fits(vary={"generate": sources}, checkpoint=path)
+    assert made.cell(generate=sources[1]).rmse < 0.01
+    assert jc.load(path).cell(generate="<lambda> #2").rmse < 0.01
+    with pytest.raises(KeyError, match="by its label"):
+        jc.load(path).cell(generate=sources[1])
 
 
 def test_calibrations_see_the_same_data_and_share_a_program_across_m():
@@ -145,6 +154,18 @@ def test_a_bad_cell_is_refused_before_any_runs(change, error, message, computed,
     with pytest.raises(error, match=message):
         fits(checkpoint=path, **change)
     assert not computed and not path.exists()
+
+
+def test_inputs_or_conditions_that_are_not_finite_are_refused_before_any_cell_runs(computed):
+    def run(**vary):
+        options = {"n": 3, "replications": 9, "vary": vary}
+        return jc.study_grid(jc.study_calibration, lambda x, t: t * x["u"], 1.0, **options)
+
+    with pytest.raises(ValueError, match=r"inputs\['u'\] draws NaN"):
+        run(inputs=[{"u": stats.norm()}, {"u": stats.Normal(mu=0, sigma=-1)}])
+    with pytest.raises(ValueError, match="conditions has values that are not finite"):
+        run(inputs=[{"u": stats.norm()}], conditions=[None, {"c": [1, np.nan, 2]}])
+    assert not computed
 
 
 def test_only_a_study_makes_a_grid():

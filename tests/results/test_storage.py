@@ -427,7 +427,7 @@ class TestFilesOfEveryFormat:
 def test_a_checkpoint_whose_laws_the_host_drew_is_left_and_points_to_load(path):
     content = (make.FOLDER / "format-1" / "law.checkpoint").read_bytes()
     path.write_bytes(content)
-    with pytest.raises(ValueError, match=r"drew other numbers.*jc\.load"):
+    with pytest.raises(ValueError, match=r"since jaxcal 0.1.*jc\.load"):
         make.calibration_study(stats.norm(), path)
     assert path.read_bytes() == content
 

@@ -47,7 +47,14 @@ def table(result):
 def fits(folder):
     noise = np.random.default_rng(0).normal(size=(37, len(X)))
     ys = 2.5 * np.exp(-1.3 * X) + 0.05 * noise
-    return {"fit_many": table(jc.fit_many(decay, X, ys, {"a": 1.0, "k": 1.0}))}
+    ys[30] *= 1e6  # which is tried again, with care
+    mesh = jax.make_mesh((jax.local_device_count(),), ("rows",), devices=jax.local_devices())
+    sharded = jax.device_put(ys[:36], jax.NamedSharding(mesh, jax.P("rows")))
+    start = {"a": 1.0, "k": 1.0}
+    return {
+        "fit_many": table(jc.fit_many(decay, X, ys, start)),
+        "sharded": table(jc.fit_many(decay, X, sharded, start)),
+    }
 
 
 def calibrations(folder):

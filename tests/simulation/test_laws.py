@@ -1,6 +1,7 @@
 """Draws from SciPy's laws, made on the device from uniforms."""
 
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
@@ -121,6 +122,40 @@ def test_single_precision_gets_the_same_draws():
 )
 def test_the_host_draws_a_law_that_no_table_can_follow(law):
     assert read_inputs({"a": law, "b": stats.norm()}).tabulated == (1,)
+
+
+class Wrapper:
+    dist = stats.expon
+
+    def rvs(self, size, random_state):
+        return self.dist.rvs(scale=3, size=size, random_state=random_state)
+
+
+class Widened(type(stats.norm)):
+    def _rvs(self, size=None, random_state=None):
+        return 3 * random_state.standard_normal(size)
+
+
+@pytest.mark.parametrize("law", [Wrapper(), Widened(name="norm")()], ids=["wrapper", "subclass"])
+def test_a_law_that_draws_by_its_own_code_is_not_taken_for_scipys(law):
+    assert tabulate(law) is None
+
+
+def test_a_users_law_gets_a_whole_number_as_one():
+    class Coins(stats.rv_discrete):
+        def _pmf(self, k, n):
+            return np.vectorize(lambda k, n: math.comb(n, int(k)) / 2**n)(k, n)
+
+    assert_array_equal(quantiles(Coins(a=0, b=6)(6)), stats.binom(6, 0.5).ppf(UNIFORMS))
+
+
+def test_an_objective_works_with_jit_disabled():
+    risk = jc.objective(
+        lambda x, t: t * x, [1.0, 3.0], inputs=stats.expon(), m=500, contrast=jc.contrasts.Mean()
+    )
+    with jax.disable_jit():
+        found = risk(2.0)
+    assert_allclose(found, 1 + (2 - 2 * draw(stats.expon(), 500).mean()) ** 2, rtol=1e-5)
 
 
 def summed(x, theta):

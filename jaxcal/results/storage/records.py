@@ -20,7 +20,7 @@ from jaxcal.results.prediction import Prediction
 from jaxcal.results.storage import laws, problems, values
 from jaxcal.results.storage.problems import CONTRAST_SOLUTION, FIT_SOLUTION, Fields
 from jaxcal.results.study import Study
-from jaxcal.runtime.columns import Lazy
+from jaxcal.runtime.columns import Lazy, check_alive
 from jaxcal.simulation.check import FitCheck
 from jaxcal.storage.archive import Record
 
@@ -94,6 +94,7 @@ def _read_fit(record: Record) -> Fit:
 
 def _write_fits(fits: Fits) -> Record:
     rows = fits._rows
+    check_alive((rows.ys, rows.own))
     own = {name: jax.tree.map(np.asarray, part) for name, part in rows.own.items()}
     return {
         **_write_fitted(fits, rows.lost),

@@ -20,7 +20,7 @@ from jaxcal.simulation.draws.uniforms import WORDS, random_words
 _MOST_SHAPES = 256  # distinct values of an array of shape parameters, each of which is a table
 _MOST_VALUES = 2**18  # of a discrete law
 # SciPy searches for these families' quantiles, which takes from seconds to hours for a table.
-_TOO_SLOW = frozenset({"ksone", "kstwo", "norminvgauss"})
+_TOO_SLOW = frozenset({"ksone", "kstwo", "norminvgauss", "NormalInverseGaussian"})
 
 
 @jax.tree_util.register_dataclass
@@ -75,27 +75,24 @@ class Laws:
 
 
 def tabulate(law: Any) -> Law | None:
-    """None unless SciPy has a quantile function for `law` that a table can follow."""
+    """None unless SciPy draws `law`, and has a quantile function that a table can follow."""
     from scipy import stats  # slow to import, and a fit does not need it
 
-    family = getattr(law, "dist", law)
+    method = getattr(law, "rvs", None) or law.sample
+    if not getattr(method, "__module__", "").startswith("scipy.stats"):
+        return None  # whatever else the object has, its draws are the user's own code
+    family, kind = getattr(law, "dist", law), type(law).__name__
     # Far in the tails SciPy may warn of rounding, which the table's own check judges.
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         if isinstance(family, stats.rv_continuous | stats.rv_discrete):
             return _of_family(family, getattr(law, "args", ()), getattr(law, "kwds", {}))
-        if type(law).__name__ == "multivariate_normal_frozen":
+        if kind == "multivariate_normal_frozen":
             return _of_joint_normal(law.mean, law.cov)
-        if type(law).__name__ in ("Normal", "StandardNormal") and _is_scipys(type(law)):
+        if kind in ("Normal", "StandardNormal"):
             return _of_family(stats.norm, (law.mu, law.sigma), {})
-        if type(law).__name__ == "Uniform" and _is_scipys(type(law)):
+        if kind == "Uniform":
             return _of_family(stats.uniform, (law.a, law.b - law.a), {})
-        if hasattr(law, "icdf") and _is_scipys(type(law)) and not np.ndim(law.icdf(0.5)):
-            return _of_random_variable(law)
-    return None
-
-
-def _is_scipys(kind: type) -> bool:
-    return any(base.__module__.startswith("scipy.stats") for base in kind.__mro__)
+        return _of_random_variable(law, repr(law)) if hasattr(law, "icdf") else None
 
 
 def _of_family(family: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Law | None:
@@ -110,11 +107,14 @@ def _of_family(family: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> 
     distinct, function = np.unique(rows, axis=0, return_inverse=True)
     if len(distinct) > _MOST_SHAPES:
         return None
-    named = _named(family)
-    each = [
-        _standard_table(family, tuple(row)) if named is None else _cached_table(named, tuple(row))
-        for row in distinct
-    ]
+    named, kinds = _named(family), [np.asarray(given[name]).dtype for name in names[:-2]]
+    each = []
+    for row in distinct:
+        # A user's own law may count on a shape that was given as a whole number being one.
+        own = tuple(kind.type(value) for kind, value in zip(kinds, row, strict=True))
+        each.append(
+            _standard_table(family, own) if named is None else _cached_table(named, tuple(row))
+        )
     found = [table for table in each if table is not None]
     if len(found) < len(each):
         return None
@@ -134,18 +134,19 @@ def _can_invert(family: Any) -> bool:
     """A subclass defines a law by overriding `_ppf`, `_pmf` and so on. The defaults are slow."""
     from scipy import stats
 
-    def overrides(base: type, name: str) -> bool:
-        return getattr(type(family), name) is not getattr(base, name)
+    classes = type(family).__mro__
+    discrete = isinstance(family, stats.rv_discrete)
 
-    if isinstance(family, stats.rv_discrete):
-        defined = any(overrides(stats.rv_discrete, name) for name in ("_pmf", "_cdf"))
-        # The one parameter of `poisson_binom` is a vector, and not an array of laws.
-        return (
-            defined and not overrides(stats.rv_discrete, "rvs") and family.name != "poisson_binom"
-        )
-    # Circular laws wrap their draws in `rvs`, and not their quantiles.
-    usable = not overrides(stats.rv_continuous, "rvs") and family.name not in _TOO_SLOW
-    return usable and overrides(stats.rv_continuous, "_ppf")
+    def depth(name: str) -> int:
+        """How far up the family's classes the method is defined."""
+        return next(i for i, kind in enumerate(classes) if name in vars(kind))
+
+    base = classes.index(stats.rv_discrete if discrete else stats.rv_continuous)
+    defined = min(depth("_pmf"), depth("_cdf")) if discrete else depth("_ppf")
+    # Circular laws wrap their draws in `rvs`, and a subclass may change its parent's in `_rvs`.
+    draws_follow = depth("rvs") >= base and depth("_rvs") >= defined
+    # The one parameter of `poisson_binom` is a vector, and not an array of laws.
+    return defined < base and draws_follow and family.name not in {*_TOO_SLOW, "poisson_binom"}
 
 
 def _standard_table(family: Any, shapes: tuple[float, ...]) -> Table | None:
@@ -155,7 +156,7 @@ def _standard_table(family: Any, shapes: tuple[float, ...]) -> Table | None:
         if hasattr(family, "pmf"):
             return _of_masses(lambda k: family.pmf(k, *shapes), family.ppf(0.5, *shapes))
         return tables.of_continuous(lambda u: family.ppf(u, *shapes))
-    except (ArithmeticError, RuntimeError, ValueError):  # a search for a quantile has failed
+    except Exception:  # the host draws it, and meets any error that matters
         return None
 
 
@@ -174,8 +175,16 @@ def _of_masses(pmf: Any, median: float) -> Table | None:
     return None
 
 
-def _of_random_variable(law: Any) -> Law | None:
+@functools.lru_cache(maxsize=64)
+def _of_random_variable(law: Any, description: str) -> Law | None:
     """One of SciPy's newer distributions, which have `icdf` and `sample`."""
+    if np.ndim(law.support()[0]) or any(name in description for name in _TOO_SLOW):
+        return None
+    if type(law).__name__ == "CustomDistribution":  # from `make_distribution`
+        try:
+            law.icdf(0.5, method="formula")
+        except NotImplementedError:
+            return None
     if any(base.__name__ == "DiscreteDistribution" for base in type(law).__mro__):
         table = _of_masses(law.pmf, float(law.icdf(0.5)))
     else:
