@@ -119,18 +119,20 @@ def test_the_true_density_has_the_variance_of_a_sine_plus_noise():
 
 
 def test_the_command_prints_every_example_in_order_and_saves_its_plot(tmp_path):
+    # The grid of `consistency` is run with the accelerator's tests, which compile it anyway.
+    names = [name for name in runner.NAMES if name != "consistency"]
     done = subprocess.run(
-        [sys.executable, "-m", "jaxcal.examples", "--folder", str(tmp_path / "plots")],
+        [sys.executable, "-m", "jaxcal.examples", *names, "--folder", str(tmp_path / "plots")],
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr
     assert "Warning" not in done.stderr
     assert done.stdout.isascii()
-    places = [done.stdout.index(f"\n{name}: ") for name in runner.NAMES]
+    places = [done.stdout.index(f"\n{name}: ") for name in names]
     assert places == sorted(places)
     assert str(tmp_path / "plots") in done.stdout
-    for name in runner.NAMES:
+    for name in names:
         assert (tmp_path / "plots" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -139,7 +139,7 @@ class Call:
         self.key = (function, dtype, self.structure, where, *kinds)
 
     def launch(self) -> Any:
-        if jax.config.jax_disable_jit:
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             with jax.disable_jit(False):
                 return self.launch()
         program = self._program()

@@ -13,6 +13,7 @@ from scipy import stats
 
 import jaxcal as jc
 from jaxcal.examples import consistency
+from jaxcal.examples.__main__ import main
 from jaxcal.numerics import layout
 from jaxcal.runtime import batches, chunks, devices, programs
 from jaxcal.runtime.columns import Column
@@ -223,6 +224,22 @@ def test_the_consistency_example_agrees_with_the_cpus_layout():
     assert len(found) == 6
     for labels, cell in wanted.cells.items():
         assert_agree(found.cells[labels], cell)
+
+
+@pytest.mark.parametrize("size", ["SMALL", "LARGE"])
+def test_the_consistency_example_finds_the_law_of_the_error(size, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(consistency, size, {"n": [250], "m": [512, 8000], "replications": 200})
+    on(
+        layout.CPU,
+        main,
+        ["consistency", "--folder", str(tmp_path), *["--large"] * (size == "LARGE")],
+    )
+    laws = re.findall(r"RMSE = (\S+) sqrt\(1/n \+ (\S+)/m\)", capsys.readouterr().out)
+    scales, shares = np.array(laws, float).T
+    # Maximum likelihood has variances σ²/n and σ²/2n, and each draw is as noisy as an observation.
+    assert_allclose(scales[2], 0.5 * np.sqrt(0.75), rtol=0.15)
+    assert_allclose(shares, 1, atol=0.7)
+    assert (tmp_path / "consistency.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_small_work_runs_on_the_cpu_unless_the_user_placed_it():
