@@ -227,6 +227,19 @@ def contrasts():
             race(f"`{contrast!r}`, n = 1,000, m = {m:,}", Case(ours, [], repeats=3))
 
 
+def studies():
+    known = KNOWN["lognormal"]
+    for n, m, count in ((100, 2000, 1000), (1000, 100_000, 100)):
+
+        def ours(n=n, m=m, count=count):
+            options = {"inputs": known.law, "replications": count, "progress": False}
+            return estimates(
+                jc.study_calibration(known.simulator, known.truth, n=n, m=m, **options)
+            )
+
+        race(f"A study of {count:,} replications, n = {n:,}, m = {m:,}", Case(ours, [], repeats=3))
+
+
 def optimizer():
     random, d = np.random.default_rng(0), 100
     y = random.normal(np.linspace(-1, 1, d), np.linspace(0.5, 2, d), (1000, d))
@@ -263,6 +276,7 @@ if __name__ == "__main__":
             batches,
             predict,
             contrasts,
+            studies,
             optimizer,
             importing,
         ]
