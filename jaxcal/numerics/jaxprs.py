@@ -38,3 +38,19 @@ def edited(value: Any, edit: Callable[[Any], Any]) -> Any:
 def within(equation: Any, edit: Callable[[Any], Any]) -> Any:
     """`equation`, with `edit` applied to the programs that it calls."""
     return equation.replace(params={name: edited(v, edit) for name, v in equation.params.items()})
+
+
+def with_constants(value: Any, change: Callable[[Any], Any]) -> Any:
+    """`value` with `change` applied to its constants at any depth, if it is a program or has some."""
+    if isinstance(value, tuple) and any(core.jaxprs_in_params({"": value})):
+        return getattr(value, "_make", tuple)(with_constants(part, change) for part in value)
+    if not isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+        return value
+
+    def changed(equation: Any) -> Any:
+        params = {name: with_constants(part, change) for name, part in equation.params.items()}
+        return equation.replace(params=params)
+
+    value = edited(value, lambda jaxpr: jaxpr.replace(eqns=list(map(changed, jaxpr.eqns))))
+    constants = getattr(value, "consts", ())
+    return value.replace(consts=list(map(change, constants))) if constants else value

@@ -5,11 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import core
 
+from jaxcal.core.arrays import on_device
 from jaxcal.numerics import kernels
-from jaxcal.numerics.jaxprs import edited
+from jaxcal.numerics.jaxprs import edited, with_constants
 from jaxcal.runtime.swaps import needs_swaps, swapped
+from jaxcal.runtime.tracing import captured_arrays
 
 _WORTH_THREADS = 2**17  # elements in an output
 _CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
@@ -20,10 +23,19 @@ if jax.__version_info__ < (0, 11):
 
 def compile_traced(traced: Any, arguments: list[Any], small: bool, on_cpu: bool) -> Any:
     """`small` says that the program's operations are mostly too brief to be tasks of their own."""
-    if not on_cpu:
-        return traced.lower().compile()
-    options, skipped = dict(_CPU_OPTIONS), []
     jaxpr = original = traced.jaxpr
+    if any(map(_is_committed, captured_arrays(jaxpr))):
+        # Such a constant would tie the program to its own device.
+        jaxpr = with_constants(jaxpr, lambda c: np.asarray(c) if _is_committed(c) else c)
+
+    def lowered() -> Any:
+        if jaxpr is original:
+            return traced.lower()
+        return jax.jit(core.jaxpr_as_fun(jaxpr)).trace(*arguments).lower()
+
+    if not on_cpu:
+        return lowered().compile()
+    options, skipped = dict(_CPU_OPTIONS), []
     if needs_swaps(jaxpr.eqns):
         jaxpr = edited(jaxpr, swapped)
     if small and kernels.available():
@@ -36,6 +48,8 @@ def compile_traced(traced: Any, arguments: list[Any], small: bool, on_cpu: bool)
     if small or max(output.size for output in traced.out_info) < _WORTH_THREADS:
         # The work is in blocks that fit the cache, and handing half of one to a thread costs more.
         skipped.append("cpu-parallel-task-assigner")
-    if jaxpr is not original:
-        traced = jax.jit(core.jaxpr_as_fun(jaxpr)).trace(*arguments)
-    return traced.lower().compile({**options, "xla_disable_hlo_passes": ",".join(skipped)})
+    return lowered().compile({**options, "xla_disable_hlo_passes": ",".join(skipped)})
+
+
+def _is_committed(constant: Any) -> bool:
+    return on_device(constant) and constant.committed

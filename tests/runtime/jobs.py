@@ -51,9 +51,15 @@ def fits(folder):
     mesh = jax.make_mesh((jax.local_device_count(),), ("rows",), devices=jax.local_devices())
     sharded = jax.device_put(ys[:36], jax.NamedSharding(mesh, jax.P("rows")))
     start = {"a": 1.0, "k": 1.0}
+    ones = jax.device_put(np.ones(5000, np.float32), jax.local_devices()[-1])
+
+    def tied(x, p):
+        """It reads an array that is committed to one device."""
+        return decay(x, p) * jax.jit(lambda: ones.mean())()
+
     return {
         "fit_many": table(jc.fit_many(decay, X, ys, start)),
-        "sharded": table(jc.fit_many(decay, X, sharded, start)),
+        "sharded": table(jc.fit_many(tied, X, sharded, start)),
     }
 
 

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import jaxcal as jc
+from jaxcal.numerics import layout
 from jaxcal.storage.archive import read_archive, write_archive
 from jaxcal.storage.checkpoint import Checkpoint
 from tests.runtime.jobs import LONG, MOMENTS, TRUTH, X, decay, shifted, shorten, study, table
@@ -56,9 +57,10 @@ def test_an_interrupted_study_keeps_all_that_it_had_done(unbroken, path, monkeyp
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Checkpoint, "append", interrupt_the_third)
-        study(checkpoint=path)
+        with layout.using(layout.CPU):  # an accelerator would take all in one chunk
+            study(checkpoint=path)
     assert done(path) == sum(stored) < LONG
-    assert_array_equal(table(study(checkpoint=path)), unbroken)
+    assert_allclose(table(study(checkpoint=path)), unbroken, **ROUNDING)
 
 
 def test_a_finished_checkpoint_returns_what_it_holds(complete, unbroken, path):

@@ -167,7 +167,7 @@ def test_draws_that_are_made_in_each_pass_equal_those_that_are_kept(angle):
     inputs, y = {"angle": angle, "gain": stats.expon()}, 2 + RANDOM.normal(size=50)
     options = {"inputs": inputs, "m": 20_001, "contrast": jc.contrasts.Mean()}
     kept = jc.calibrate(summed, y, 1.0, **options)
-    with layout.using(dataclasses.replace(layout.current(), held=0, block=3000)):
+    with layout.using(dataclasses.replace(layout.CPU, held=0, block=3000)):
         made = jc.calibrate(summed, y, 1.0, **options)
         assert made._simulation.draws.laws is not None
         assert_allclose(made.simulate(5), kept.simulate(5), rtol=1e-10)
