@@ -129,7 +129,8 @@ def prepare_calibration(
         overrides = recorded_in_turn(problem) if recorded else None
         if settings.optimizer is None:
             probe = features.PILOT_DRAWS if quantities else contrast_problem.PILOT_DRAWS
-            problem = problem.with_draws(for_any_m(simulation, probe))
+            size = contrast.summary_size(*problem.y.shape)
+            problem = problem.with_draws(for_any_m(simulation, probe, size))
     elif not quantities:
         return run.prepared(problem, design)
     elif inputs.ready:

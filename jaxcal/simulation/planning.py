@@ -19,7 +19,8 @@ from jaxcal.simulation.draws.inputs import Inputs
 from jaxcal.simulation.simulation import Simulation
 
 # In a study, the most draws and the block of each program that serves many values of m.
-_SHARED_PLANS = ((2**15, 2048), (2**17, 8192))
+_SHARED_PLANS = ((2**15, 1024), (2**17, 8192))
+_MOST_PADDED = 1.4  # times m: the most draws that such a program may run
 
 
 def plan_draws(
@@ -63,7 +64,7 @@ def with_draws(simulation: Simulation, inputs: Inputs, divide: bool = True) -> S
     return dataclasses.replace(simulation, draws=draws.on_devices(site, simulation.model.dtype))
 
 
-def for_any_m(simulation: Simulation, probe: int) -> Draws:
+def for_any_m(simulation: Simulation, probe: int, summary_size: int) -> Draws:
     """A study's draws, with their number as data where that lets studies share a program.
 
     Only the first `probe` of the plan's probe are used, and that many do not vary with m here.
@@ -72,8 +73,9 @@ def for_any_m(simulation: Simulation, probe: int) -> Draws:
     if draws.from_host or simulation.model.is_black_box or simulation.teams > 1:
         return draws
     for most, block in _SHARED_PLANS:
-        # Blocks that are shorter than these were cut down to save memory.
-        if plan.m <= most and plan.block >= min(plan.m, block // 2):
+        # Each block pays for a whole summary, and a shorter one was cut down to save memory.
+        suits = summary_size <= block and plan.block >= min(plan.m, block // 2)
+        if suits and plan.m <= most and math.ceil(plan.m / block) * block <= _MOST_PADDED * plan.m:
             shared = plan._replace(m=most, block=block, probe=min(plan.probe, probe))
             return dataclasses.replace(draws, plan=shared, count=np.int32(plan.m))
     return draws

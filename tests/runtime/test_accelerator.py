@@ -228,7 +228,7 @@ def test_the_consistency_example_agrees_with_the_cpus_layout():
 
 @pytest.mark.parametrize("size", ["SMALL", "LARGE"])
 def test_the_consistency_example_finds_the_law_of_the_error(size, monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(consistency, size, {"n": [250], "m": [512, 8000], "replications": 200})
+    monkeypatch.setattr(consistency, size, {"n": [250], "m": [1000, 8000], "replications": 800})
     on(
         layout.CPU,
         main,

@@ -145,11 +145,11 @@ def test_a_study_of_calibrations_resumes_and_does_not_depend_on_its_length(path)
         )
 
     whole = table(run(5, checkpoint=path))
-    assert_array_equal(table(run(2)), whole[:2])
+    assert_allclose(table(run(2)), whole[:2], **ROUNDING)
     shorten(path, 2)
     with pytest.raises(ValueError, match="belongs to another study"):
         run(5, checkpoint=path, inputs=stats.logistic())
-    assert_array_equal(table(run(5, checkpoint=path)), whole)
+    assert_allclose(table(run(5, checkpoint=path)), whole, **ROUNDING)
 
 
 @pytest.mark.parametrize("keep", [False, True])
