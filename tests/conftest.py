@@ -1,5 +1,6 @@
 import dataclasses
 
+import jax
 import pytest
 
 from jaxcal.numerics import layout
@@ -18,6 +19,12 @@ def pytest_addoption(parser):
 def chosen_layout(request):
     forced = dataclasses.replace(layout.ACCELERATOR, least_work=0)
     with layout.using(forced if request.config.getoption("--accelerator") else None):
+        yield
+
+
+@pytest.fixture(scope="module")
+def on_cpu():
+    with layout.using(layout.CPU), jax.default_device(jax.devices("cpu")[0]):
         yield
 
 

@@ -16,7 +16,7 @@ from jaxcal.examples import Plots
 
 TRUTH = np.array([0.3, 0.5])
 SMALL = {"n": [250, 1000], "m": [1000, 2000, 4000, 16_000], "replications": 300}
-LARGE = {"n": [100, 1000, 10_000], "m": [10_000, 30_000, 100_000, 10**6], "replications": 2000}
+LARGE = {"n": [1000, 10_000], "m": [10_000, 30_000, 100_000, 10**6], "replications": 2000}
 
 
 def lognormal(x: Array, mu: Array, sigma: Array) -> Array:

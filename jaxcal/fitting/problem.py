@@ -18,7 +18,16 @@ from jaxcal.fitting import amplitudes, reweighting
 from jaxcal.fitting.losses import ROBUST, effective_noise
 from jaxcal.fitting.noise import Noise, Whitener, whitener
 from jaxcal.fitting.reweighting import Curve, Weighting
-from jaxcal.numerics.curvature import add_up, curvature_of, diagonal, products, sums
+from jaxcal.numerics import layout
+from jaxcal.numerics.curvature import (
+    UNROLLED,
+    add_up,
+    curvature_of,
+    diagonal,
+    products,
+    short_products,
+    sums,
+)
 from jaxcal.numerics.lanes import replace_if
 from jaxcal.numerics.namespace import namespace
 from jaxcal.runtime.fingerprint import Pinned
@@ -236,12 +245,13 @@ class LeastSquares:
         dof = jnp.maximum(count - len(self.model.parameters.free), 1)
         eps, robust = jnp.finfo(self.start.dtype).eps, self.noise.form.loss != "squares"
         size, resolution = jnp.sum(white(y) ** 2), self.model.traits.resolution
+        short = y.size <= layout.current().short_sum and len(self.model.parameters.free) <= UNROLLED
 
         def linearise(theta: Array, dead: Array) -> tuple[Local, Curve | None]:
             vector = self.model.merged(self.start, theta)
-            fitted, raw = jax.lax.optimization_barrier(
-                self.model.linearised(self.x, vector, self.bounds)
-            )
+            fitted, raw = self.model.linearised(self.x, vector, self.bounds)
+            if not short:
+                fitted, raw = jax.lax.optimization_barrier((fitted, raw))
             misses = self.flat(fitted) - y
             if white.lower is None:
                 columns, residuals = white(self.flat(raw, 1)), white(misses)
@@ -258,7 +268,8 @@ class LeastSquares:
                 return jnp.where(dead[:, None], 0, columns) if self.careful else columns
 
             def summed(columns: Array) -> tuple[Array, Array, Array]:
-                return products(weighted(columns), residuals * root_weights)
+                multiply = short_products if short else products
+                return multiply(weighted(columns), residuals * root_weights)
 
             def mended() -> tuple[Array, tuple[Array, Array, Array]]:
                 better = self.model.mended(self.x, vector, raw, fitted)

@@ -7,10 +7,11 @@ digits; beyond, the same quantities come from a QR factor of J and its singular 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
 from jaxcal.numerics.lanes import replace_if
 
@@ -80,11 +81,38 @@ def products(columns: Array, residuals: Array) -> tuple[Array, Array, Array]:
     p = len(columns)
     if p > UNROLLED:
         return columns @ columns.T, columns @ residuals, residuals @ residuals
-    rows = [*columns, residuals]
+    return _summed_products(columns, residuals)
+
+
+def _summed_products(columns: Array, residuals: Array) -> tuple[Array, Array, Array]:
+    """As `products`, in one pass. Any further axes of `residuals` lead those of the results."""
+    p, rows = len(columns), [*columns, residuals]
     pairs = [(i, j) for i in range(p + 1) for j in range(i + 1)]
     total = dict(zip(pairs, sums([rows[i] * rows[j] for i, j in pairs]), strict=True))
-    gram = jnp.stack([total[max(i, j), min(i, j)] for i in range(p) for j in range(p)])
-    return gram.reshape(p, p), jnp.stack([total[p, j] for j in range(p)]), total[p, p]
+    gram = jnp.stack([total[max(i, j), min(i, j)] for i in range(p) for j in range(p)], axis=-1)
+    gradient = jnp.stack([total[p, j] for j in range(p)], axis=-1)
+    return gram.reshape(*residuals.shape[1:], p, p), gradient, total[p, p]
+
+
+@custom_vmap
+def short_products(columns: Array, residuals: Array) -> tuple[Array, Array, Array]:
+    """As `products`. Under `vmap`, neighbouring lanes lie next to each other in memory.
+
+    A GPU gives each short sum one thread, and is fast only if neighbours read adjacent numbers.
+    """
+    return products(*lax.optimization_barrier((columns, residuals)))
+
+
+@short_products.def_vmap
+def _with_lanes_last(lanes: int, batched: list[bool], *arrays: Array) -> tuple[Any, Any]:
+    def turned(array: Array, own: bool) -> Array:
+        if not own:
+            return jnp.broadcast_to(array[..., None], (*array.shape, lanes))
+        # XLA may lay the axes of an array out in any order, but a vector has only one.
+        array = jnp.moveaxis(array, 0, -1)
+        return lax.optimization_barrier(array.ravel()).reshape(array.shape)
+
+    return _summed_products(*map(turned, arrays, batched)), (True, True, True)
 
 
 def curvature_of(

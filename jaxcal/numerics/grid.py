@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
-from jaxcal.numerics import kernels
+from jaxcal.numerics import kernels, layout
 from jaxcal.numerics.elementary import polynomial
 from jaxcal.numerics.lanes import when_batched
 from jaxcal.numerics.scatter import sum_in_turn, sum_windows
@@ -48,12 +50,8 @@ def spread_linearised(positions: Array, moves: Array, weights: Array, cells: int
     corners, offsets, inside = _locate(_stored(positions), cells)
     moves = jnp.where(inside, moves * weights[:, None], 0).swapaxes(1, 2)
 
-    def at_once(corners: Array, offsets: Array, weights: Array, moves: Array) -> Array:
-        # The mass and its derivatives lie side by side, so a window's last axis is one run.
-        windows = _windows(offsets.T, weights, moves).reshape(size, *[4] * (d - 1), -1)
-        stride = jnp.array([1] * (d - 1) + [p + 1], corners.dtype)
-        table = sum_windows(corners * stride, windows, (*[cells] * (d - 1), cells * (p + 1)))
-        return jnp.moveaxis(table.reshape(*[cells] * d, p + 1), -1, 0)
+    def at_once(*samples: Array) -> Array:
+        return _on_grids(cells, 1, *samples)[0]
 
     def in_turn(corners: Array, offsets: Array, weights: Array, moves: Array) -> Array:
         def some(moves: Array) -> Array:
@@ -65,8 +63,52 @@ def spread_linearised(positions: Array, moves: Array, weights: Array, cells: int
         tables = lax.map(some, moves.reshape(-1, _IN_TURN, d, size))
         return jnp.concatenate([tables[0, :1], tables[:, 1:].reshape(-1, cells)[:p]])
 
+    if layout.current().side_by_side:
+        return _interleaved(cells, 1)(corners, offsets, weights, moves)[0]
     looped = d == 1 and kernels.available()
     return (when_batched(in_turn, at_once) if looped else at_once)(corners, offsets, weights, moves)
+
+
+def _on_grids(
+    cells: int, grids: int, corners: Array, offsets: Array, weights: Array, moves: Array
+) -> Array:
+    """Masses and derivatives (grids, p + 1, cells…). The corners' first axis runs through all grids."""
+    p, d, size = moves.shape
+    # The mass and its derivatives lie side by side, so a window's last axis is one run.
+    windows = _windows(offsets.T, weights, moves).reshape(size, *[4] * (d - 1), -1)
+    stride = [1] * (d - 1) + [p + 1]
+    shape = np.multiply([grids * cells, *[cells] * (d - 1)], stride).tolist()
+    table = sum_windows(corners * jnp.array(stride, corners.dtype), windows, tuple(shape))
+    return jnp.moveaxis(table.reshape(grids, *[cells] * d, p + 1), -1, 1)
+
+
+def _interleaved(cells: int, grids: int) -> Callable[..., Array]:
+    """`_on_grids`, which under `vmap` takes a sample from each lane in turn.
+
+    A GPU adds neighbouring samples at once, and those for one cell of one grid would queue for it.
+    """
+    function = custom_vmap(functools.partial(_on_grids, cells, grids))
+
+    @function.def_vmap
+    def rule(lanes: int, batched: list[bool], *samples: Array) -> tuple[Array, bool]:
+        corners, offsets, weights, moves = (
+            array if own else jnp.broadcast_to(array, (lanes, *array.shape))
+            for array, own in zip(samples, batched, strict=True)
+        )
+        first_axis = jnp.arange(corners.shape[-1]) == 0
+        shifts = grids * cells * jnp.arange(lanes, dtype=corners.dtype)[:, None, None]
+        corners = corners + jnp.where(first_axis, shifts, 0)
+
+        def merged(array: Array, axis: int) -> Array:
+            """With the lanes inside the samples' `axis`."""
+            array = jnp.moveaxis(array, 0, axis + 1)
+            return lax.collapse(array, axis, axis + 2)
+
+        samples = merged(corners, 0), merged(offsets, 0), merged(weights, 0), merged(moves, 2)
+        tables = _interleaved(cells, lanes * grids)(*samples)
+        return tables.reshape(lanes, grids, *tables.shape[1:]), True
+
+    return function
 
 
 def interpolate(tables: Array, positions: Array) -> Array:

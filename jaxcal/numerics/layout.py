@@ -20,6 +20,7 @@ class Layout:
     memory: int  # bytes that one chunk of a batch may take, if the device has that many free
     block: int  # draws of one calibration to work on at once, unless its contrast needs more
     held: int  # draws that are made once and kept; more are made again in each pass
+    short_sum: int  # terms, up to which each lane's sum is left to one thread
     table_copies: int  # over which to spread the additions to a table, so that fewer collide
 
 
@@ -30,15 +31,17 @@ CPU = Layout(
     memory=2**62,
     block=0,
     held=2**25,
+    short_sum=0,
     table_copies=1,
 )
 ACCELERATOR = Layout(
     side_by_side=True,
-    least_work=2**19,
+    least_work=2**17,
     fill=2**28,
     memory=2**34,
     block=2**22,
     held=2**22,
+    short_sum=31,
     table_copies=256,
 )
 

@@ -14,8 +14,10 @@ import numpy as np
 
 from jaxcal.runtime import devices
 from jaxcal.runtime.programs import launch
+from jaxcal.runtime.tracing import precision
 
 _WORTH_THREADS = 2**22  # elements
+_WORTH_PINNING = 2**18  # elements
 
 
 class Span(NamedTuple):
@@ -113,7 +115,7 @@ class Column:
         whole = np.empty((len(self), *first.shape[1:]), _widened(first.dtype))
 
         def fetch(chunk: Any, begin: int, end: int) -> None:
-            whole[begin:end] = np.asarray(chunk)[: end - begin]
+            whole[begin:end] = _on_host(chunk)[: end - begin]
 
         jobs = self._chunks, self._edges, self._edges[1:]
         if whole.size < _WORTH_THREADS:
@@ -122,6 +124,15 @@ class Column:
             with ThreadPoolExecutor(devices.cores()) as pool:
                 list(pool.map(fetch, *jobs))
         return whole
+
+
+def _on_host(chunk: Any) -> np.ndarray:
+    """A large chunk leaves a GPU through pinned memory, which is several times as fast."""
+    on_gpu = isinstance(chunk, jax.Array) and next(iter(chunk.devices())).platform == "gpu"
+    if on_gpu and chunk.size >= _WORTH_PINNING:
+        with precision("float64"):
+            chunk = jax.device_put(chunk, chunk.sharding.with_memory_kind("pinned_host"))
+    return np.asarray(chunk)
 
 
 def _widened(dtype: np.dtype) -> np.dtype:

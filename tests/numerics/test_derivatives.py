@@ -42,6 +42,7 @@ def test_fractional_ranks_interpolate_and_have_a_gradient():
     assert gradient.tolist() == [0.25, 0, 0, 0.75]
 
 
+@pytest.mark.usefixtures("on_cpu")  # an accelerator has room for more at once
 def test_a_large_inner_array_is_differentiated_in_blocks_with_flat_memory():
     x, centres = np.linspace(0, 50, 1000), np.arange(101) / 2
 

@@ -54,6 +54,22 @@ def test_a_gpus_copies_of_the_table_sum_to_the_same():
     np.testing.assert_array_equal(sums, np.convolve(np.bincount(index, np.arange(1000)), [1, 2]))
 
 
+@pytest.mark.parametrize("d", [1, 2])
+def test_lanes_that_are_interleaved_keep_their_own_grids(d):
+    random = np.random.default_rng(0)
+    positions, moves = random.uniform(0, 12, (3, 2, 40, d)), random.normal(size=(2, 2, 40, d))
+    weights = random.random(40)
+
+    def spread(positions, moves):
+        return grid.spread_linearised(positions, moves, weights, 12)
+
+    def nested(chosen):
+        with layout.using(chosen), jax.enable_x64():
+            return jax.jit(jax.vmap(jax.vmap(spread), (0, None)))(positions, moves)
+
+    np.testing.assert_allclose(nested(layout.ACCELERATOR), nested(layout.CPU), atol=1e-13)
+
+
 def test_a_batch_of_samples_is_spread_as_each_is_alone():
     random = np.random.default_rng(0)
     positions, moves = random.uniform(-1, 17, (2, 50, 1)), random.normal(size=(4, 50, 1))

@@ -11,6 +11,8 @@ import jaxcal as jc
 from jaxcal.contrasts import Exceedance, L2Density, LogDensity, Mean, Quantile
 from tests.simulation.base import GRID, N, Y, calibrate
 
+SUMS = 1e-12  # a GPU adds the same numbers in another order each time
+
 
 @pytest.fixture(scope="module")
 def base():
@@ -46,16 +48,16 @@ def test_far_start_gives_the_base_result(base, start):
 
 @pytest.mark.parametrize("held", [list, pd.Series, lambda y: y[:, None]])
 def test_data_as_users_hold_it_give_the_same_result(base, held):
-    np.testing.assert_array_equal(calibrate(held(Y)).theta, base.theta)
+    np.testing.assert_allclose(calibrate(held(Y)).theta, base.theta, rtol=SUMS)
 
 
 def test_missing_observations_are_refused_or_omitted(base):
     gappy = np.insert(Y, 7, np.nan)
     with pytest.raises(ValueError, match=r"y is not finite at position 7.*nan_policy"):
         calibrate(gappy)
-    np.testing.assert_array_equal(calibrate(gappy, nan_policy="omit").theta, base.theta)
+    np.testing.assert_allclose(calibrate(gappy, nan_policy="omit").theta, base.theta, rtol=SUMS)
     wild = np.ma.masked_greater(np.insert(Y, 7, 1e9), 1e3)
-    np.testing.assert_array_equal(calibrate(wild).theta, base.theta)
+    np.testing.assert_allclose(calibrate(wild).theta, base.theta, rtol=SUMS)
 
 
 def test_cauchy_data_give_nearly_the_likelihood_estimate():
