@@ -79,6 +79,10 @@ class ConvergenceWarning(JaxcalWarning):
     """Some members of a batch, study, profile or bootstrap did not converge."""
 
 
+class MisfitWarning(JaxcalWarning):
+    """The calibrated simulator clearly fails to reproduce the data."""
+
+
 class OutOfReachWarning(JaxcalWarning):
     """Some observations lie far beyond anything that the calibrated simulator produces."""
 
