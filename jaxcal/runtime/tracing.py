@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from jaxcal.numerics import settings
+
 T = TypeVar("T")
 
 # Part of JAX's cache keys. A new value makes jitted helpers and scan bodies read globals again.
@@ -20,8 +22,15 @@ _epochs = itertools.count(1)
 
 
 def precision(dtype: str) -> contextlib.AbstractContextManager[Any]:
-    """A context in which JAX computes in `dtype`. It holds for this thread alone."""
-    return jax.enable_x64(dtype == "float64")
+    """A context in which JAX computes in `dtype`, with its usual settings, in this thread alone."""
+    width = jax.enable_x64(dtype == "float64")
+    return width if settings.are_usual() else _with_usual_settings(width)
+
+
+@contextlib.contextmanager
+def _with_usual_settings(width: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
+    with settings.usual(), width:
+        yield
 
 
 def with_trace(
@@ -39,7 +48,6 @@ def with_trace(
             precision(dtype),
             _epoch(next(_epochs)),
             jax.default_matmul_precision("highest"),
-            jax.disable_jit(False),
             _no_collections(),
         ):
             traced = jax.jit(lambda *leaves: function(*leaves)).trace(*arguments)
