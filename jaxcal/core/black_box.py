@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,9 +15,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcal.core import callers
+from jaxcal.core.differences import Differences, Texture, axes_of
 from jaxcal.core.parameters import Parameters
 
 _REMEMBERED_BYTES = 2**28
+
+
+@dataclasses.dataclass
+class _Job:
+    """One thread's use of a black box."""
+
+    outputs: dict[bytes, np.ndarray] = dataclasses.field(default_factory=dict)
+    error: BaseException | None = None
+    texture: Texture = dataclasses.field(default_factory=Texture)
+    ended: bool = False
 
 
 class BlackBox:
@@ -24,9 +38,7 @@ class BlackBox:
     def __init__(self, function: Callable[..., Any], vectorized: bool) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function, self.vectorized = function, vectorized
-        self._memory: dict[bytes, np.ndarray] = {}
-        self._error: BaseException | None = None
-        self._depth = 0
+        self._jobs: dict[int, _Job] = {}  # by the number of their caller
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves((arguments, keywords))):
@@ -36,55 +48,80 @@ class BlackBox:
             )
         return self.function(*arguments, **keywords)
 
+    def __reduce__(self) -> tuple[Any, ...] | str:
+        # As a decorator, this has taken the name by which pickle would look for the function.
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return BlackBox, (self.function, self.vectorized)
+
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """Remember calls for the length of one job, and raise whatever the function raised."""
-        self._depth += 1
+        """Remember calls for the length of one job, and raise whatever the function raised in it."""
+        caller = callers.current().number
+        outermost = caller not in self._jobs
+        job = self._jobs.setdefault(caller, _Job())
         try:
             yield
         finally:
-            self._depth -= 1
-            if not self._depth:
-                self._memory.clear()
-            error, self._error = self._error, None
+            error, job.error = job.error, None
+            if outermost:
+                self._jobs.pop(caller).ended = True
             if error is not None:
                 raise error
 
     def on_host(self, parameters: Parameters, x: Any, theta: np.ndarray, draws: bool) -> np.ndarray:
         """The output for all of `x`, or for each draw on its first axis."""
+        return self._output(self._job(callers.current().number), parameters, x, draws, theta)
+
+    def resolution(self, parameters: Parameters, x: Any, theta: np.ndarray, bounds: Any) -> float:
+        """The relative noise of the output near `theta`."""
+        job = self._job(callers.current().number)
+        found = self._differences(job, parameters, x, False, theta, bounds)
+        if not found.value.any():  # zeros show no noise
+            found = self._differences(job, parameters, x, False, found.nearby(), bounds)
+        return found.resolution()
+
+    def _job(self, caller: int) -> _Job:
+        return self._jobs.get(caller) or _Job()
+
+    def _output(
+        self, job: _Job, parameters: Parameters, x: Any, draws: bool, theta: np.ndarray
+    ) -> np.ndarray:
         digest = hashlib.sha1(theta.tobytes())
         for leaf in jax.tree.leaves(x):
             digest.update(np.ascontiguousarray(leaf).data)
         key = digest.digest()
-        if key not in self._memory:
+        if key in job.outputs:
+            return job.outputs[key]
 
-            def call(inputs: Any) -> np.ndarray:
-                # Copies, since the function may write to its arguments.
-                inputs = jax.tree.map(lambda leaf: np.array(leaf)[()], inputs)
-                return np.array(parameters.apply(self.function, inputs, theta.copy()))
+        def call(inputs: Any) -> np.ndarray:
+            if job.ended:
+                raise callers.Stopped
+            # Copies, since the function may write to its arguments.
+            inputs = jax.tree.map(lambda leaf: np.array(leaf)[()], inputs)
+            return np.array(parameters.apply(self.function, inputs, theta.copy()))
 
-            if draws and not self.vectorized:
-                leaves, structure = jax.tree.flatten(x)
-                rows = zip(*leaves, strict=True)
-                output = np.array([call(jax.tree.unflatten(structure, row)) for row in rows])
-            else:
-                output = call(x)
-            while len(self._memory) * (output.nbytes + 200) > _REMEMBERED_BYTES:
-                del self._memory[next(iter(self._memory))]
-            self._memory[key] = output
-        return self._memory[key]
+        if draws and not self.vectorized:
+            leaves, structure = jax.tree.flatten(x)
+            rows = zip(*leaves, strict=True)
+            output = np.array([call(jax.tree.unflatten(structure, row)) for row in rows])
+        else:
+            output = call(x)
+        while len(job.outputs) * (output.nbytes + 200) > _REMEMBERED_BYTES:
+            del job.outputs[next(iter(job.outputs))]
+        job.outputs[key] = output
+        return output
 
-    def resolution(self, parameters: Parameters, x: Any, theta: np.ndarray, bounds: Any) -> float:
-        """The rounding of the output. That at `theta` alone may be round numbers by chance."""
-        found = []
-
-        def run(point: np.ndarray) -> np.ndarray:
-            output = self.on_host(parameters, x, point, draws=False)
-            found.append(_resolution(output))
-            return output
-
-        _with_differences(run, theta, parameters.free, bounds)
-        return min(found)
+    def _differences(
+        self, job: _Job, parameters: Parameters, x: Any, draws: bool, theta: np.ndarray, bounds: Any
+    ) -> Differences:
+        output = functools.partial(self._output, job, parameters, x, draws)
+        axes = axes_of(theta, parameters.free, bounds, jax.tree.leaves(x))
+        # Among many draws, rounding never hides all of a parameter's effect.
+        found = Differences(output, theta, axes).take(job.texture, search_flat=not draws)
+        job.texture = Texture(found.rounding, found.smooth)
+        return found
 
     def traced(
         self,
@@ -101,25 +138,26 @@ class BlackBox:
         rows = 1 + derivatives * len(parameters.free)
         dtype, layout = output.dtype, jax.eval_shape(lambda: (x, theta, bounds))
 
-        def callback(words: Any) -> np.ndarray:
+        def callback(signal: Array, words: Any) -> np.ndarray:
             x, theta, bounds = jax.tree.map(_from_words, words, layout)
             result = np.full((rows, *output.shape), np.nan, dtype)
-
-            def run(point: np.ndarray) -> np.ndarray:
-                return self.on_host(parameters, x, point, draws).reshape(output.shape)
-
+            caller, stopped = callers.read(signal)
+            job, theta = self._job(caller), theta.astype(float)
             try:
-                if self._error is None:
-                    free = parameters.free[: rows - 1]
-                    result[...] = _with_differences(run, theta.astype(float), free, bounds)
+                if job.error is None and not stopped:
+                    result[0] = self._output(job, parameters, x, draws, theta).reshape(output.shape)
+                    if derivatives:
+                        found = self._differences(job, parameters, x, draws, theta, bounds)
+                        result[1:] = found.columns.reshape(result[1:].shape)
             except BaseException as error:  # it cannot cross compiled code; `in_use` raises it
-                self._error = error
+                job.error = error
             return result.reshape(-1).view(np.uint8)
 
         size = rows * output.size * dtype.itemsize
         words = jax.pure_callback(
             callback,
             jax.ShapeDtypeStruct((size,), jnp.uint8),
+            callers.traced_signal(),
             jax.tree.map(_to_words, lax.stop_gradient((x, theta, bounds))),
             vmap_method="sequential",
         )
@@ -134,7 +172,7 @@ def black_box(function: Callable[..., Any], vectorized: bool = False) -> BlackBo
     """Use NumPy code, or a call to an external program, as a model or simulator.
 
     It is called with NumPy values, once for the value and once for each free parameter's forward
-    difference. The step suits the number of digits that the function returns.
+    difference. Rounded or noisy output gets central differences, at two calls or more for each.
 
     Args:
         function: A deterministic function with the signature of a model or simulator.
@@ -151,56 +189,6 @@ def black_box(function: Callable[..., Any], vectorized: bool = False) -> BlackBo
     if not callable(function):
         raise TypeError(f"black_box needs a function, not {type(function).__name__}.")
     return BlackBox(function, bool(vectorized))
-
-
-def _with_differences(
-    run: Callable[[np.ndarray], np.ndarray], theta: np.ndarray, free: tuple[int, ...], bounds: Any
-) -> np.ndarray:
-    value = run(theta)
-    rows = np.full((1 + len(free), *value.shape), np.nan, np.result_type(value, float))
-    rows[0] = value
-    if not np.isfinite(value).all():
-        return rows
-    resolution, size = _resolution(value), np.abs(value).max()
-    wanted = np.sqrt(resolution) * size  # the change that balances rounding against curvature
-    for row, index in enumerate(free, start=1):
-        step = np.sqrt(resolution) * (abs(theta[index]) or 1.0)
-        low, high = (-np.inf, np.inf) if bounds is None else (side[row - 1] for side in bounds)
-        if low == high:  # held, in a profile
-            rows[row] = 0
-            continue
-        for _ in range(4):
-            moved = theta.copy()
-            ends = np.clip(theta[index] + np.array([step, -step]), low, high)
-            moved[index] = max(ends, key=lambda end: min(abs(end - theta[index]), abs(step) / 2))
-            with np.errstate(all="ignore"):
-                change = run(moved) - rows[0]
-                rows[row] = change / (moved[index] - theta[index])
-            largest = np.abs(change).max()
-            if not np.isfinite(largest):
-                step = -step  # the edge of the function's domain
-            elif size == 0 or resolution**0.25 < largest / wanted < 1e3:
-                break
-            elif largest > 0:
-                limit = np.spacing(theta[index]) * 16, max(0.1 * abs(theta[index]), 0.1, wanted)
-                step = np.copysign(np.clip(abs(step) * wanted / largest, *np.abs(limit)), step)
-            elif abs(step) < np.sqrt(resolution):
-                step = np.sqrt(resolution)
-            elif abs(step) < wanted:
-                step = wanted  # it may be an offset, in the output's units
-            else:
-                break
-    return rows
-
-
-def _resolution(value: np.ndarray) -> float:
-    """The relative rounding of outputs that may have passed through float32 or text."""
-    sample = np.real(value).ravel()[:32].astype(float).tolist()
-    for digits in range(4, 14):
-        if all(float(f"{number:.{digits}g}") == number for number in sample):
-            return 10.0**-digits
-    with np.errstate(over="ignore"):
-        return 1e-7 if all(float(np.float32(number)) == number for number in sample) else 1e-14
 
 
 # Callbacks run on threads that know nothing of our precision, where JAX would round 64-bit

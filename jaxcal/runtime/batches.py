@@ -18,6 +18,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxcal.core import callers
 from jaxcal.core.protocol import Problem
 from jaxcal.core.status import Status
 from jaxcal.runtime import chunks, devices
@@ -248,7 +249,8 @@ def _ahead(function: Callable[[Any], T], items: Iterable[Any], threads: int) -> 
         yield from map(function, items)
         return
     pending: collections.deque[Future[T]] = collections.deque()
-    pool = ThreadPoolExecutor(threads)
+    caller = callers.Caller()
+    pool = ThreadPoolExecutor(threads, initializer=callers.adopt, initargs=(caller,))
     try:
         for item in items:
             pending.append(pool.submit(function, item))
@@ -257,4 +259,5 @@ def _ahead(function: Callable[[Any], T], items: Iterable[Any], threads: int) -> 
         while pending:
             yield pending.popleft().result()
     finally:
+        caller.stop()  # whatever still runs is no longer wanted
         pool.shutdown(cancel_futures=True)

@@ -16,7 +16,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcal.core import callers
 from jaxcal.numerics import layout
+from jaxcal.numerics.jaxprs import operations
 from jaxcal.runtime import devices
 from jaxcal.runtime.compiling import compile_traced
 from jaxcal.runtime.devices import Site
@@ -33,22 +35,28 @@ class _Program:
     def __init__(self, call: Call, site: Site) -> None:
         self.places: list[tuple[slice | None, tuple[int, ...], Any]] = []
 
-        def flat(*leaves: Any) -> list[Any]:
-            outputs, self.structure = jax.tree.flatten(
-                call.function(*jax.tree.unflatten(call.structure, leaves))
-            )
+        def flat(signal: Any, *leaves: Any) -> list[Any]:
+            # Devices that stopped at different steps would wait for each other for ever.
+            with callers.tracing(signal if site.mesh is None else callers.BLANK):
+                found = call.function(*jax.tree.unflatten(call.structure, leaves))
+            outputs, self.structure = jax.tree.flatten(found)
             if call.site is not None:
                 return outputs
             return devices.gathered(self._packed(outputs, call.dtype), site.mesh)
 
         def compiled(traced: Any) -> tuple[Any, list[tuple[np.ndarray, bytes]]]:
-            return compile_traced(traced, call.leaves, call.small, on_cpu), _borrowed(traced)
+            names = (equation.primitive.name for equation in operations(traced.jaxpr.eqns))
+            self.calls_back = any("callback" in name for name in names)
+            return compile_traced(traced, arguments, call.small, on_cpu), _borrowed(traced)
 
+        arguments = [callers.BLANK, *call.leaves]
+        self.dtype, self.calls_back = call.dtype, False
+        self.device = site.device if site.mesh is None else None
         on_cpu = site.device.platform == "cpu"
         self.borrows_much = on_cpu and sum(leaf.size for leaf in call.leaves) > 2**19
         self.brief = self.spare_core = on_cpu and devices.cores() > 1
         with site.entered(), devices.memory_errors():
-            self.executable, self.borrowed = with_trace(flat, call.leaves, call.dtype, compiled)
+            self.executable, self.borrowed = with_trace(flat, arguments, call.dtype, compiled)
         self.last_used = time.perf_counter()
 
     @functools.cached_property
@@ -62,16 +70,37 @@ class _Program:
 
     def launch(self, leaves: list[Any]) -> list[Any]:
         """The flat results, once they are ready. To read one that has failed could hang."""
-        results = self.executable(*leaves)
-        # To sleep and be woken takes longer than a small fit does, so a brief program is polled.
-        began = time.perf_counter()
-        while self.brief and not results[0].is_ready() and time.perf_counter() - began < _BRIEF:
-            pass
-        results[0].block_until_ready()  # they all end together
+        caller = callers.current()
+        try:
+            start = self._start_aside if self.calls_back else self.executable
+            results = start(caller.signal(self.device), *leaves)
+            # To sleep and be woken takes longer than a small fit does, so a brief program is polled.
+            began = time.perf_counter()
+            while self.brief and not results[0].is_ready() and time.perf_counter() - began < _BRIEF:
+                pass
+            results[0].block_until_ready()  # they all end together
+        except BaseException:  # such as Ctrl-C, which ends the wait but not the program
+            callers.abandon()
+            raise
+        if caller.stopped:
+            raise callers.Stopped
         self.brief = self.spare_core and time.perf_counter() - began < _BRIEF
         if self.borrows_much:
             gc.collect(0)  # JAX lets go of the arrays that it read in place only when this runs
         return results
+
+    def _start_aside(self, *arguments: Any) -> list[Any]:
+        """A program with a callback runs within its launch, where Ctrl-C would not be heard."""
+
+        def start() -> list[Any]:
+            with precision(self.dtype):
+                return self.executable(*arguments)
+
+        pool = ThreadPoolExecutor(1)
+        try:
+            return pool.submit(start).result()
+        finally:
+            pool.shutdown(wait=False)
 
     def _packed(self, outputs: list[Any], dtype: str) -> list[Any]:
         small: list[Any]
@@ -139,9 +168,6 @@ class Call:
         self.key = (function, dtype, self.structure, where, *kinds)
 
     def launch(self) -> Any:
-        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-            with jax.disable_jit(False):
-                return self.launch()
         program = self._program()
         with precision(self.dtype):
             try:
@@ -149,7 +175,7 @@ class Call:
             except (jax.errors.JaxRuntimeError, ValueError) as error:
                 _explain(error)
                 raise
-        outputs = program.unpacked(results) if self.site is None else results
+            outputs = program.unpacked(results) if self.site is None else results
         return jax.tree.unflatten(program.structure, outputs)
 
     def memory(self) -> int:

@@ -1,0 +1,262 @@
+"""Finite differences of a function on the host, whose output may be rounded or noisy.
+
+A parameter's size says little about the step that suits it: a narrow peak may lie at 1.7e9. So
+every step is checked against what the function does.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+Function = Callable[[np.ndarray], np.ndarray]
+
+EXACT = 1e-14  # the relative rounding of output that has all its digits
+_FORWARD = math.sqrt(EXACT)  # the relative change that balances that against curvature
+_CENTRAL = math.exp(-5)  # likewise for about seven digits. It is not a round number in any base.
+_UNEVEN = 0.618  # the second step over the first, so that no period or grid divides both
+_SATURATED = 0.3  # a bend beyond this says only that the step is far off
+
+
+class Axis(NamedTuple):
+    """One free parameter."""
+
+    place: int  # in the vector
+    low: float
+    high: float
+    scale: float  # a first guess at the distance over which the function bends
+
+
+class Texture(NamedTuple):
+    """What the differences at one point show of a function, which spares calls at the next."""
+
+    rounding: float = EXACT  # relative, as the output's digits show it
+    smooth: bool = False  # whether forward differences served for every parameter
+
+
+class _Probe(NamedTuple):
+    """Two steps along one axis. Changes are norms, relative to the largest output."""
+
+    step: float
+    slope: np.ndarray
+    change: float
+    bend: (
+        float  # how far the two slopes differ, from 0 to 1. It leaves an error of about its square.
+    )
+
+
+def axes_of(
+    theta: np.ndarray, free: Sequence[int], bounds: tuple | None, inputs: Sequence[np.ndarray]
+) -> list[Axis]:
+    """A value among inputs that lie far from zero is taken for a position, and gets their scale."""
+    ranges = [(a.min(), a.max()) for a in inputs if a.dtype.kind == "f" and a.size]
+    axes = []
+    for row, place in enumerate(free):
+        value = theta[place]
+        spans = [b - a for a, b in ranges if abs(value - (a + b) / 2) < b - a]
+        low, high = (-np.inf, np.inf) if bounds is None else (side[row] for side in bounds)
+        axes.append(Axis(place, float(low), float(high), min([abs(value) or 1.0, *spans])))
+    return axes
+
+
+class Differences:
+    """The derivatives of `function` at `theta`, from calls that stay within the bounds."""
+
+    def __init__(self, function: Function, theta: np.ndarray, axes: list[Axis]) -> None:
+        self.function, self.theta, self.axes = function, theta, axes
+        output = function(theta)
+        self.value = output.astype(np.result_type(output, float))
+        self.size = np.abs(self.value).max(initial=0) or 1.0
+        self.columns = np.zeros((len(axes), *output.shape), self.value.dtype)
+        self.steps = np.zeros(len(axes))
+        self.rounding = EXACT  # that the output's digits show
+        self.smooth = False  # whether forward differences served for every parameter
+
+    @np.errstate(all="ignore")
+    def take(self, last: Texture, search_flat: bool) -> Differences:
+        """Fill `columns`. Forward differences cost a call each, and central ones two or more.
+
+        Unless the function was smooth at the `last` point, one more call checks the forward ones.
+        With `search_flat`, a parameter that seems to have no effect is tried with longer steps.
+        """
+        if not np.isfinite(self.value).all():
+            self.columns[...] = np.nan
+            return self
+        # A profile holds a parameter by equal bounds.
+        rows = left = [row for row, axis in enumerate(self.axes) if axis.low < axis.high]
+        self.rounding = visible_rounding(self.value) if rows else EXACT
+        if self.rounding > last.rounding:
+            # The output may be round numbers by chance, as at a start of ones and zeros.
+            self.rounding = min(self.rounding, visible_rounding(self.function(self.nearby())))
+        if self.rounding == EXACT:
+            good = [row for row in rows if self._forward(row)]
+            if last.smooth or self._add_up(good):
+                left = [r for r in rows if r not in good and (search_flat or self.columns[r].any())]
+        self.smooth = not left and bool(self.value.any())
+        for row in left:
+            best = self._central(row)
+            self.columns[row], self.steps[row] = best.slope, best.step
+        return self
+
+    @np.errstate(all="ignore")
+    def resolution(self) -> float:
+        """The output's relative noise, as a power of ten.
+
+        Digits do not show rounding that came before a change of units, nor that of the parameters.
+        A fourth difference over short steps does (Moré and Wild, 2011).
+        """
+        if self.smooth or not np.isfinite(self.columns).all() or not self.value.any():
+            return self.rounding
+        steps = {}
+        for row, axis in enumerate(self.axes):
+            step = self._inside(row, self.steps[row] / 2) / 4
+            # Whole units in the last place keep the points evenly spaced.
+            steps[row] = step - math.fmod(step, np.spacing(self.theta[axis.place]))
+        outputs = [self._at({row: i * step for row, step in steps.items()}) for i in range(5)]
+        fourth = np.diff(np.array(outputs, self.value.dtype), 4, axis=0)
+        noise = self._norm(fourth) / math.sqrt(70) / self._norm(self.value)
+        if not 10 * self.rounding < noise < np.inf:
+            return self.rounding
+        return min(10.0 ** round(math.log10(noise)), 1e-4)
+
+    def nearby(self) -> np.ndarray:
+        """A point at which no free parameter is a round number."""
+        return self._moved(
+            {r: self._inside(r, _CENTRAL * a.scale) for r, a in enumerate(self.axes)}
+        )
+
+    def _at(self, steps: dict[int, float]) -> np.ndarray:
+        return self.function(self._moved(steps))
+
+    def _moved(self, steps: dict[int, float]) -> np.ndarray:
+        point = self.theta.copy()
+        for row, step in steps.items():
+            place, low, high, _ = self.axes[row]
+            point[place] = min(max(point[place] + step, low), high)
+        return point
+
+    def _inside(self, row: int, step: float) -> float:
+        """`step` as it can be taken: exact in floating point, and turned back by a near bound."""
+        place, low, high, _ = self.axes[row]
+        start = self.theta[place]
+        ahead, back = (min(max(start + move, low), high) - start for move in (step, -step))
+        return ahead if abs(ahead) >= min(abs(step) / 2, abs(back)) else back
+
+    def _limits(self, row: int, reach: float) -> tuple[float, float]:
+        """The shortest and longest step. An offset may need one of `reach` times the output."""
+        place, low, high, _ = self.axes[row]
+        start = abs(self.theta[place])
+        longest = min(max(0.1 * start, 0.1, reach * self.size), high - low)
+        return min(16 * np.spacing(start), longest), longest
+
+    def _norm(self, values: np.ndarray) -> float:
+        return float(np.linalg.norm(values.ravel() / self.size))
+
+    def _forward(self, row: int) -> bool:
+        """Whether a step was found whose change is far from both rounding and curvature."""
+        shortest, longest = self._limits(row, _FORWARD)
+        step = max(_FORWARD * self.axes[row].scale, shortest)
+        for _ in range(4):
+            self.steps[row] = step = self._inside(row, step)
+            change = self._at({row: step}) - self.value
+            self.columns[row] = change / step
+            ratio = np.abs(change).max() / (_FORWARD * self.size)
+            if not np.isfinite(ratio):
+                step = -step  # the edge of the function's domain
+                continue
+            if 3e-4 < ratio < 1e2 or (ratio and not self.value.any()):
+                return True
+            wanted = abs(step) / ratio if ratio else _FORWARD * max(1, self.size)
+            wanted = min(max(wanted, shortest), longest)
+            if 0.5 < wanted / abs(step) < 2 or (not ratio and wanted < abs(step)):
+                break
+            step = math.copysign(wanted, step)
+        return False
+
+    def _add_up(self, rows: list[int]) -> bool:
+        """Whether the forward differences foretell a step in all parameters at once."""
+        if not rows:
+            return True
+        steps = {row: self._inside(row, -_UNEVEN * self.steps[row]) for row in rows}
+        changes = [step * self.columns[row] for row, step in steps.items()]
+        miss = self._norm(self._at(steps) - self.value - sum(changes))
+        return miss <= 1e-3 * min(map(self._norm, changes))
+
+    def _central(self, row: int) -> _Probe:
+        """Search both ways for a step that is long against noise, and short against curvature."""
+        shortest, longest = self._limits(row, _CENTRAL)
+        # A baseline adds to the rounding, but not to the change that the function can make.
+        spread = self._norm(self.value - self.value.mean()) or self._norm(self.value) or 1.0
+
+        rounding = self.rounding * self._norm(self.value)
+        aim = max(_CENTRAL, (rounding / spread) ** (1 / 3))  # the bend, and the share of the spread
+        least = rounding / max(1e-3, 4 * aim**2)
+
+        def suits(probe: _Probe) -> bool:
+            clear = (
+                probe.bend < 1e-3 or probe.change > 1e-3 * spread
+            )  # of noise that is not visible
+            return probe.bend < min(4 * aim, 0.15) and clear and probe.change > least
+
+        def following(probe: _Probe, longer: bool) -> float:
+            if longer:
+                times = aim * spread / probe.change if probe.change else np.inf
+                return min(probe.step * min(max(times, 3), 100), longest)
+            share = 1 / 30 if probe.bend > _SATURATED else min(aim / probe.bend, 1 / 3)
+            return max(probe.step * share, shortest)
+
+        first = self._probe(row, min(max(aim * self.axes[row].scale, shortest), longest))
+        probes = [first]
+        faint = first.change < max(1e-3 * spread, 10 * rounding / first.bend)
+        for longer in (faint, not faint):
+            last = first
+            for _ in range(12):
+                if suits(last):
+                    return last
+                step = following(last, longer)
+                spent = not np.isfinite(last.change) if longer else last.change <= rounding
+                if spent or 0.7 < step / last.step < 1.4:
+                    break
+                probes.append(self._probe(row, step))
+                if last.bend < min(probes[-1].bend, _SATURATED) and not suits(probes[-1]):
+                    break
+                last = probes[-1]
+        moved = [probe for probe in probes if 0 < probe.change < np.inf]
+        if not moved:
+            return min(probes, key=lambda probe: probe.change)
+        noise = min(probe.bend * probe.change for probe in moved)  # or less
+        return min(moved, key=lambda p: p.bend**2 + max(noise, rounding) / p.change)
+
+    def _probe(self, row: int, step: float) -> _Probe:
+        """The slope of the parabola through three points, on one side if the other is closed."""
+        start = self.theta[self.axes[row].place]
+        moves = [self._inside(row, step)]
+        moves.append(self._inside(row, -_UNEVEN * moves[0]))
+        outputs = [self._at({row: move}) for move in moves]
+        finite = [np.isfinite(output).all() for output in outputs]
+        if finite[0] != finite[1]:
+            kept, lost = (0, 1) if finite[0] else (1, 0)
+            moves[lost] = (start + _UNEVEN * moves[kept]) - start
+            outputs[lost] = self._at({row: moves[lost]})
+        one, other = ((out - self.value) / move for out, move in zip(outputs, moves, strict=True))
+        slope = (one * moves[1] - other * moves[0]) / np.float64(moves[1] - moves[0])
+        sizes = self._norm(one * step) + self._norm(other * step)
+        if not 0 < sizes < np.inf:
+            return _Probe(step, slope, np.inf if sizes else 0.0, 1.0)
+        bend = max(self._norm((one - other) * step) / sizes, EXACT)
+        return _Probe(step, slope, sizes / 2, bend)
+
+
+def visible_rounding(output: np.ndarray) -> float:
+    """The relative rounding of output that may have passed through float32 or text."""
+    # The largest have the most digits, where the number of decimals is fixed.
+    sample = np.unique(np.abs(np.real(output)))[-32:].astype(float).tolist()
+    with np.errstate(over="ignore"):
+        single = all(float(np.float32(number)) == number for number in sample)
+    for digits in range(3, 8 if single else 14):
+        if all(float(f"{number:.{digits}g}") == number for number in sample):
+            return 10.0**-digits
+    return 1e-7 if single else EXACT
