@@ -285,13 +285,17 @@ class LeastSquares:
             )
             # Rounding follows the size of the terms that the model adds, not only of their sum.
             terms = add_up(diagonal(gram) * theta**2)
-            rounding = max(float(eps), resolution) ** 2 * (terms + (0 if robust else size))
+            rounding = float(eps) ** 2 * (terms + (0 if robust else size))
+            if resolution:
+                # A black box rounds its output, however far from zero a position in it may lie.
+                rounded = (jnp.minimum(terms, size) if robust else size) * len(theta) / count
+                rounding += resolution**2 * rounded + resolution * squares / dof
             local = Local(
                 value=losses.sum() if robust else squares / 2,
                 gradient=gradient,
                 curvature=curvature,
                 unit=squares / dof,
-                rounding=rounding + resolution * squares / dof if resolution else rounding,
+                rounding=rounding,
             )
             return local, Curve(self.flat(fitted), self.flat(raw, 1)) if keep else None
 

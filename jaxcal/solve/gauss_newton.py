@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcal.core import callers
 from jaxcal.core.status import Status
 from jaxcal.numerics.curvature import Curvature, Root, add_up
 from jaxcal.numerics.lanes import any_lane, select
@@ -149,7 +150,7 @@ def minimise(
 
         steps = old.steps + running
         endings: list[tuple[Array, int]] = [
-            (steps >= search.max_steps, Status.MAX_STEPS),
+            ((steps >= search.max_steps) | callers.has_left(steps), Status.MAX_STEPS),
             (arrived, Status.CONVERGED),
         ]
         dead, stalled_at = old.dead, old.stalled_at

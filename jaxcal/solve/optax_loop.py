@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcal.core import callers
 from jaxcal.core.status import Status
 from jaxcal.numerics.lanes import select
 from jaxcal.solve.gauss_newton import NEEDS_CARE, Accuracy, Linearise, Outcome, Search
@@ -99,9 +100,8 @@ def minimise_with(
     def running(carry: tuple[_Walk, Outcome, Array]) -> Array:
         _, outcome, distance = carry
         unjudged = (outcome.steps == 0) & (distance < 0)
-        return unjudged | (
-            (outcome.status == Status.MAX_STEPS) & (outcome.steps < search.max_steps)
-        )
+        spent = (outcome.steps >= search.max_steps) | callers.has_left(outcome.steps)
+        return unjudged | ((outcome.status == Status.MAX_STEPS) & ~spent)
 
     return lax.while_loop(running, advance, (walk, blank, -infinity))[1]
 

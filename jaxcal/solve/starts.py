@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcal.core import callers
 from jaxcal.core.arrays import as_count
 from jaxcal.core.protocol import Problem, Solution
 from jaxcal.core.status import Status
@@ -44,20 +45,21 @@ def solve_from_starts(problem: Problem, cube: Any, max_steps: Array) -> Solution
             max_steps
         )
 
-    def keep_best(
-        carry: tuple[Solution, Array], point: Array
-    ) -> tuple[tuple[Solution, Array], None]:
-        best, is_first = carry
-        new = solve(point)
+    def unfinished(carry: tuple[Solution, Array]) -> Array:
+        return (carry[1] < len(points)) & jnp.logical_not(callers.has_left(carry[1]))
+
+    def keep_best(carry: tuple[Solution, Array]) -> tuple[Solution, Array]:
+        best, index = carry
+        new, is_first = solve(points[index]), index == 0
         was, now = (s.status == Status.CONVERGED for s in (best, new))
         old_score, new_score = problem.score(best), problem.score(new)
         # Equal optima, such as mirror images, go to the earlier start.
         lower = (new_score < old_score - 1e-9 * jnp.abs(old_score)) | jnp.isnan(old_score)
         better = is_first | (now & ~was) | ((now == was) & lower & ~jnp.isnan(new_score))
-        return (select(better, new, best), jnp.bool_(False)), None
+        return select(better, new, best), index + 1
 
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(solve, first))
-    return lax.scan(keep_best, (blank, jnp.bool_(True)), points)[0][0]
+    return lax.while_loop(unfinished, keep_best, (blank, jnp.int32(0)))[0]
 
 
 def _place(cube: Array, start: Array, bounds: Any) -> Array:
