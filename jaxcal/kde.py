@@ -10,10 +10,12 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from jaxcal.numerics.kernel_sum import log_kernel_sum
+from jaxcal.numerics.settings import in_users_trace
 
 __all__ = ["logpdf"]
 
 
+@in_users_trace()
 def logpdf(points: ArrayLike, samples: ArrayLike, bandwidth: ArrayLike) -> Array:
     """Return the log of a Gaussian kernel density estimate at `points`.
 

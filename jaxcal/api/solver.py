@@ -22,6 +22,7 @@ from jaxcal.fitting.noise import read_noise
 from jaxcal.fitting.problem import Curve, LeastSquares, Weighting
 from jaxcal.numerics.derivatives import central, forward_columns, suited_steps
 from jaxcal.numerics.lanes import replace_if
+from jaxcal.numerics.settings import in_users_trace
 from jaxcal.runtime.binding import bind_traced
 from jaxcal.solve.starts import scatter, solve_from_starts
 
@@ -61,6 +62,7 @@ def solver(
     parameters, box = constrain(parameters, known, settings.bounds, settings.fixed)
     cube = scatter(settings.starts, len(parameters.free), settings.seed)
 
+    @in_users_trace()
     def solve(x: Any, y: Any) -> tuple[Any, Array]:
         check_indexes(x=x, y=y, sigma=settings.sigma, weights=settings.weights)
         omit = settings.nan_policy == "omit" or any(map(has_mask, jax.tree.leaves((x, y))))

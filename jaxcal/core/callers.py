@@ -40,7 +40,7 @@ class Caller:
     def signal(self, device: jax.Device | None) -> Array | np.ndarray:
         """The argument for a program on `device`; a blank one for a program on several."""
         if device not in self._placed:
-            with jax.ensure_compile_time_eval():
+            with jax.ensure_compile_time_eval():  # the user may be tracing
                 placed = jax.device_put(self._signal, device, may_alias=True)
             self._placed.setdefault(device, placed)
         return self._placed[device]

@@ -62,6 +62,6 @@ def current(device: jax.Device | str | None = None) -> Layout:
     return CPU if getattr(device, "platform", device) == "cpu" else ACCELERATOR
 
 
-def choices() -> tuple[object, object]:
+def choices() -> tuple[Layout | None, jax.Device | str | None]:
     """All that can change `current()` within a process."""
     return _chosen.value, jax.default_device.value

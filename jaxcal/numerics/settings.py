@@ -36,9 +36,9 @@ def are_usual() -> bool:
         if setting.value != value:
             return False
     for guard in _GUARDS:
-        if guard.value is not None:
+        if guard.value not in (None, "allow"):
             return False
-    return jax.sharding.get_abstract_mesh().empty and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
+    return not _has_mesh() and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
@@ -48,12 +48,17 @@ def usual(keep_mesh: bool = False) -> Iterator[None]:
         for setting, value in _NEEDED:
             stack.enter_context(setting(value))
         for guard in _GUARDS:
-            stack.enter_context(guard(None))
+            stack.enter_context(guard("allow"))
         stack.enter_context(jax.disable_jit(False))
-        if not keep_mesh and not jax.sharding.get_abstract_mesh().empty:
-            with jax.ensure_compile_time_eval():  # JAX lets no mesh be set within a trace
-                stack.enter_context(jax.set_mesh(None))
+        if not keep_mesh and _has_mesh():
+            stack.enter_context(jax.set_mesh(None))
         yield
+
+
+def _has_mesh() -> bool:
+    """Whether the user has set one. That of a `shard_map` cannot be left."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return not mesh.empty and not mesh.manual_axes
 
 
 @contextlib.contextmanager

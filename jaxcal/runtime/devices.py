@@ -6,7 +6,8 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -18,6 +19,8 @@ from jaxcal.core.arrays import on_device
 from jaxcal.numerics import layout as layouts
 from jaxcal.numerics.layout import Layout
 from jaxcal.runtime.tracing import precision
+
+T = TypeVar("T")
 
 AXIS = "jaxcal"
 
@@ -103,6 +106,21 @@ def beside(*data: Any) -> contextlib.AbstractContextManager[Any]:
             if device.platform != "cpu" and not others and jax.process_count() == 1:
                 return jax.default_device(device)
     return contextlib.nullcontext()
+
+
+def aside(function: Callable[[], T]) -> T:
+    """`function()` on a new thread, with this one's device and layout but not its trace or mesh."""
+    layout, device = layouts.choices()
+
+    def run() -> T:
+        with layouts.using(layout), jax.default_device(device):
+            return function()
+
+    pool = ThreadPoolExecutor(1)
+    try:
+        return pool.submit(run).result()
+    finally:
+        pool.shutdown(wait=False)
 
 
 def with_automatic_axes(value: Any) -> Any:

@@ -96,11 +96,7 @@ class _Program:
             with precision(self.dtype):
                 return self.executable(*arguments)
 
-        pool = ThreadPoolExecutor(1)
-        try:
-            return pool.submit(start).result()
-        finally:
-            pool.shutdown(wait=False)
+        return devices.aside(start)
 
     def _packed(self, outputs: list[Any], dtype: str) -> list[Any]:
         small: list[Any]
