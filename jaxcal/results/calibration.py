@@ -28,12 +28,12 @@ from jaxcal.simulation.build import bind_simulator, pin_contrast, read_contrast
 from jaxcal.simulation.check import FitCheck
 from jaxcal.simulation.draws.inputs import Inputs
 from jaxcal.simulation.features import (
-    Feature,
     check_reach,
     from_logits,
     pin_quantity,
     recorded_in_turn,
 )
+from jaxcal.simulation.jumps.detection import Near, feature_kind, near_estimate, suited
 from jaxcal.simulation.planning import repin_sampler
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Simulation
@@ -106,7 +106,9 @@ class Calibration(Estimate):
         with in_use(self._function()):
             problem, simulation = self._live(), self._under(at)
             own = None if isinstance(problem, ContrastProblem) else simulation
-            target = Feature(pin_quantity(quantity, simulation.model), simulation.overrides, own)
+            pinned, near = pin_quantity(quantity, simulation.model), self._near
+            kind = feature_kind(problem, simulation, self._inputs, pinned, near)
+            target = kind(pinned, simulation.overrides, own)
             check_reach(quantity, self.m)
             value, stderr = run(
                 targets.measure, simulation.model.dtype, target, problem, self._solution
@@ -190,6 +192,10 @@ class Calibration(Estimate):
             share = np.nan_to_num(1 - (data / standard_errors(solution)) ** 2)
         return read_only(self._parameters.widen(np.clip(share, 0, 1)))
 
+    @property
+    def _near(self) -> list[Near]:
+        return [near_estimate(self._problem, self._solution)]
+
     def _bound(self) -> Model:
         if self._inputs.sampler is None and self._inputs.tree is None:
             raise ValueError(
@@ -232,7 +238,8 @@ class Calibration(Estimate):
             value = run(outputs.value_at, model.dtype, live, solution)
             if not same_values(np.atleast_1d(value), np.atleast_1d(solution.value), model.dtype):
                 raise ValueError(CHANGED)
-        return live
+        # A file does not record whether the simulator jumps.
+        return suited(live, self._inputs, self._near, thorough=False)
 
     def _regression_risk(self, contrast: Regression) -> np.float64:
         x, y = as_tree(contrast.x, "Regression's x"), self._problem.y

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,16 +12,16 @@ import scipy
 from jax import Array
 
 from jaxcal.core.model import Model
-from jaxcal.core.protocol import Solution, standard_errors
+from jaxcal.core.protocol import Problem, Solution, standard_errors
 from jaxcal.runtime.fingerprint import Pinned
 from jaxcal.simulation.build import pin_contrast
 from jaxcal.simulation.contrasts.exceedance import Exceedance
-from jaxcal.simulation.contrasts.protocol import Quantity, Sample
+from jaxcal.simulation.contrasts.protocol import Estimator, Quantity, Sample
 from jaxcal.simulation.contrasts.quantile import Quantile
 from jaxcal.simulation.draws.blocks import Block
-from jaxcal.simulation.influence import draw_influence, pulls_on
+from jaxcal.simulation.influence import pulls_on
 from jaxcal.simulation.problem import ContrastProblem
-from jaxcal.simulation.simulation import Simulation
+from jaxcal.simulation.simulation import Simulation, Totals
 
 PILOT_DRAWS = 1024  # at least, to place a feature's smoothing
 
@@ -47,7 +48,7 @@ class Feature(NamedTuple):
         if finer is not None:
             frame, estimator.frames = finer, jax.tree.map(lambda leaf: leaf[None], finer)
 
-        totals = plain.summarise(estimator, vector, derivatives=True)
+        totals = self.totals(plain, estimator, problem, solution)
         value, pullback = jax.vjp(
             lambda summary: estimator.estimate(frame, summary), totals.summaries[0]
         )
@@ -59,7 +60,7 @@ class Feature(NamedTuple):
             value = plain.summarise(exact, vector, False).summaries[0]
 
         # The same draws made the estimate, so their two effects are correlated, and may cancel.
-        moves = _moves_of_estimate(problem, solution, vector) if self.simulation is None else None
+        moves = _moves_of_estimate(problem, solution) if self.simulation is None else None
 
         def sums(block: Block) -> Any:
             outputs = plain.outputs(plain.inputs(block.x, block.numbers), vector)
@@ -77,6 +78,13 @@ class Feature(NamedTuple):
             value, stderr = jnp.log(value / (1 - value)), stderr / (value * (1 - value))
         shape = self.quantity.code.shape(shape)
         return value.reshape(shape), stderr.reshape(shape)
+
+    def totals(
+        self, simulation: Simulation, estimator: Estimator, problem: Problem, solution: Solution
+    ) -> Totals:
+        """The feature's summaries at the estimate, with their derivatives."""
+        vector = simulation.model.merged(problem.start, solution.theta)
+        return simulation.summarise(estimator, vector, derivatives=True)
 
 
 def pin_quantity(quantity: Any, model: Model) -> Pinned:
@@ -112,14 +120,15 @@ def recorded_in_turn(problem: ContrastProblem) -> Any:
     return jax.tree.map(lambda leaf: leaf[problem.group[rows]], problem.simulation.conditions)
 
 
-def _moves_of_estimate(problem: ContrastProblem, solution: Solution, vector: Array) -> Any:
+def _moves_of_estimate(problem: ContrastProblem, solution: Solution) -> Callable[[Block], Array]:
     """A function that gives, for a block, how each draw's weight moves the estimate."""
-    simulation, matcher = problem.bounded, problem.matcher(solution.details.anchor)
-    pulls = pulls_on(matcher, simulation.summarise(matcher, vector, derivatives=True))
+    matcher = problem.matcher(solution.details.anchor)
+    totals = problem.totals_at(matcher, solution)
+    pulls, respond = pulls_on(matcher, totals), problem.response(matcher, solution.theta, totals)
 
     def group(x: Any, weights: Array, own: Any) -> tuple[None, Array]:
-        return None, draw_influence(matcher, own, *simulation.linearised(x, vector), weights)
+        return None, respond(x, weights, own, own.risk).influence
 
     return lambda block: (
-        -simulation.each_group(group, block, pulls)[1] @ solution.details.inverse_hessian
+        -problem.bounded.each_group(group, block, pulls)[1] @ solution.details.inverse_hessian
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -31,7 +32,7 @@ class Influences(NamedTuple):
     n: int
 
 
-class _Pulls(NamedTuple):
+class Pulls(NamedTuple):
     """Cotangents of the summaries, by group."""
 
     risk: Array  # the derivative of the risk
@@ -39,6 +40,21 @@ class _Pulls(NamedTuple):
     summaries: Array
     weight: Array
     frames: Any
+
+
+class Response(NamedTuple):
+    """How one group's draws in a block respond to the parameters."""
+
+    outputs: Array
+    influence: Array  # (draws, p): the derivative of the gradient in each draw's weight
+    hessian: Array  # their part of the risk's derivative times the summaries' second derivatives
+    along: (
+        Array  # (p, draws): each one's part of a given cotangent times the summaries' derivatives
+    )
+
+
+# From the inputs, their weights, the group's pulls, and the cotangent for `along`.
+Respond = Callable[[Any, Array, Pulls, Array], Response]
 
 
 class _Sums(NamedTuple):
@@ -49,18 +65,39 @@ class _Sums(NamedTuple):
     extremes: Array
 
 
-def pulls_on(matcher: Matcher, totals: Totals) -> _Pulls:
+def pulls_on(matcher: Matcher, totals: Totals) -> Pulls:
     risk, along = jax.linearize(
         jax.grad(lambda summaries: matcher.risk(summaries, None)), totals.summaries
     )
     gradient = jax.vmap(along)(totals.tangents)
     if matcher.logarithmic:
         gradient = gradient - risk * totals.tangents  # a log's derivative is a ratio of two sums
-    return _Pulls(risk, gradient.swapaxes(0, 1), totals.summaries, totals.weight, matcher.frames)
+    return Pulls(risk, gradient.swapaxes(0, 1), totals.summaries, totals.weight, matcher.frames)
 
 
-def draw_influence(
-    matcher: Matcher, pulls: _Pulls, outputs: Array, columns: Array, weights: Array
+def exact_response(simulation: Simulation, matcher: Matcher, vector: Array) -> Respond:
+    """The response from each draw's own derivatives."""
+
+    def respond(x: Any, weights: Array, pulls: Pulls, cotangent: Array) -> Response:
+        outputs, columns = simulation.linearised(x, vector)
+        influence, p = _draw_influence(matcher, pulls, outputs, columns, weights), len(columns)
+        if matcher.logarithmic:
+            zero = jnp.zeros((p, p), vector.dtype)
+            return Response(outputs, influence, zero, jnp.zeros_like(influence.T))
+        slope, bend = jax.linearize(
+            lambda outputs: _slope(matcher, pulls, pulls.risk, outputs), outputs
+        )
+        bent = jax.vmap(bend)(columns) * weights[:, None]
+        hessian = cross(bent.reshape(p, -1), columns.reshape(p, -1))
+        hessian = hessian + _own_curvature(simulation, x, vector, slope * weights[:, None])
+        along = add_up(_slope(matcher, pulls, cotangent, outputs) * columns)
+        return Response(outputs, influence, hessian, along)
+
+    return respond
+
+
+def _draw_influence(
+    matcher: Matcher, pulls: Pulls, outputs: Array, columns: Array, weights: Array
 ) -> Array:
     """For one group, the derivative of the gradient in each draw's weight: (draws, p).
 
@@ -69,11 +106,11 @@ def draw_influence(
     if matcher.logarithmic:
         return _through_logs(matcher, pulls, outputs, columns, weights)
     slope = _slope(matcher, pulls, pulls.risk, outputs)
-    return (_per_draw(matcher, pulls, pulls.gradient, outputs) + add_up(slope * columns)).T
+    return (per_draw(matcher, pulls, pulls.gradient, outputs) + add_up(slope * columns)).T
 
 
 def measure_influences(
-    simulation: Simulation, matcher: Matcher, sample: Sample, vector: Array, totals: Totals
+    simulation: Simulation, matcher: Matcher, sample: Sample, totals: Totals, respond: Respond
 ) -> Influences:
     summaries, tangents = totals.summaries, totals.tangents
     p, n = len(tangents), len(sample.y)
@@ -83,7 +120,7 @@ def measure_influences(
             1
         ]
 
-    scores = jax.vmap(jax.grad(gradient), (None, 0))(jnp.ones(n, vector.dtype), tangents)
+    scores = jax.vmap(jax.grad(gradient), (None, 0))(jnp.ones(n, tangents.dtype), tangents)
     scores = scores - scores.mean(axis=1, keepdims=True)
 
     def rows(change: Array) -> Array:
@@ -95,23 +132,15 @@ def measure_influences(
     pulls = pulls_on(matcher, totals)
     own = pulls, back(jnp.concatenate([expected_rows, signs]))
 
-    def group(x: Any, weights: Array, own: tuple[_Pulls, Array]) -> tuple[_Sums, Array]:
+    def group(x: Any, weights: Array, own: tuple[Pulls, Array]) -> tuple[_Sums, Array]:
         # Tied to the block, `own` stays in the loop, where XLA merges what is worked out twice.
         x, (pulls, expected) = jax.lax.optimization_barrier((x, own))
-        outputs, columns = simulation.linearised(x, vector)
+        outputs, influence, hessian, chance = respond(x, weights, pulls, expected[p])
         extremes = jnp.stack([outputs.min(axis=0), outputs.max(axis=0)])
-        influence = draw_influence(matcher, pulls, outputs, columns, weights)
-        zero = jnp.zeros((p, p), vector.dtype)
         if matcher.logarithmic:
+            zero = jnp.zeros_like(hessian)
             return _Sums(zero, zero, (jnp.zeros(p), zero), None, extremes), influence
-        slope, bend = jax.linearize(
-            lambda outputs: _slope(matcher, pulls, pulls.risk, outputs), outputs
-        )
-        bent = jax.vmap(bend)(columns) * weights[:, None]
-        hessian = cross(bent.reshape(p, -1), columns.reshape(p, -1))
-        hessian = hessian + _own_curvature(simulation, x, vector, slope * weights[:, None])
-        chance = add_up(_slope(matcher, pulls, expected[p], outputs) * columns)
-        as_data = _per_draw(matcher, pulls, expected[:p], outputs)
+        as_data = per_draw(matcher, pulls, expected[:p], outputs)
         moments = cross(as_data, weights[None])[:, 0], cross(as_data * weights, as_data)
         return _Sums(hessian, cross(chance * weights, chance), moments, None, extremes), influence
 
@@ -149,20 +178,20 @@ def measure_influences(
     )
 
 
-def _slope(matcher: Any, pulls: _Pulls, cotangent: Array, outputs: Array) -> Array:
+def _slope(matcher: Any, pulls: Pulls, cotangent: Array, outputs: Array) -> Array:
     """The derivative of `cotangent · summaries` in each draw's output."""
-    return jax.grad(lambda outputs: _per_draw(matcher, pulls, cotangent[None], outputs).sum())(
+    return jax.grad(lambda outputs: per_draw(matcher, pulls, cotangent[None], outputs).sum())(
         outputs
     )
 
 
-def _per_draw(matcher: Any, pulls: Any, cotangents: Array, outputs: Array) -> Array:
+def per_draw(matcher: Any, pulls: Any, cotangents: Array, outputs: Array) -> Array:
     """Each draw's part of `cotangent · summaries`, for several cotangents: (k, draws)."""
     return matcher.parts(pulls.frames, cotangents / pulls.weight, outputs)
 
 
 def _through_logs(
-    matcher: Matcher, pulls: _Pulls, outputs: Array, columns: Array, weights: Array
+    matcher: Matcher, pulls: Pulls, outputs: Array, columns: Array, weights: Array
 ) -> Array:
     logs, pullback = jax.vjp(lambda *both: matcher.summarise(pulls.frames, *both), outputs, weights)
     share = jnp.exp(logs - pulls.summaries) / pulls.weight

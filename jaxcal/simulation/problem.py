@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from jaxcal.numerics.curvature import curvature_of
 from jaxcal.runtime.fingerprint import Pinned
 from jaxcal.simulation.contrasts.protocol import Matcher, Sample
 from jaxcal.simulation.draws.blocks import Draws
-from jaxcal.simulation.influence import measure_influences
+from jaxcal.simulation.influence import Respond, exact_response, measure_influences
 from jaxcal.simulation.pilot import quantile_pilot
 from jaxcal.simulation.sandwich import sandwich
 from jaxcal.simulation.simulation import Simulation, Totals
@@ -38,7 +38,7 @@ class ContrastDetails(NamedTuple):
     probe: Any  # (groups, draws, d): some outputs, if `detailed`
 
 
-class _Stage(NamedTuple):
+class Stage(NamedTuple):
     theta: Array
     anchor: Array
     pilot: Array  # some outputs at `anchor`
@@ -110,10 +110,10 @@ class ContrastProblem:
     def depends_on_path(self) -> bool:
         return False
 
-    def undivided(self) -> ContrastProblem:
+    def undivided(self) -> Self:
         return self.with_draws(self.simulation.draws.undivided())
 
-    def with_draws(self, draws: Draws) -> ContrastProblem:
+    def with_draws(self, draws: Draws) -> Self:
         simulation = dataclasses.replace(self.simulation, draws=draws)
         return dataclasses.replace(self, simulation=simulation)
 
@@ -121,11 +121,11 @@ class ContrastProblem:
         start = self.model.free_part(self.start)
         # The simulator sets each condition's centre and scale, so those settle in second rounds.
         rounds = 2 if self.simulation.conditions else 1
-        pilots = 0 if self.contrast.code.pilot_levels(self.y) is None else rounds
+        pilots = rounds if self._has_pilot else 0
 
         failures, match = self.simulation.failures(self.start)[0], self._matching(start)
 
-        def stage(index: Array, last: _Stage) -> _Stage:
+        def stage(index: Array, last: Stage) -> Stage:
             piloting, anchor = index < pilots, last.theta
             sample = self.sample(anchor)
             matcher = match(sample)
@@ -146,7 +146,7 @@ class ContrastProblem:
             # A round that was cut short sets the next one's centres and scales wrongly.
             cut_short = (index > pilots) & (last.status == Status.MAX_STEPS)
             status = jnp.where(cut_short, last.status, outcome.status)
-            return _Stage(end, anchor, sample.pilot, steps, status, outcome.kept)
+            return Stage(end, anchor, sample.pilot, steps, status, outcome.kept)
 
         first = self._first_stage(start, match)
         theta, anchor, pilot, steps, status, totals = lax.fori_loop(
@@ -160,7 +160,8 @@ class ContrastProblem:
         matcher = match(sample)
         slopes = self._slopes(matcher, totals, sample)
         value, failed = slopes.value, failures.astype(slopes.value.dtype)
-        influences = measure_influences(self.bounded, matcher, sample, vector, totals)
+        respond = self.response(matcher, theta, totals)
+        influences = measure_influences(self.bounded, matcher, sample, totals, respond)
         spread = sandwich(
             influences,
             slopes.rows,
@@ -199,7 +200,7 @@ class ContrastProblem:
         outcome = plain._minimise(sample, self.contrast.code.match(sample), None, search)
         return outcome.theta, self._verdict(outcome.status), outcome.steps, outcome.local.value
 
-    def resample(self, solution: Solution, key: Array) -> ContrastProblem:
+    def resample(self, solution: Solution, key: Array) -> Self:
         """Resample both the observations and the draws. Warp and bandwidth follow afresh."""
         for_data, for_draws = jax.random.split(key)
         rows = jax.random.randint(for_data, (len(self.y),), 0, len(self.y))
@@ -223,6 +224,13 @@ class ContrastProblem:
         return matcher.mean_risk(
             self.simulation.summarise(matcher, self.vector(solution.theta), False).summaries
         )
+
+    def is_exact(self, solution: Solution) -> Array:
+        # Too few features are matched exactly, and leave the other parameters near the start.
+        return solution.value < 1e-3
+
+    def misfits(self, solution: Solution) -> Array:
+        return jnp.bool_(False)  # the check of fit runs on the host, after the solve
 
     def vector(self, theta: Array) -> Array:
         return self.model.merged(self.start, theta)
@@ -257,6 +265,17 @@ class ContrastProblem:
         totals = self.simulation.summarise(matcher, self.vector(theta), derivatives=False)
         return matcher.risk(totals.summaries, None) + totals.failed
 
+    def totals_at(self, matcher: Matcher, solution: Solution) -> Totals:
+        """The summaries at the estimate, with their derivatives."""
+        return self.bounded.summarise(matcher, self.vector(solution.theta), derivatives=True)
+
+    def response(self, matcher: Matcher, theta: Array, totals: Totals) -> Respond:
+        return exact_response(self.bounded, matcher, self.vector(theta))
+
+    @property
+    def _has_pilot(self) -> bool:
+        return self.contrast.code.pilot_levels(self.y) is not None
+
     @property
     def _pilot_size(self) -> int:
         plan = self.simulation.draws.plan
@@ -278,7 +297,7 @@ class ContrastProblem:
         matcher = contrast.match(self.sample(start))
         return lambda _: matcher
 
-    def _first_stage(self, start: Array, match: Callable[[Sample], Matcher]) -> _Stage:
+    def _first_stage(self, start: Array, match: Callable[[Sample], Matcher]) -> Stage:
         def shapes() -> tuple[Array, Array]:
             sample = self.sample(start)
             return sample.pilot, _on_pilot(match(sample), sample.pilot)
@@ -290,7 +309,7 @@ class ContrastProblem:
             jnp.zeros((p, self.y.shape[1]), zero.dtype),
         )
         totals = Totals(summaries, tangents, jnp.zeros(len(pilot), zero.dtype), zero, effect)
-        return _Stage(start, start, pilot, jnp.int32(0), jnp.int32(0), totals)
+        return Stage(start, start, pilot, jnp.int32(0), jnp.int32(0), totals)
 
     def _better(self, matcher: Matcher, sample: Sample, start: Array, piloted: Array) -> Array:
         """The pilot's estimate, unless the start is better or some draw fails there."""
@@ -311,13 +330,14 @@ class ContrastProblem:
         value, pull = jax.value_and_grad(matcher.risk)(summaries, None)
         rows = jax.vmap(lambda change: matcher.rows(summaries, change, expected=False))(tangents)
         gradient = tangents.reshape(len(rows), -1) @ pull.ravel()
-        scale = (
-            jnp.linalg.norm(rows, axis=1)
-            if matcher.sees_whole_law
-            else _scale_by_effect(rows, totals.effect, sample)
-        )
+        scale = self._scale(matcher, rows, totals, sample)
         value = value + totals.failed
         return _Slopes(value, gradient, rows, jnp.where(scale > 0, scale, 1), jnp.ones_like(value))
+
+    def _scale(self, matcher: Matcher, rows: Array, totals: Totals, sample: Sample) -> Array:
+        if matcher.sees_whole_law:
+            return jnp.linalg.norm(rows, axis=1)
+        return _scale_by_effect(rows, totals.effect, sample)
 
     def _pilot_slopes(self, sample: Sample, vector: Array) -> _Slopes:
         simulation = self.bounded

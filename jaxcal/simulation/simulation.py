@@ -27,6 +27,7 @@ class Totals(NamedTuple):
     weight: Any  # of each group's draws
     failed: Any  # zero if every output is finite, else NaN
     effect: Any  # (p, d): the summed size of the outputs' derivatives
+    stencil: Any = None  # where the tangents are differences, the points that they come from
 
 
 @jax.tree_util.register_dataclass

@@ -1,0 +1,239 @@
+"""Choosing between exact derivatives and differences."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxcal.core.model import Model
+from jaxcal.core.protocol import Solution, standard_errors
+from jaxcal.core.status import Status
+from jaxcal.numerics.namespace import namespace
+from jaxcal.runtime.fingerprint import Pinned
+from jaxcal.runtime.programs import run
+from jaxcal.runtime.single import solve_one
+from jaxcal.runtime.tracing import with_trace
+from jaxcal.simulation.draws.blocks import make_draws
+from jaxcal.simulation.draws.inputs import Inputs
+from jaxcal.simulation.features import Feature
+from jaxcal.simulation.jumps.problem import JumpFeature, JumpProblem
+from jaxcal.simulation.jumps.stencil import Bounds
+from jaxcal.simulation.jumps.tracing import Suspicion, suspicion
+from jaxcal.simulation.jumps.trisection import finds_jump
+from jaxcal.simulation.problem import ContrastProblem
+from jaxcal.simulation.simulation import Simulation
+
+_MOST_DRAWS = 4096
+_SUSPECTS, _COSTLY_SUSPECTS = 32, 4
+_SUSPICIONS: dict[Hashable, Suspicion] = {}
+
+
+class Near(NamedTuple):
+    """Where to look for jumps."""
+
+    vector: np.ndarray
+    errors: Any = 0.0  # of the free parameters, if they are known
+
+
+def solve_calibration(
+    problem: ContrastProblem, inputs: Inputs, cube: Any, max_steps: int
+) -> tuple[ContrastProblem, Solution]:
+    """Solve with exact derivatives, unless a jump shows near the start or near the estimate."""
+    if not jumps(problem.bounded, inputs, problem.contrast, [Near(problem.start)]):
+        with problem.model.in_use():
+            solution = solve_one(problem, cube, max_steps)
+        # A parameter that acts only through a rare jump seems to have no effect.
+        doubtful = solution.status != Status.CONVERGED or not solution.determined.all()
+        near = [near_estimate(problem, solution)]
+        if not jumps(problem.bounded, inputs, problem.contrast, near, thorough=doubtful):
+            return problem, solution
+    problem = JumpProblem.of(problem)
+    return problem, solve_one(problem, cube, max_steps)
+
+
+def suited(
+    problem: ContrastProblem, inputs: Inputs, places: Sequence[Near], thorough: bool = True
+) -> ContrastProblem:
+    """`problem`, or its form with differences if there are jumps near any of the `places`."""
+    if isinstance(problem, JumpProblem):
+        return problem
+    found = jumps(problem.bounded, inputs, problem.contrast, places, thorough)
+    return JumpProblem.of(problem) if found else problem
+
+
+def suited_to_study(
+    problem: Any,
+    simulation: Simulation,
+    inputs: Inputs,
+    quantities: Sequence[Pinned],
+    truth: np.ndarray | None,
+) -> tuple[Any, list[type[Feature]]]:
+    """The problem that serves every replication, and the kind of each quantity's prediction."""
+    places = [Near(problem.start)]
+    if truth is not None and (truth != problem.start).any():
+        places.append(Near(truth))
+    if isinstance(problem, ContrastProblem):
+        problem = suited(problem, inputs, places)
+    return problem, [feature_kind(problem, simulation, inputs, own, places) for own in quantities]
+
+
+def feature_kind(
+    problem: Any, simulation: Simulation, inputs: Inputs, quantity: Pinned, places: Sequence[Near]
+) -> type[Feature]:
+    """A simulator may jump under the conditions of a prediction, though not under the data's."""
+    simulation = dataclasses.replace(simulation, bounds=problem.bounds)
+    rough = isinstance(problem, JumpProblem) or jumps(simulation, inputs, quantity, places)
+    return JumpFeature if rough else Feature
+
+
+def near_estimate(problem: Any, solution: Solution) -> Near:
+    vector = problem.model.parameters.widen(solution.theta, problem.start)
+    return Near(vector, np.nan_to_num(standard_errors(solution), posinf=0))
+
+
+def jumps(
+    simulation: Simulation,
+    inputs: Inputs,
+    contrast: Pinned,
+    places: Sequence[Near],
+    thorough: bool = False,
+) -> bool:
+    """Whether the outputs, or the contrast's features of them, jump near any of the `places`.
+
+    Most simulators are cleared by their trace. The others are run on a few draws, which costs a
+    fraction of one pass unless the look is `thorough`.
+    """
+    model, plan = simulation.model, simulation.draws.plan
+    size = min(plan.m, _MOST_DRAWS, plan.m if thorough else max(64, plan.m // 32))
+
+    @functools.cache
+    def few() -> Simulation:
+        draws = make_draws(inputs, plan._replace(m=size, block=size, probe=size, mesh=None), 0)
+        overrides = simulation.overrides or simulation.conditions
+        return Simulation(model, dataclasses.replace(draws, stored=None), None, overrides)
+
+    of_model = Suspicion.BRANCHES
+    if not model.is_black_box:
+        of_model = _traced(model, _outputs, lambda: (few(), places[0].vector), model.dtype)
+    of_features = Suspicion.NONE
+    if (features := features_of(contrast.code)) is not None:
+        shape = model.traits.shape
+        of_features = _traced(
+            (contrast.key, shape), features, lambda: (np.zeros(shape),), model.dtype
+        )
+    if not of_model and not of_features:
+        return False
+    # Far from its start, a loop or an external program might not return.
+    wide = not (model.is_black_box or model.traits.loops)
+    check = Check(of_model, of_features, contrast if of_features else None)
+
+    def look(reach: float) -> bool:
+        ends = [paths_near(model, *place, simulation.bounds, wide, reach) for place in places]
+        with model.in_use():
+            return bool(run(Check.finds_jump, model.dtype, check, few(), np.concatenate(ends)))
+
+    if not model.is_black_box:
+        return look(1)
+    # It may refuse a point that the solver would never try. Any other error recurs in the solve.
+    for reach in (1, 0.03):
+        with contextlib.suppress(Exception):
+            return look(reach)
+    return False
+
+
+def features_of(contrast: Any) -> Callable[[Any], Any] | None:
+    """The user's function of one output, if the contrast has one."""
+    return getattr(getattr(contrast, "contrast", contrast), "features", None)
+
+
+def paths_near(
+    model: Model, vector: Any, errors: Any, bounds: Bounds, wide: bool, reach: float = 1
+) -> Any:
+    """The two ends of each path through `vector`: (paths, 2, parameters).
+
+    The first keeps each parameter's sign and leads towards zero, which most domains allow. A `wide`
+    one moves a small parameter as if it were of size one.
+    """
+    theta, free = model.free_part(vector), model.parameters.free
+    xp = namespace(vector)
+    # Unequal shares, since a choice may depend on the parameters' ratios alone.
+    shares = reach * (0.15 + 0.3 * (np.arange(1, len(free) + 1) * 0.618 % 1))
+    outward = xp.where(theta < 0, -1, 1)
+    ends = [theta * (1 - shares), theta + outward * xp.where(theta == 0, shares, 2 * errors)]
+    if wide:
+        ends += [theta, theta + outward * shares[::-1] * xp.maximum(xp.abs(theta), 1)]
+    points = xp.stack(ends) if bounds is None else xp.clip(xp.stack(ends), *bounds)
+    place = model.parameters.widen(np.arange(len(free)), -1)
+    return xp.where(place < 0, vector, points[:, place]).reshape(-1, 2, len(vector))
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """What the traces leave in doubt."""
+
+    of_model: Suspicion
+    of_features: Suspicion
+    contrast: Pinned | None
+
+    def finds_jump(self, simulation: Simulation, ends: Array) -> Array:
+        model = simulation.model
+        x = jax.tree.map(lambda leaf: leaf[0], simulation.on_probe(lambda x: x))
+        suspects = _COSTLY_SUSPECTS if model.is_black_box else _SUSPECTS
+
+        def on_path(ends: Array) -> Array:
+            def along(x: Any, t: Array) -> Array:
+                vectors = ends[0] + t[..., None] * (ends[1] - ends[0])
+                if not t.ndim:
+                    return simulation.outputs(x, vectors)
+                alone = jax.tree.map(lambda leaf: leaf[:, None], x)
+                return jax.vmap(simulation.outputs)(alone, vectors)[:, 0]
+
+            found = jnp.bool_(False)
+            if self.of_model:
+                found |= finds_jump(along, x, suspects, self.of_model)
+            if self.of_features:
+                found |= self._in_features(simulation.outputs(x, ends[1]), model.traits.shape)
+            return found
+
+        return lax.map(on_path, ends).any()
+
+    def _in_features(self, outputs: Array, shape: tuple[int, ...]) -> Array:
+        """On paths from each output away from another, which also reach beyond the extremes."""
+        features = features_of(self.contrast and self.contrast.code)
+        assert features is not None
+
+        def along(paths: tuple[Array, Array], t: Array) -> Array:
+            points = paths[0] + t[..., None] * (paths[0] - paths[1])
+            values = jax.vmap(lambda y: jnp.ravel(jnp.asarray(features(y.reshape(shape)))))(points)
+            return values.astype(outputs.dtype)
+
+        paths = outputs, jnp.roll(outputs, 1, axis=0)
+        return finds_jump(along, paths, _SUSPECTS, self.of_features)
+
+
+def _outputs(simulation: Simulation, vector: Array) -> Array:
+    return simulation.on_probe(lambda x: simulation.outputs(x, vector))
+
+
+def _traced(
+    key: Hashable, function: Callable[..., Any], arguments: Callable[[], Any], dtype: str
+) -> Suspicion:
+    """The suspicion of `function` in its last argument, which is traced once for each `key`."""
+    found = _SUSPICIONS.get(key)
+    if found is None:
+        found = with_trace(
+            function, arguments(), dtype, lambda traced: suspicion(traced.jaxpr.jaxpr)
+        )
+        if len(_SUSPICIONS) >= 128:
+            _SUSPICIONS.clear()
+        _SUSPICIONS[key] = found
+    return found

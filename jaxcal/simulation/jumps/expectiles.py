@@ -1,0 +1,63 @@
+"""A rough match of the whole law, which has a slope however far off the start is.
+
+The quantiles of a discrete output stand still between their jumps. Expectiles (Newey and Powell,
+1987) move with every probability, and a single observation has a loss for them.
+"""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcal.numerics.elementary import asinh
+from jaxcal.simulation.contrasts.protocol import Sample
+from jaxcal.simulation.contrasts.scales import centre_and_scale
+
+_LEVELS = (0.01, 0.1, 0.5, 0.9, 0.99)
+_ITERATIONS = 6
+_UNIT = 0.15  # the shift, in spreads of the output, that costs ½
+
+
+class Expectiles:
+    """Expectile regression on outputs whose tails are drawn in. Summaries are (groups, levels, d)."""
+
+    def __init__(self, sample: Sample) -> None:
+        self.sample = sample
+        self.centre, self.scale = centre_and_scale(jnp.sort(sample.y, axis=0))
+        self.levels = jnp.array(_LEVELS, sample.y.dtype)[:, None]
+        self.observed = self._warp(sample.y)
+        variance = self.observed.var(axis=0)
+        if sample.conditional:
+            means = self._warp(sample.pilot).mean(axis=1)
+            misses = jnp.mean((self.observed - means[sample.group]) ** 2, axis=0)
+            variance = jnp.where(misses > 0, jnp.minimum(variance, misses), variance)
+        evened = 1 / jnp.sqrt(self.levels * (1 - self.levels))
+        count = len(sample.y) * len(_LEVELS)
+        self.weight = evened / (count * _UNIT**2 * jnp.where(variance > 0, variance, 1))
+
+    def summarise(self, outputs: Array) -> Array:
+        """From outputs (groups, draws, d)."""
+        values = self._warp(outputs).swapaxes(1, 2)[:, None]
+
+        def newton(_: int, expectiles: Array) -> Array:
+            levels = self.levels[..., None]
+            weights = jnp.where(values > expectiles[..., None], levels, 1 - levels)
+            return jnp.sum(weights * values, axis=-1) / weights.sum(axis=-1)
+
+        means = jnp.repeat(values.mean(axis=-1), len(_LEVELS), axis=1)
+        return lax.fori_loop(0, _ITERATIONS, newton, means)
+
+    def risk(self, expectiles: Array) -> Array:
+        gaps, weights = self._gaps(expectiles)
+        return jnp.sum(weights * gaps**2) / 2
+
+    def rows(self, expectiles: Array, change: Array) -> Array:
+        """As `Matcher.rows`."""
+        return (jnp.sqrt(self.sample.by_group(self._gaps(expectiles)[1])) * change).ravel()
+
+    def _gaps(self, expectiles: Array) -> tuple[Array, Array]:
+        gaps = self.observed[:, None] - expectiles[self.sample.group]
+        return gaps, self.weight * jnp.where(gaps > 0, self.levels, 1 - self.levels)
+
+    def _warp(self, outputs: Array) -> Array:
+        return 2 * asinh((outputs - self.centre) / jnp.where(self.scale > 0, 2 * self.scale, 1))

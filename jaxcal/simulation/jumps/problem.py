@@ -1,0 +1,177 @@
+"""Contrast estimation, and prediction, by differences."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcal.core.protocol import Problem, Solution
+from jaxcal.simulation.contrasts.protocol import Estimator, Matcher, Sample
+from jaxcal.simulation.features import Feature
+from jaxcal.simulation.influence import Respond
+from jaxcal.simulation.jumps import differences
+from jaxcal.simulation.jumps.expectiles import Expectiles
+from jaxcal.simulation.jumps.search import End, Quadratic, minimise
+from jaxcal.simulation.jumps.stencil import (
+    Stencil,
+    first_steps,
+    step_length,
+    steps_of_estimate,
+    take_differences,
+)
+from jaxcal.simulation.problem import ContrastProblem, Stage
+from jaxcal.simulation.simulation import Simulation, Totals
+from jaxcal.solve.gauss_newton import Accuracy, Search
+
+_TOLERANCE = 0.03  # standard errors
+_PILOT_TOLERANCE = 0.1  # of the pilot's own steps
+_WIDEST = 2  # of the pilot's steps: the most that a step may change the law
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class JumpProblem(ContrastProblem):
+    """The problem for a simulator, or features, that jump.
+
+    Any `optimizer` goes unused: one gradient takes as many passes as a whole Jacobian.
+    """
+
+    @classmethod
+    def of(cls, problem: ContrastProblem) -> JumpProblem:
+        fields = {field.name: getattr(problem, field.name) for field in dataclasses.fields(problem)}
+        return dataclasses.replace(cls(**fields), optimizer=None)
+
+    @property
+    def footprint(self) -> int:
+        return 3 * super().footprint  # the points of the second differences
+
+    @property
+    def accuracy(self) -> Accuracy:
+        return Accuracy(_TOLERANCE, cutoff=1e-5)
+
+    @property
+    def depends_on_path(self) -> bool:
+        return True
+
+    def descend(self, solution: Solution, max_steps: Array) -> tuple[Array, Array, Array, Array]:
+        sample = self.sample(solution.details.anchor)
+        matcher = self.contrast.code.match(sample)
+        search = Search(self.model.free_part(self.start), self.bounds, max_steps)
+        steps = jnp.diag(self._step_length / solution.scale)
+        blank = self._first_stage(search.start, lambda _: matcher).totals
+        blank = blank._replace(stencil=blank.stencil._replace(steps=steps))
+        theta, status, count, totals = self._minimise(sample, matcher, None, search, blank)
+        return theta, status, count, matcher.risk(totals.summaries, None) + totals.failed
+
+    def totals_at(self, matcher: Matcher, solution: Solution) -> Totals:
+        steps = steps_of_estimate(solution, len(self.y))
+        return differences.summarise(self.bounded, matcher, self.vector(solution.theta), steps)[0]
+
+    def response(self, matcher: Matcher, theta: Array, totals: Totals) -> Respond:
+        vector = self.vector(theta)
+        return differences.differenced_response(self.bounded, matcher, vector, totals.stencil)
+
+    def expand(
+        self, matcher: Matcher, theta: Array, steps: Array, law_effects: Array | float
+    ) -> tuple[Quadratic, Totals]:
+        """The risk near `theta`. `law_effects` are those of the steps in `expand_pilot`."""
+        totals, found = differences.summarise(self.bounded, matcher, self.vector(theta), steps)
+        length = self._step_length
+        local, _ = differences.quadratic(
+            found,
+            lambda summaries: matcher.risk(summaries, None) / length**2,
+            lambda change: matcher.rows(found.centre, change, expected=False) / length,
+            self._size(theta),
+            law_effects / _WIDEST,
+        )
+        return local, totals._replace(effect=length * jnp.sqrt(jnp.diag(local.metric)))
+
+    def expand_pilot(
+        self, pilot: Expectiles, theta: Array, steps: Array
+    ) -> tuple[Quadratic, Stencil, Array]:
+        """The pilot's risk near `theta`, with the stencil and each step's effect on the law."""
+
+        def at(point: Array) -> tuple[Array, Array, None]:
+            outputs = self.sample(point).pilot
+            return pilot.summarise(outputs), jnp.sum(outputs * 0), None
+
+        found, _ = take_differences(at, theta, steps, self.bounds)
+        local, effects = differences.quadratic(
+            found, pilot.risk, lambda change: pilot.rows(found.centre, change), self._size(theta)
+        )
+        return local, found.stencil, effects
+
+    @property
+    def _step_length(self) -> Array:
+        return step_length(len(self.y), self.simulation.draws.m)
+
+    @property
+    def _has_pilot(self) -> bool:
+        return True
+
+    def _size(self, theta: Array) -> Array:
+        return jnp.maximum(
+            jnp.maximum(jnp.abs(theta), jnp.abs(self.model.free_part(self.start))), 1
+        )
+
+    def _verdict(self, status: Array) -> Array:
+        return status
+
+    def _scale(self, matcher: Matcher, rows: Array, totals: Totals, sample: Sample) -> Array:
+        return totals.effect
+
+    def _first_stage(self, start: Array, match: Callable[[Sample], Matcher]) -> Stage:
+        stage, steps = super()._first_stage(start, match), first_steps(start)
+        stencil = Stencil(steps, start + steps, start - steps)
+        return stage._replace(
+            totals=stage.totals._replace(effect=jnp.zeros_like(start), stencil=stencil)
+        )
+
+    def _minimise(  # type: ignore[override]
+        self,
+        sample: Sample,
+        matcher: Matcher,
+        piloting: Array | None,
+        search: Search,
+        blank: Totals,
+    ) -> End:
+        """Each stage takes over the steps that the last one ended with, from `blank`."""
+        pilot = Expectiles(sample)
+
+        def expand(theta: Array, steps: Array) -> tuple[Quadratic, Totals]:
+            def of_pilot() -> tuple[Quadratic, Totals, Array]:
+                local, stencil, effects = self.expand_pilot(pilot, theta, steps)
+                return local, blank._replace(stencil=stencil), effects
+
+            # A step may barely move a few features and yet change the law beyond recognition.
+            rough = None if matcher.sees_whole_law else of_pilot()
+
+            def of_contrast() -> tuple[Quadratic, Totals]:
+                return self.expand(matcher, theta, steps, rough[2] if rough else 0.0)
+
+            if piloting is None:
+                local, totals = of_contrast()
+            else:
+                local, totals = lax.cond(piloting, lambda: (rough or of_pilot())[:2], of_contrast)
+            return self.simulation.draws.agree(local), totals
+
+        noise = jnp.sqrt(1 + len(self.y) / self.simulation.draws.m)
+        tolerance = _TOLERANCE * noise / self._step_length
+        if piloting is not None:
+            tolerance = jnp.where(piloting, _PILOT_TOLERANCE, tolerance)
+        return minimise(expand, search, blank.stencil.steps, tolerance, blank)
+
+
+class JumpFeature(Feature):
+    """A feature of a simulator that jumps, or one that jumps itself."""
+
+    def totals(
+        self, simulation: Simulation, estimator: Estimator, problem: Problem, solution: Solution
+    ) -> Totals:
+        vector = simulation.model.merged(problem.start, solution.theta)
+        steps = steps_of_estimate(solution, len(problem.y))
+        return differences.summarise(simulation, estimator, vector, steps)[0]

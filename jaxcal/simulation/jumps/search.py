@@ -1,0 +1,184 @@
+"""Gauss–Newton on an objective that is rough at scales below its standard errors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcal.core import callers
+from jaxcal.core.status import Status
+from jaxcal.numerics.lanes import any_lane, select
+from jaxcal.simulation.jumps.stencil import Bounds, steps_for, suit
+from jaxcal.solve.gauss_newton import RUNNING, Search
+
+_FIRST_RADIUS = 4.0
+_RIDGE = 0.02  # keeps the search from following noise where the objective is level
+_RENEWALS = 12  # the most times that the search stands still to renew its steps
+
+
+class Quadratic(NamedTuple):
+    """The objective near a point, scaled so that a step of the differences costs about ½."""
+
+    value: Array
+    gradient: Array
+    gram: Array
+    metric: Array  # in which such a step has length one
+
+
+class End(NamedTuple):
+    theta: Array
+    status: Array
+    steps: Array
+    kept: Any  # what `expand` returned beside the quadratic, at `theta`
+
+
+class _Loop(NamedTuple):
+    theta: Array
+    status: Array
+    trials: Array
+    kept: Any
+    local: Quadratic
+    settled: Array  # whether the steps behind `local` had the right size
+    steps: Array  # for the differences at the trial
+    trial: Array
+    fresh: Array  # the trial is the start, or the same point with other steps
+    radius: Array
+    renewals: Array
+
+
+def minimise(
+    expand: Callable[[Array, Array], tuple[Quadratic, Any]],
+    search: Search,
+    steps: Array,
+    tolerance: Array,
+    blank: Any,
+) -> End:
+    """Find where the differenced gradient vanishes, to `tolerance` in units of its steps.
+
+    `expand(theta, steps)` takes the differences. `blank` has the structure of what it keeps.
+    """
+
+    def advance(old: _Loop) -> _Loop:
+        tried, kept = expand(old.trial, old.steps)
+        finite = jnp.isfinite(tried.value + tried.gradient.sum() + tried.metric.sum())
+        move = old.trial - old.theta
+        length = _length(move, old.local.metric)
+        ratio = jnp.where(finite, _gain_ratio(old, tried, move, length), -1)
+        accept = old.fresh | (ratio > 0)
+        theta, local, kept, settled = select(
+            accept,
+            (old.trial, tried, kept, suit(old.steps, tried.metric)),
+            (old.theta, old.local, old.kept, old.settled),
+        )
+        may_renew = ~settled & (old.renewals < _RENEWALS)
+        radius = jnp.where(ratio > 0.75, jnp.maximum(old.radius, 2.5 * length), old.radius)
+        radius = jnp.where(ratio < 0.25, 0.4 * length, radius)
+        radius = jnp.where(old.fresh | (~accept & may_renew & finite), old.radius, radius)
+
+        newton, ahead = _moves(local, theta, radius, search.bounds)
+        distance = _length(newton, local.gram + _RIDGE * local.metric)
+        # Where the gradient turns round within so short a move, its noise hides any better point.
+        cornered = radius < tolerance
+        done = (distance < tolerance) | cornered
+        renew = may_renew & (done | (~accept & finite))
+        stalled = cornered & (distance > 1) & ~(finite & settled)
+
+        trials = old.trials + 1
+        spent = (trials >= search.max_steps) | callers.has_left(trials)
+        status = jnp.where(spent, Status.MAX_STEPS, RUNNING)
+        status = jnp.where(done & ~renew, Status.CONVERGED, status)
+        status = jnp.where(stalled & ~renew, Status.STALLED, status)
+        status = jnp.where(old.fresh & ~finite, Status.NOT_FINITE, status)
+        trial = theta + ahead
+        if search.bounds is not None:
+            low, high = search.bounds
+            trial = jnp.where(
+                ahead <= low - theta, low, jnp.where(ahead >= high - theta, high, trial)
+            )
+        new = _Loop(
+            theta=theta,
+            status=status.astype(jnp.int32),
+            trials=trials,
+            kept=kept,
+            local=local,
+            settled=settled,
+            steps=jnp.where(settled, old.steps, steps_for(local.metric)),
+            trial=jnp.where(renew | (status != RUNNING), theta, trial),
+            fresh=renew,
+            radius=jnp.where(renew, jnp.maximum(radius, 1), radius),
+            renewals=old.renewals + renew,
+        )
+        return select(old.status == RUNNING, new, old)
+
+    start = search.start
+    zero, matrix = jnp.zeros((), start.dtype), jnp.zeros_like(steps)
+    first = _Loop(
+        theta=start,
+        status=jnp.int32(RUNNING),
+        trials=jnp.int32(-1),
+        kept=blank,
+        local=Quadratic(zero, jnp.zeros_like(start), matrix, matrix),
+        settled=jnp.bool_(False),
+        steps=steps,
+        trial=start,
+        fresh=jnp.bool_(True),
+        radius=zero + _FIRST_RADIUS,
+        renewals=jnp.int32(0),
+    )
+    return End(*lax.while_loop(lambda loop: any_lane(loop.status == RUNNING), advance, first)[:4])
+
+
+def _gain_ratio(old: _Loop, tried: Quadratic, move: Array, length: Array) -> Array:
+    """The actual gain of a move over the predicted one."""
+    local = old.local
+    predicted = -move @ (local.gradient + local.gram @ move / 2)
+    # Over less than a step, a difference of values is mostly roughness. The gradients average it.
+    by_gradients = -move @ (local.gradient + tried.gradient) / 2
+    gain = jnp.where(old.settled & (length <= 1), by_gradients, local.value - tried.value)
+    return jnp.where(predicted > 0, gain / predicted, -1)
+
+
+def _moves(local: Quadratic, theta: Array, radius: Array, bounds: Bounds) -> tuple[Array, Array]:
+    """The Gauss–Newton move, and a damped one that stays within `radius`."""
+    scale = jnp.sqrt(jnp.diag(local.metric))
+    gradient = local.gradient / scale
+    room = None
+    if bounds is not None:
+        # A simulator is often degenerate on a bound, so only a move from close by reaches it.
+        sides = jnp.stack(bounds) - theta
+        room = jnp.where(jnp.abs(sides) * scale < 0.3, sides, 0.9 * sides)
+
+    def damped(damping: Array) -> Array:
+        matrix = (local.gram + damping * local.metric) / scale / scale[:, None]
+        if room is None:
+            return -jnp.linalg.solve(matrix, gradient) / scale
+        return _within(matrix, gradient, room, scale)
+
+    slope = jnp.linalg.norm(steps_for(local.metric) @ local.gradient)
+    damping = jnp.maximum(_RIDGE, slope / radius - 1)
+    newton, move = jax.vmap(damped)(jnp.stack([jnp.full_like(damping, _RIDGE), damping]))
+    return newton, move * jnp.minimum(1, radius / _length(move, local.metric))
+
+
+def _within(matrix: Array, gradient: Array, room: Array, scale: Array) -> Array:
+    """Minimise a scaled quadratic, holding each parameter that leaves its `room` at the edge."""
+    low, high = room
+    identity = jnp.eye(len(gradient), dtype=gradient.dtype)
+
+    def again(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        move, held = state
+        system = jnp.where(held[:, None], identity, matrix)
+        free = jnp.linalg.solve(system, jnp.where(held, move * scale, -gradient)) / scale
+        wanted = jnp.where(held, move, free)
+        return jnp.clip(wanted, low, high), held | (wanted < low) | (wanted > high)
+
+    pressed = ((low == 0) & (gradient > 0)) | ((high == 0) & (gradient < 0)) | (low == high)
+    return lax.fori_loop(0, 3, again, (jnp.zeros_like(gradient), pressed))[0]
+
+
+def _length(move: Array, metric: Array) -> Array:
+    return jnp.sqrt(jnp.maximum(move @ metric @ move, 0))
