@@ -13,7 +13,9 @@ from jaxcal.contrasts import LogDensity, Regression
 from jaxcal.core.arrays import as_count, as_tree, inexact, one_row
 from jaxcal.core.parameters import read_traced
 from jaxcal.fitting.build import check_output
+from jaxcal.numerics.settings import in_users_trace
 from jaxcal.runtime.binding import bind_traced
+from jaxcal.runtime.devices import aside
 from jaxcal.simulation.build import read_contrast, read_sample
 from jaxcal.simulation.contrasts.protocol import Sample
 from jaxcal.simulation.draws.blocks import unmade_draws
@@ -56,6 +58,7 @@ def objective(
     law.check_size(size)
     made: dict[Any, Any] = {}
 
+    @in_users_trace()
     def risk(theta: Any) -> Array:
         parameters, vector = read_traced(theta, simulator, "theta")
         example = law.draw(1, (0,)) if law.sampler is None else law.sampler(jax.random.key(0), 1)
@@ -66,7 +69,7 @@ def objective(
         key = plan, model.dtype
         if key not in made:
             unmade = Simulation(model, unmade_draws(law, plan, seed))
-            made[key] = jax.device_get(with_draws(unmade, law, divide=False).draws)
+            made[key] = jax.device_get(aside(lambda: with_draws(unmade, law, divide=False).draws))
         simulation = Simulation(model, jax.tree.map(jnp.array, made[key]))
         observed = jnp.array(table, vector.dtype)
         # The data stand in for the simulator in setting widths, which must not depend on theta.
@@ -84,6 +87,7 @@ def objective(
 def _regression_risk(simulator: Callable[..., Any], y: Any, x: Any) -> Callable[[Any], Array]:
     example = one_row(x, len(y), "Regression's x")
 
+    @in_users_trace()
     def risk(theta: Any) -> Array:
         parameters, vector = read_traced(theta, simulator, "theta")
         model = bind_traced(
