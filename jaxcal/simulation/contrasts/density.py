@@ -24,6 +24,7 @@ class Density(Builtin):
     bandwidth: Any = None
     smoothing: str = "both"
     set_by_data = True
+    by_quantiles = True  # whether the default bandwidth follows the data's quantiles
 
     def __post_init__(self) -> None:
         if self.smoothing not in ("both", "simulation"):
@@ -65,15 +66,15 @@ class LogDensity(Density):
     """`Ψ(ρ, y) = −log ρ(y)`: match the density in the Kullback–Leibler sense. The default.
 
     Args:
-        bandwidth: The kernel's standard deviation, in the units of `y`. By default, Silverman's
-            rule on the data's scale, narrowed where the data have finer structure.
+        bandwidth: The kernel's standard deviation, in the units of `y`. By default it follows
+            the spacing of the data's quantiles, so that `y` and `log y` give about the same.
         smoothing: `"both"` smooths the data and the simulation alike, which removes the bias of
             smoothing. `"simulation"` is the estimator as published by Rachdi, Fort and Klein (2013).
     """
 
     def match(self, sample: Sample) -> Matcher:
         if self.smoothing == "both":
-            return LogOnGrid(sample, self.bandwidth, published=False)
+            return LogOnGrid(sample, self.bandwidth, False, self.by_quantiles)
         return LogAtPoints(sample, self.bandwidth)
 
     def summary_size(self, n: int, d: int) -> int:
@@ -95,4 +96,5 @@ class L2Density(Density):
     """
 
     def match(self, sample: Sample) -> Matcher:
-        return L2OnGrid(sample, self.bandwidth, published=self.smoothing == "simulation")
+        published = self.smoothing == "simulation"
+        return L2OnGrid(sample, self.bandwidth, published, self.by_quantiles)

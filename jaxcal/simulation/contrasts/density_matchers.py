@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxcal.numerics import grid
-from jaxcal.numerics.elementary import asinh
 from jaxcal.numerics.kernel_sum import log_kernel_sum
 from jaxcal.simulation.contrasts.protocol import Matcher, Sample, total
 from jaxcal.simulation.contrasts.scales import (
@@ -22,33 +21,40 @@ from jaxcal.simulation.contrasts.scales import (
     rounding_step,
     silverman,
 )
+from jaxcal.simulation.contrasts.warps import Asinh, Linear, Spline, Warp, through_quantiles
 
 _FARTHEST = 30.0  # in warped scales: a million scales from the centre
 
 
 class _Frame(NamedTuple):
-    centre: Array
-    scale: Array
+    warp: Warp
     origin: Array  # of the grid, after warping
     step: Array
     blur: Array  # the bandwidth, in cells
 
 
-def _standardise(sample: Sample) -> tuple[Array, Array, Array]:
-    """Each group's centre and scale, and the sorted observations in those units."""
+def _centres_and_scales(sample: Sample) -> tuple[Array, Array]:
+    """Those of each group."""
     y, group = sample.y, sample.group
     centre, scale = jnp.zeros_like(sample.pilot[:, 0]), jnp.ones_like(sample.pilot[:, 0])
     if sample.conditional:
         # A group may hold one observation, so the simulator says where each lies.
         centre, scale = jax.vmap(centre_and_scale)(jnp.sort(sample.pilot, axis=1))
         scale = jnp.where(scale > 0, scale, jnp.where(scale.max(0) > 0, scale.max(0), y.std(0)))
-    ordered = jnp.sort((y - centre[group]) / scale[group], axis=0)
-    shift, stretch = centre_and_scale(ordered)
-    return centre + shift * scale, scale * stretch, (ordered - shift) / stretch
+    shift, stretch = centre_and_scale(jnp.sort((y - centre[group]) / scale[group], axis=0))
+    return centre + shift * scale, scale * stretch
 
 
-def _warp(u: Array) -> Array:
-    return 2 * asinh(u / 2)
+def _through_quantiles(sample: Sample, width: float) -> Spline:
+    """Through the data's quantiles or, since a group may hold one observation, the simulator's."""
+    ordered = jnp.sort(lax.stop_gradient(sample.y), axis=0)
+    guides = jnp.sort(sample.pilot, axis=1) if sample.conditional else ordered[None]
+    finest = rounding_step(ordered) / (2 * width)  # a kernel spans half a step of rounded data
+
+    def one(guide: Array, finest: Array, spread: Array) -> Spline:
+        return through_quantiles(guide, len(ordered), sample.m, finest, spread)
+
+    return jax.vmap(jax.vmap(one, (1, 0, 0)), (0, None, None))(guides, finest, ordered.std(axis=0))
 
 
 class _OnGrid(Matcher):
@@ -56,7 +62,7 @@ class _OnGrid(Matcher):
 
     sees_whole_law = True
 
-    def __init__(self, sample: Sample, bandwidth: Any, published: bool) -> None:
+    def __init__(self, sample: Sample, bandwidth: Any, published: bool, by_quantiles: bool) -> None:
         (n, d), groups = sample.y.shape, len(sample.pilot)
         if published and d > 2:
             raise ValueError(f"The published L² risk takes two outputs at most, but y has {d}.")
@@ -64,27 +70,33 @@ class _OnGrid(Matcher):
         self.axes = np.array(list(itertools.combinations(range(d), min(d, 2))))
         self.cells = _cell_count(d, groups, published)
         per_bandwidth, reach = (3, 16) if d == 1 else (1.5, 8)
-        centre, scale, ordered = _standardise(sample)
-        z = (sample.y - centre[sample.group]) / scale[sample.group]
-        if not published:
-            z, ordered = _warp(z), _warp(ordered)
+        usual = silverman(1.0, n, min(d, 2))
+        warp: Warp
+        if by_quantiles and bandwidth is None and not published:
+            warp = _through_quantiles(sample, usual)
+        else:
+            warp = (Linear if published else Asinh)(*_centres_and_scales(sample))
+        z, scale = warp(sample.y, sample.group), warp.scale
         self.mix = None
         if d > 1 and bandwidth is None and not published:
             # A round kernel would blur a strong correlation away.
             values, vectors = jnp.linalg.eigh(jnp.corrcoef(z.T))
             self.mix = vectors / jnp.sqrt(jnp.maximum(values, 1e-3)) @ vectors.T
-            ordered = jnp.sort(z @ self.mix, axis=0)
+            z = z @ self.mix
 
         if bandwidth is not None:
             width = jnp.array(bandwidth, scale.dtype) / scale
         elif published:
             width = jnp.full_like(scale, silverman(1.0, sample.m, d))
+        elif d == 1 and isinstance(warp, Spline):
+            width = jnp.full_like(scale, usual)
         else:
-            width = silverman(jnp.minimum(1, 4 * finest_scale(ordered)), n, min(d, 2))
+            ordered = jnp.sort(z, axis=0)
+            width = usual * jnp.minimum(1, 4 * finest_scale(ordered))
             width = jnp.maximum(width, jnp.minimum(rounding_step(ordered), 1)) + 0 * scale
         margin = jnp.minimum(2, 8 * width) + 5 * width
-        low = jnp.maximum(ordered[0], -_FARTHEST if not published else -jnp.inf) - margin
-        high = jnp.minimum(ordered[-1], _FARTHEST if not published else jnp.inf) + margin
+        low = jnp.maximum(z.min(axis=0), -_FARTHEST if not published else -jnp.inf) - margin
+        high = jnp.minimum(z.max(axis=0), _FARTHEST if not published else jnp.inf) + margin
         step = jnp.maximum(width / per_bandwidth, (high - low) / (self.cells - 6))
         if bandwidth is None and not published:
             width = jnp.maximum(width, step)
@@ -94,14 +106,12 @@ class _OnGrid(Matcher):
         middle = jnp.where(
             high - low > 2 * half, jnp.clip(0, low + half, high - half), (low + high) / 2
         )
-        self.frames = _Frame(centre, scale, middle - step * self.cells / 2, step, width / step)
+        self.frames = _Frame(warp, middle - step * self.cells / 2, step, width / step)
         blurring = jax.vmap(jax.vmap(lambda cells: grid.blurring(cells, reach)))
         self.bands = blurring(self.frames.blur)[:, self.axes]
         self.area = jnp.prod(step[:, self.axes], axis=-1)  # of a cell, in standard units
         self.units = jnp.prod(scale[:, self.axes], axis=-1)
-        self.positions = jax.vmap(self._positions)(
-            jax.tree.map(lambda a: a[sample.group], self.frames), sample.y
-        )
+        self.positions = (z - self.frames.origin[sample.group]) / step[sample.group]
         self.data = self._observed(jnp.ones(n, scale.dtype))
 
     def summarise(self, frame: _Frame, outputs: Array, weights: Array) -> Array:
@@ -158,8 +168,7 @@ class _OnGrid(Matcher):
         )
 
     def _positions(self, frame: _Frame, outputs: Array) -> Array:
-        z = (outputs - frame.centre) / frame.scale
-        z = z if self.published else _warp(z)
+        z = frame.warp(outputs)
         return ((z if self.mix is None else z @ self.mix) - frame.origin) / frame.step
 
 
@@ -201,8 +210,12 @@ class LogOnGrid(_OnGrid):
         return (self.smooth(change) * jnp.sqrt(weight) * share / (pooled + floor)).ravel()
 
     def mean_risk(self, summaries: Array) -> Array:
-        units = self.sample.counts @ jnp.log(self.units).sum(axis=1)
-        return (self.risk(summaries, None) + units) / len(self.sample.y)
+        y, group, warp = self.sample.y, self.sample.group, self.frames.warp
+        slopes = 1 / warp.scale[group]
+        if isinstance(warp, Spline):
+            slopes = jax.jvp(lambda y: warp(y, group), (y,), (jnp.ones_like(y),))[1]
+        logs = jnp.log(jnp.maximum(slopes, jnp.finfo(y.dtype).tiny))
+        return (self.risk(summaries, None) - logs[:, self.axes].sum()) / len(y)
 
 
 class L2OnGrid(_OnGrid):
@@ -237,7 +250,7 @@ class LogAtPoints(Matcher):
 
     def __init__(self, sample: Sample, bandwidth: Any) -> None:
         self.sample, (n, d) = sample, sample.y.shape
-        scale = _standardise(sample)[1]
+        scale = _centres_and_scales(sample)[1]
         width = (
             silverman(scale, sample.m, d)
             if bandwidth is None

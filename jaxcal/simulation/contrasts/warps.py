@@ -1,0 +1,193 @@
+"""Increasing maps that put outputs on the scale where their densities are compared.
+
+Each holds arrays (groups, d, ...). One group's part of it takes outputs (draws, d). The whole takes
+observations (n, d) with their groups.
+"""
+
+from __future__ import annotations
+
+import math
+from types import EllipsisType
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.special import ndtr, ndtri
+
+from jaxcal.numerics.elementary import asinh
+
+_TAIL = 4.0  # how far the map rises beyond its last knot, where the sample's tail is light
+_REACH = 1e6  # in the last knot's scale: the map is level from there on
+_GAP = 2.0  # the most that a gap in the sample adds on each of its sides
+_CHANCE = 1.0  # a rise in the log of the spacings that is too small to mark a gap
+_TIES = 3  # a tied value counts for at most this many times its neighbour
+_FEWEST = 8  # values that it takes to tell a sample's shape
+
+
+class Linear(NamedTuple):
+    centre: Array
+    scale: Array
+
+    def __call__(self, y: Array, group: Array | EllipsisType = ...) -> Array:
+        return (y - self.centre[group]) / self.scale[group]
+
+
+class Asinh(NamedTuple):
+    """Linear near the centre, with the tails drawn in."""
+
+    centre: Array
+    scale: Array
+
+    def __call__(self, y: Array, group: Array | EllipsisType = ...) -> Array:
+        return 2 * asinh(Linear(*self)(y, group) / 2)
+
+
+class Spline(NamedTuple):
+    """Rational quadratic pieces, which rise for any positive slopes (Gregory and Delbourgo, 1982)."""
+
+    left: Array
+    right: Array
+    base: Array  # the value at `left`
+    rise: Array
+    left_slope: Array  # as a multiple of the piece's mean slope
+    right_slope: Array
+
+    def __call__(self, y: Array, group: Array | EllipsisType = ...) -> Array:
+        *shape, pieces = self.left.shape
+        index = pieces * jnp.arange(math.prod(shape), dtype=jnp.int32).reshape(shape)[group]
+        for k in range(1, pieces):
+            index = index + (y >= self.left[..., k][group]).astype(jnp.int32)
+        piece = Spline(*(_look_up(part, index) for part in self))
+        y = jnp.clip(y, self.left[..., 0][group], self.right[..., -1][group])
+        inverse = 1 / (piece.right - piece.left)
+        u = (y - piece.left) * inverse
+        v = (piece.right - y) * inverse
+        below = u * (u + piece.left_slope * v)
+        above = v * (v + piece.right_slope * u)
+        return piece.base + piece.rise * below / (below + above)
+
+    @property
+    def scale(self) -> Array:
+        """The inverse slope at the middle knot."""
+        middle = self.left.shape[-1] // 2
+        return ((self.right - self.left) / (self.rise * self.left_slope))[..., middle]
+
+
+Warp = Linear | Asinh | Spline
+
+
+def _look_up(table: Array, index: Array) -> Array:
+    return table.ravel().at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def through_quantiles(ordered: Array, n: int, m: Array, finest: Array, spread: Array) -> Spline:
+    """The map from a sorted vector's quantiles to about their normal scores.
+
+    One bandwidth then suits the whole sample, and suits `y` as it does `log y`.
+
+    Args:
+        ordered: The sample.
+        n: The number of observations that will be compared on this scale.
+        m: The number of draws.
+        finest: The least scale, which is the inverse of the map's slope.
+        spread: The scale of a sample that has too few distinct values to tell its own.
+    """
+    knots, step, counts = _quantiles(ordered, n, m, spread)
+    logs = jnp.log(jnp.maximum(jnp.diff(knots) / step, finest))
+    logs = jnp.maximum(_steadied(logs, counts), jnp.log(finest))
+    from_left = _gaps(logs)
+    from_right = _gaps(logs[::-1])[::-1]
+
+    # Two more pieces on each side follow the trend of a tail whose spacings grow.
+    growth = jnp.stack(
+        [logs[0] - logs[2] - from_right[:2].sum(), logs[-1] - logs[-3] - from_left[-2:].sum()]
+    )
+    trends = jnp.maximum(growth / 2, 0)
+    outer = jnp.stack([logs[0], logs[-1]])[:, None] + trends[:, None] * jnp.array([1.0, 2.0])
+    beyond = jnp.cumsum(step * jnp.exp(outer), axis=1)
+    logs = jnp.concatenate([outer[0, ::-1], logs, outer[1]])
+    knots = jnp.concatenate([knots[0] - beyond[0, ::-1], knots, knots[-1] + beyond[1]])
+    from_left = jnp.pad(from_left, 2)
+    from_right = jnp.pad(from_right, 2)
+
+    # Beside a gap, a knot keeps the scale of the side that has data.
+    inner = ((logs - from_right)[:-1] + (logs - from_left)[1:]) / 2
+    ends = 2 * logs[:1] - inner[:1], 2 * logs[-1:] - inner[-1:]
+    scales = jnp.exp(jnp.concatenate([ends[0], inner, ends[1]]))
+
+    # The scores are drawn in, so that sparse tails get a wider kernel.
+    scores = _from_middle(jnp.diff(knots) / jnp.exp(logs))
+    scales = scales * jnp.sqrt(1 + scores**2 / 4)
+    rises = jnp.diff(2 * jnp.arcsinh(scores / 2))
+    rises = rises + jnp.minimum(from_left, _GAP) + jnp.minimum(from_right, _GAP)
+    return _with_tails(knots, scales, rises, _TAIL / (1 + 2 * trends / step))
+
+
+def _quantiles(ordered: Array, n: int, m: Array, spread: Array) -> tuple[Array, Array, Array]:
+    """Quantiles at evenly spaced normal scores, the scores' step, and the values between them."""
+    ranks = _ranks(ordered)
+    count = ranks[-1] + 1
+    # The map is steep at an edge of the density. Enough observations and draws must lie beyond the
+    # outermost quantile for sums over them to be nearly normal.
+    share = count / len(ordered)
+    level = jnp.maximum(0.3 / jnp.sqrt(n * share), 20 / (m * share))
+    level = jnp.minimum(jnp.maximum(level, 2 / count), 0.2)
+    pieces = 2 * min(max(round(math.log2(min(len(ordered), n))) - 3, 2), 6)
+    scores = ndtri(level) * jnp.linspace(1, -1, pieces + 1, dtype=ordered.dtype)
+    levels = ndtr(scores)
+    knots = jnp.interp(levels * ranks[-1], ranks, ordered)
+    knots = jnp.where(count > _FEWEST, knots, ordered[len(ordered) // 2] + spread * scores)
+    return knots, scores[1] - scores[0], count * jnp.diff(levels)
+
+
+def _ranks(ordered: Array) -> Array:
+    """Mid-ranks from zero, in which a point mass counts for little more than its neighbours."""
+    places = jnp.arange(len(ordered))
+    differs = ordered[1:] > ordered[:-1]
+    first = lax.cummax(jnp.where(jnp.append(True, differs), places, 0))
+    last = lax.cummin(jnp.where(jnp.append(differs, True), places, len(ordered)), reverse=True)
+    ties = (last - first + 1).astype(ordered.dtype)
+    steps = jnp.minimum((ties[1:] + ties[:-1]) / 2, _TIES * jnp.minimum(ties[1:], ties[:-1]))
+    return jnp.cumsum(jnp.append(0, jnp.where(differs, steps, 0)))
+
+
+def _steadied(logs: Array, counts: Array) -> Array:
+    """The logs of the spacings, shrunk to a line as far as chance explains the rest.
+
+    A map that follows a small sample's own noise biases spreads downwards. But spacings that
+    differ tenfold and more are kept, since a line would miss them by more than their noise.
+    """
+    places = jnp.linspace(-1, 1, len(logs), dtype=logs.dtype)
+    mean = counts @ logs / counts.sum()
+    line = mean + places * (counts @ (places * logs)) / (counts @ places**2)
+    chi_square = jnp.mean(counts * (logs - line) ** 2)
+    kept = jnp.maximum(1 - 3 / chi_square, jnp.abs(logs - mean).max() - 1.5)
+    return line + jnp.clip(kept, 0, 1) * (logs - line)
+
+
+def _gaps(logs: Array) -> Array:
+    """By how much each spacing exceeds the trend of the two before it.
+
+    That marks a gap, before outliers or between modes. Ranks alone would close it.
+    """
+    growth = jnp.diff(logs)
+    excess = growth[1:] - jnp.maximum(growth[:-1], 0)
+    return jnp.pad(jnp.maximum(excess - _CHANCE, 0), (2, 0))
+
+
+def _from_middle(rises: Array) -> Array:
+    """The value at each knot, with zero at the middle one."""
+    values = jnp.cumsum(jnp.append(0, rises))
+    return values - values[len(values) // 2]
+
+
+def _with_tails(knots: Array, scales: Array, rises: Array, tails: Array) -> Spline:
+    """The spline with these inverse slopes at its knots, which levels off after rising by `tails`."""
+    edges = jnp.concatenate(
+        [knots[:1] - _REACH * scales[:1], knots, knots[-1:] + _REACH * scales[-1:]]
+    )
+    rises = jnp.concatenate([tails[:1], rises, tails[1:]])
+    slopes = jnp.pad(1 / scales, 1)
+    secants = jnp.diff(edges) / jnp.where(rises > 0, rises, 1)
+    bases = _from_middle(rises)[:-1]
+    return Spline(edges[:-1], edges[1:], bases, rises, slopes[:-1] * secants, slopes[1:] * secants)
