@@ -10,7 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcal.core.frames import is_pandas, numeric_columns, unlabelled  # noqa: F401
+from jaxcal.core.labels import check_indexes  # noqa: F401
+from jaxcal.core.units import check_unitless
+
 _WORTH_ALIGNING = 2**14  # elements
+CODE_LABELS = "number the labels, as with np.unique(labels, return_inverse=True)[1]"
 
 
 def as_array(value: Any, name: str, *, allow_complex: bool = False) -> np.ndarray:
@@ -22,16 +27,20 @@ def as_array(value: Any, name: str, *, allow_complex: bool = False) -> np.ndarra
             f"{name} is being traced by jit, vmap or grad. Inside those, use jc.solver or "
             "jc.objective, which are pure JAX."
         )
+    check_unitless(value, name)
+    value = unlabelled(value, name)
     try:
-        if is_pandas(value):
-            value = value.to_numpy(na_value=np.nan) if value.isna().any(axis=None) else value
         array = np.ma.asarray(value) if has_mask(value) else np.asarray(value)
         if array.dtype.kind in "mM":
             raise ValueError("it holds dates or durations; subtract an origin and divide by a unit")
-        if array.dtype.kind in "US" or value is None or isinstance(value, Mapping):
-            raise ValueError(f"it is {type(value).__name__} or text")
+        if array.dtype.kind in "US":
+            raise ValueError(f"it holds text; {CODE_LABELS}")
+        if value is None or isinstance(value, Mapping):
+            raise ValueError(f"it is {type(value).__name__}")
         array = array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
     except (TypeError, ValueError) as error:
+        if "convert string" in str(error):
+            error = ValueError(f"it holds text; {CODE_LABELS}")
         raise TypeError(f"{name} must be a rectangular array of numbers, but {error}.") from None
     if array.dtype.kind == "c" and not allow_complex:
         raise TypeError(f"{name} must be real. Split it into its real and imaginary parts.")
@@ -49,24 +58,26 @@ def float_copy(array: np.ndarray) -> np.ndarray:
 
 
 def as_tree(value: Any, name: str) -> Any:
-    """Inputs as a pytree of arrays. A DataFrame becomes a dict of its numeric columns."""
+    """Inputs as a pytree of arrays. A table becomes a dict of its numeric columns."""
     if type(value) is np.ndarray and value.dtype.kind in "fiu":
         return float_copy(value)
     if value is None:
         return None
-    if is_pandas(value) and value.ndim == 2:
-        value = {key: value[key] for key in value.select_dtypes(["number", "bool"], "timedelta")}
+    if (columns := numeric_columns(value, name)) is not None:
+        value = columns
     if isinstance(value, Mapping):
         return {key: as_tree(part, f"{name}[{key!r}]") for key, part in value.items()}
+    check_unitless(value, name)
     if type(value) in (list, tuple) and is_rectangular(value, arrays=type(value) is list):
         value = np.ma.asarray(value) if has_mask(value) else np.array(value)
     if not jax.tree_util.all_leaves([value]):
         parts, structure = jax.tree.flatten(value, is_leaf=lambda part: part is not value)
         parts = [as_tree(part, f"{name}[{i}]") for i, part in enumerate(parts)]
         return jax.tree.unflatten(structure, parts)
-    if getattr(value, "dtype", None) == np.bool_ and not np.ma.is_masked(value):
-        return np.array(value)
-    return as_array(value, name, allow_complex=True)
+    array = as_array(value, name, allow_complex=True)
+    if not np.any(masked(value)) and np.asarray(value).dtype == np.bool_:
+        return array.astype(bool)
+    return array
 
 
 def is_rectangular(sequence: Any, arrays: bool = False) -> bool:
@@ -83,8 +94,9 @@ def is_rectangular(sequence: Any, arrays: bool = False) -> bool:
     )
 
 
-def inexact(value: Any) -> jax.Array:
+def inexact(value: Any, name: str = "An argument") -> jax.Array:
     """A JAX copy of `value` in the current precision, with integers as floats."""
+    check_unitless(value, name)
     array = jnp.array(value)
     return (
         array
@@ -114,44 +126,11 @@ def read_only(array: Any) -> np.ndarray:
     return view
 
 
-def is_pandas(value: Any) -> bool:
-    return hasattr(value, "iloc")
-
-
-def check_indexes(**arguments: Any) -> None:
-    """Refuse pandas arguments whose rows would be paired by position against their labels."""
-    seen: dict[int, tuple[str, Any]] = {}
-    for name, argument in arguments.items():
-        if argument is None or type(argument) is np.ndarray:
-            continue
-        for part in jax.tree.leaves(argument, is_leaf=_is_list_of_numbers):
-            if not is_pandas(part):
-                continue
-            other, index = seen.setdefault(len(part), (name, part.index))
-            # Parts of one argument may be separate experiments, with labels of their own.
-            if not index.equals(part.index) and (other != name or _shuffled(index, part.index)):
-                raise ValueError(
-                    f"The indexes of {other} and {name} differ, or are in different orders, so "
-                    f"their rows do not match. Align them ({name}.loc[{other}.index]), or pass "
-                    ".to_numpy() to pair rows by position."
-                )
-
-
-def check_columns(y: Any, **arguments: Any) -> None:
-    """Refuse pandas arguments that list the columns of a DataFrame `y` in another order."""
-    for name, argument in arguments.items():
-        if is_pandas(argument) and any(_shuffled(y.columns, axis) for axis in argument.axes):
-            raise ValueError(
-                f"{name} has the labels of the data's columns, but in a different order. Reorder it, "
-                "or pass .to_numpy() to pair them by position."
-            )
-
-
 def has_mask(value: Any) -> bool:
     """Whether `value` is a masked array or a list of them, whose masks `np.array` would drop."""
     if type(value) in (list, tuple) and value and hasattr(value[0], "__len__"):
-        return any(isinstance(part, np.ma.MaskedArray) for part in value)
-    return isinstance(value, np.ma.MaskedArray)
+        return any(map(_is_masked_array, value))
+    return _is_masked_array(value)
 
 
 def masked(value: Any) -> np.ndarray | bool:
@@ -182,9 +161,6 @@ def as_count(value: Any, name: str, least: int = 1, most: int = 2**31 - 1) -> in
     return int(value)
 
 
-def _shuffled(first: Any, second: Any) -> bool:
-    return len(first) == len(second) and not first.equals(second) and set(first) == set(second)
-
-
-def _is_list_of_numbers(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], numbers.Number)
+def _is_masked_array(value: Any) -> bool:
+    """NumPy's, or astropy's own, which is no subclass of it."""
+    return isinstance(value, np.ndarray) and hasattr(type(value), "mask")

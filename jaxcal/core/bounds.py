@@ -8,9 +8,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import scipy
 
 from jaxcal.core.arrays import as_array
 from jaxcal.core.parameters import Parameters
+from jaxcal.core.units import check_unitless, elements
 
 Box = tuple[np.ndarray, np.ndarray]
 
@@ -29,6 +31,10 @@ def constrain(
         return parameters, None
     if isinstance(fixed, Mapping):
         raise TypeError("fixed must list names. Give their values in start.")
+    fixed = [fixed] if isinstance(fixed, str) else list(() if fixed is None else fixed)
+    named = [*fixed, *(bounds if isinstance(bounds, Mapping) else ())]
+    if any(name in parameters.arguments and name != "theta" for name in named):
+        parameters = parameters.called(spread=True)
     low, high = _limits(parameters, bounds)
     lowest, highest = (pick.reduce(np.atleast_2d(start)) for pick in (np.fmin, np.fmax))
     for i, name in enumerate(parameters.names):
@@ -43,7 +49,7 @@ def constrain(
                     f"({low[i]:g}, {high[i]:g}). Move the start or widen the bounds."
                 )
     free = low < high
-    for name in [fixed] if isinstance(fixed, str) else fixed if fixed is not None else ():
+    for name in fixed:
         free[parameters.covered(name, "fixed")] = False
     if not free.any():
         raise ValueError("Every parameter is fixed, so there is nothing to estimate.")
@@ -62,11 +68,13 @@ def _limits(parameters: Parameters, bounds: Any) -> Box:
         # Parents go first, so that an element's own entry overrides theirs.
         names = sorted(bounds, key=lambda name: len(str(name)))
         entries = [(f"[{n!r}]", parameters.covered(n, "bounds"), bounds[n]) for n in names]
-    elif hasattr(bounds, "lb"):
-        entries = [("", range(size), (bounds.lb, bounds.ub))]
     elif _is_pair(bounds) and all(b is None or isinstance(b, numbers.Real) for b in bounds):
         entries = [("", range(size), bounds)]
+    elif isinstance(bounds, scipy.optimize.Bounds):
+        entries = [("", range(size), (bounds.lb, bounds.ub))]
     else:
+        _check_no_constraint(bounds)
+        check_unitless(bounds, "bounds")
         raise ValueError(_FORMS)
     for label, positions, pair in entries:
         if not _is_pair(pair):
@@ -79,6 +87,16 @@ def _limits(parameters: Parameters, bounds: Any) -> Box:
                 )
             side[positions] = values
     return low, high
+
+
+def _check_no_constraint(bounds: Any) -> None:
+    for part in elements(bounds):
+        if isinstance(part, scipy.optimize.LinearConstraint | scipy.optimize.NonlinearConstraint):
+            raise ValueError(
+                f"bounds holds a {type(part).__name__}, but takes only limits on single parameters. "
+                "Make the constrained combination a parameter of its own and bound that; derive "
+                "then gives the old parameters with their errors."
+            )
 
 
 def _is_pair(value: Any) -> bool:

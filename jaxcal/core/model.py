@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from jaxcal.core.black_box import BlackBox
+from jaxcal.core.new_inputs import NO_LABELS, InputLabels
 from jaxcal.core.parameters import Parameters
 from jaxcal.numerics import derivatives
 from jaxcal.numerics.lanes import replace_if
@@ -30,6 +31,7 @@ class Traits(NamedTuple):
     loops: bool = False
     width: int = 1  # the size of the largest array that it works out
     input_size: int = 1  # the numbers in x
+    has_lookups: bool = False  # whether it uses indices that may be out of range
 
 
 @jax.tree_util.register_static
@@ -41,6 +43,7 @@ class Model:
     dtype: str
     traits: Traits
     each_draw: bool = False  # whether `function` takes one draw, and is mapped over a block of them
+    labels: InputLabels = dataclasses.field(default=NO_LABELS, compare=False)  # of the fit's x
 
     @property
     def is_black_box(self) -> bool:
@@ -60,6 +63,9 @@ class Model:
             return self
         resolution = self.function.resolution(self.parameters, x, vector, bounds)
         return dataclasses.replace(self, traits=self.traits._replace(resolution=resolution))
+
+    def labelled(self, labels: InputLabels) -> Model:
+        return self if labels == self.labels else dataclasses.replace(self, labels=labels)
 
     def free_part(self, vector: Any) -> Any:
         free = self.parameters.free

@@ -14,10 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcal.core.arrays import as_array, is_pandas, is_rectangular, on_device
+from jaxcal.core.arrays import as_array, is_rectangular, on_device
+from jaxcal.core.frames import by_name
+from jaxcal.core.units import check_unitless, elements
 from jaxcal.numerics.namespace import every, namespace
 
 MAX_PARAMETERS = 5_000
+VECTOR_NAMES = ("p", "theta", "params")  # arguments that are taken to stand for all parameters
 
 
 class Node(NamedTuple):
@@ -36,6 +39,14 @@ class Parameters:
     names: tuple[str, ...]
     call: str  # the model takes "theta" whole, or spread as "positions" or "keywords"
     free: tuple[int, ...]
+    # The names that the values would have if spread, while the signature leaves that open.
+    arguments: tuple[str, ...] = ()
+
+    def called(self, spread: bool) -> Parameters:
+        """With that question settled."""
+        if spread:
+            return Parameters(self.tree, self.arguments, "positions", self.free)
+        return Parameters(self.tree, self.names, self.call, self.free)
 
     def unpack(self, vector: Any) -> Any:
         """The structure of `start`, from a vector (NumPy or JAX) on the last axis."""
@@ -61,6 +72,15 @@ class Parameters:
     def apply(self, function: Callable[..., Any], x: Any, vector: Any) -> Any:
         """Call the user's function in the way that its signature asks for."""
         theta = self.unpack(vector)
+        try:
+            return self._call(function, x, theta)
+        except (TypeError, AttributeError):
+            if not _can_stack(x):
+                raise
+        # `curve_fit` makes one array of a tuple, so its models may use `x[0, :]` or `x.T`.
+        return self._call(function, namespace(*x).stack(x), theta)
+
+    def _call(self, function: Callable[..., Any], x: Any, theta: Any) -> Any:
         if self.call == "keywords":
             return function(x, **theta)
         return function(x, *theta) if self.call == "positions" else function(x, theta)
@@ -84,6 +104,12 @@ class Parameters:
             shown = ", ".join(self.names[:20]) + (", …" if len(self.names) > 20 else "")
             raise ValueError(f"{argument} names {name!r}, but the parameters are {shown}.")
         return found
+
+
+def _can_stack(x: Any) -> bool:
+    if type(x) is not tuple or not all(hasattr(part, "shape") for part in x):
+        return False
+    return len({part.shape for part in x}) == 1
 
 
 def read_start(
@@ -111,11 +137,20 @@ def read_traced(
 ) -> tuple[Parameters, jax.Array]:
     """As `read_start`, for values that may be traced."""
 
-    def blank(value: Any) -> Any:
+    def plain(value: Any) -> Any:
+        value = by_name(value, name)
         if isinstance(value, Mapping):
+            return {key: plain(part) for key, part in value.items()}
+        check_unitless(value, name)
+        _check_unconstrained(value, name)
+        return value
+
+    def blank(value: Any) -> Any:
+        if isinstance(value, dict):
             return {key: blank(part) for key, part in value.items()}
         return jax.tree.map(lambda leaf: np.zeros(np.shape(leaf)), value)
 
+    theta = plain(theta)
     parameters, _ = read_start(blank(theta), function, name)
     positions = parameters.unpack(np.arange(len(parameters.names)))
     order = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(positions)])
@@ -130,13 +165,14 @@ def _describe(value: Any, name: str, leaves: list[np.ndarray], lead: int) -> Nod
     if type(value) in (list, tuple) and not lead and {*map(type, value)} <= {float, int}:
         leaves.append(np.array(value, float))
         return Node("array", (len(value),))
-    if is_pandas(value) and (value.ndim == 2 or value.index.dtype.kind not in "iu"):
-        value = dict(value.items())
+    value = by_name(value, name)
     if isinstance(value, Mapping):
         children = [
             _describe(part, f"{name}[{key!r}]", leaves, lead) for key, part in value.items()
         ]
         return Node("dict", keys=tuple(value), children=tuple(children))
+    check_unitless(value, name)
+    _check_unconstrained(value, name)
     plain = type(value) in (list, tuple)
     if value is None or (
         is_rectangular(value, bool(lead)) if plain else jax.tree_util.all_leaves([value])
@@ -150,6 +186,29 @@ def _describe(value: Any, name: str, leaves: list[np.ndarray], lead: int) -> Nod
         return Node(type(value).__name__, (), tuple(range(len(parts))), tuple(children))
     keys = tuple(jax.tree_util.keystr(path, simple=True) for path, _ in parts)
     return Node("object", (), keys, tuple(children), treedef)
+
+
+def _check_unconstrained(value: Any, name: str) -> None:
+    """Refuse lmfit's and astropy's parameters where to take just their values would drop something."""
+    for element in elements(value):
+        if hasattr(element, "vary"):
+            held, tied, limits = not element.vary, element.expr, (element.min, element.max)
+        elif hasattr(type(element), "tied"):
+            held, tied, limits = element.fixed, element.tied, element.bounds
+        else:
+            continue
+        if tied:
+            fault, remedy = "tied to others", "compute it in the model"
+        elif held:
+            fault, remedy = "fixed (vary=False)", f"fixed=[{element.name!r}]"
+        elif any(limit is not None and np.isfinite(limit) for limit in limits):
+            fault, remedy = "bounded (min, max)", f"bounds={{{element.name!r}: {limits}}}"
+        else:
+            continue
+        raise ValueError(
+            f"{name} is {fault}, but jaxcal reads no other library's constraints. Pass plain numbers, "
+            f"as from lmfit's params.valuesdict(), and state each constraint apart: {remedy}."
+        )
 
 
 class _Signature(NamedTuple):
@@ -213,11 +272,13 @@ def _name(tree: Node, signature: _Signature) -> Parameters:
             pairs = zip(parts, labels, strict=False)
             names = tuple(name for part, label in pairs for name in _paths(part, label))
             call = "positions"
-    elif tree == Node("array") and arguments and arguments[0] not in ("p", "theta", "params"):
+    elif tree == Node("array") and arguments and arguments[0] not in VECTOR_NAMES:
         names = arguments[:1]
     if len(set(names)) < len(names):
         raise ValueError(f"Two parameters have the same name, among {', '.join(names)}.")
-    return Parameters(tree, names, call, tuple(range(len(names))))
+    is_open = call == "theta" and len(tree.shape) == 1 and 1 < len(names) <= len(arguments)
+    spread_names = arguments[: len(names)] if is_open else ()
+    return Parameters(tree, names, call, tuple(range(len(names))), spread_names)
 
 
 def _paths(node: Node, prefix: str) -> Iterator[str]:

@@ -8,21 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxcal.core.arrays import (
-    as_array,
-    as_tree,
-    check_columns,
-    check_indexes,
-    one_row,
-    squeezed,
-)
+from jaxcal.core.arrays import as_array, as_tree, one_row, squeezed
 from jaxcal.core.bounds import constrain
+from jaxcal.core.labels import check_alignment, check_indexes
 from jaxcal.core.model import Model
+from jaxcal.core.new_inputs import input_labels
 from jaxcal.core.observations import missing_inputs, missing_values
 from jaxcal.core.parameters import read_start
 from jaxcal.fitting.noise import read_noise
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.runtime.binding import bind
+from jaxcal.runtime.indices import check_indices
 
 MAX_JACOBIAN = 10**9  # elements
 
@@ -48,35 +44,43 @@ def build_fit(
     start: Any,
     options: FitOptions,
     each_draw: bool = False,
+    x_is_stand_in: bool = False,
 ) -> tuple[LeastSquares, tuple[Any, ...], np.ndarray | None]:
     """The problem, the labels of its noise groups, and the elements whose inputs are missing."""
-    check_indexes(
-        x=x, y=y, sigma=options.sigma, weights=options.weights, noise_groups=options.noise_groups
-    )
-    if type(y) is not np.ndarray and hasattr(y, "columns"):
-        check_columns(
-            y, sigma=options.sigma, weights=options.weights, noise_groups=options.noise_groups
-        )
+    check_labels(x, y, options)
     inputs, data = as_tree(x, "x"), as_array(y, "y", allow_complex=True)
     parameters, vector = read_start(start, function)
     parameters, box = constrain(parameters, vector, options.bounds, options.fixed)
     gaps = missing_values(data, y, "y", options.nan_policy)
     example = one_row(inputs, len(data), "Regression's x") if each_draw else inputs
-    model = bind(function, parameters, example, vector, options.dtype, each_draw)
-    check_output(model, data.shape[each_draw:], data.dtype.kind == "c")
+    shape = data.shape[each_draw:]
+    model = bind(function, parameters, example, vector, options.dtype, each_draw, shape)
+    check_output(model, shape, data.dtype.kind == "c")
     inputs, lost = missing_inputs(inputs, x, model.traits.reads, data.shape, options.nan_policy)
     if lost is not None:
         gaps = lost if gaps is None else gaps | lost
     if gaps is not None:
         data[gaps] = np.nan
+    if not x_is_stand_in:
+        check_indices(model, inputs, vector, data)
     present = None if gaps is None else ~gaps
-    model = model.measured(inputs, vector, box)
+    model = model.measured(inputs, vector, box).labelled(input_labels(x))
     noise, labels = read_noise(data, present, options.dtype, *options[:4])
     problem = LeastSquares(
         model, inputs, data, noise, vector, box, omit=gaps is not None, detailed=True
     )
     check_count(problem)
     return problem, labels, lost
+
+
+def check_labels(x: Any, y: Any, options: FitOptions, name: str = "x") -> None:
+    noise = {
+        "sigma": options.sigma,
+        "weights": options.weights,
+        "noise_groups": options.noise_groups,
+    }
+    check_alignment(y, **noise)
+    check_indexes(**{name: x}, y=y, **noise)
 
 
 def check_output(model: Model, shape: tuple[int, ...], is_complex: bool) -> None:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import scipy
 
-from jaxcal.core.arrays import as_array, check_indexes, is_pandas, squeezed
+from jaxcal.core.arrays import as_array, squeezed
+from jaxcal.core.frames import column_labels
 from jaxcal.core.model import Model, Traits
+from jaxcal.core.new_inputs import columns_in_order, input_labels
 from jaxcal.core.observations import missing_inputs, missing_values
 from jaxcal.core.parameters import MAX_PARAMETERS, Node, Parameters
 from jaxcal.core.protocol import Solution
 from jaxcal.core.status import Status
-from jaxcal.fitting.build import check_count
+from jaxcal.fitting.build import FitOptions, check_count, check_labels
 from jaxcal.fitting.noise import read_noise
 from jaxcal.fitting.problem import Curve, FitDetails, LeastSquares
 from jaxcal.numerics.derivatives import forward_columns
@@ -31,9 +32,10 @@ def build_linear(
     design: Any, y: Any, names: Any, sigma: Any, weights: Any, nan_policy: str
 ) -> tuple[LeastSquares, np.ndarray | None]:
     """The problem, and the elements whose inputs are missing."""
-    check_indexes(X=design, y=y, sigma=sigma, weights=weights)
+    check_labels(design, y, FitOptions(sigma, weights), "X")
     matrix, data = as_array(design, "X"), as_array(y, "y")
-    matrix = matrix[:, None] if matrix.ndim == 1 else matrix
+    is_vector = matrix.ndim == 1
+    matrix = matrix[:, None] if is_vector else matrix
     if matrix.ndim != 2 or not matrix.size or squeezed(data.shape) != squeezed(matrix.shape[:1]):
         raise ValueError(
             f"X has shape {matrix.shape} and y has shape {data.shape}. X needs a row for each "
@@ -42,8 +44,8 @@ def build_linear(
     n, p = matrix.shape
     if p > MAX_PARAMETERS:
         raise ValueError(f"X has {p:,} columns; the limit is {MAX_PARAMETERS:,}.")
-    if names is None:
-        names = getattr(design, "columns", None)
+    columns = None if is_vector else column_labels(design, "X")
+    names = columns if names is None else names
     names = (
         tuple(f"theta[{i}]" for i in range(p))
         if names is None
@@ -54,7 +56,7 @@ def build_linear(
     gaps = missing_values(data, y, "y", nan_policy)
     matrix, lost = missing_inputs(
         matrix,
-        design if np.ndim(design) == 2 else np.ma.asarray(design)[:, None],
+        np.ma.asarray(design)[:, None] if is_vector else design,
         (True,),
         (n,),
         nan_policy,
@@ -70,7 +72,7 @@ def build_linear(
     key = pin(linear_model, None, None, "float64").key
     model = Model(
         linear_model, key, parameters, "float64", Traits((n,), False, forward_columns, (True,))
-    )
+    ).labelled(input_labels(design, columns or ()))
     problem = LeastSquares(
         model, matrix, data, noise, np.zeros(p), None, omit=gaps is not None, detailed=True
     )
@@ -106,16 +108,12 @@ def solve_directly(problem: LeastSquares) -> Solution:
     )
 
 
-def design_like(design: Any, names: Sequence[str]) -> np.ndarray:
-    """New rows of a design matrix. A DataFrame's columns are matched by name where they can be."""
-    if is_pandas(design) and design.ndim == 2 and names[0] != "theta[0]":
-        columns = {str(column): column for column in design.columns}
-        if columns.keys() >= set(names):
-            design = design[[columns[name] for name in names]]
-        elif columns.keys() & set(names):
-            raise ValueError(
-                f"x lacks the columns {', '.join(n for n in names if n not in columns)}."
-            )
+def design_like(design: Any, model: Model) -> np.ndarray:
+    """New rows of a design matrix, whose columns are matched by name where they can be."""
+    names = model.parameters.names
+    # With one parameter, the labels of a vector are those of its rows.
+    if len(names) > 1 or len(getattr(design, "shape", ())) > 1:
+        design = columns_in_order(design, names, model.labels.columns)
     matrix = as_array(design, "x")
     matrix = matrix[:, None] if matrix.ndim == 1 and len(names) == 1 else matrix
     if matrix.shape[-1:] != (len(names),):

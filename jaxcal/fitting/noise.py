@@ -154,15 +154,16 @@ def read_noise(
     elif values is not None:
         traced = isinstance(values, jax.core.Tracer)
         large = isinstance(values, np.memmap) or (on_device(values) and values.dtype.kind == "f")
-        if not traced and not (per_fit and large):
-            values = as_array(values, name)
-        own = values.shape[per_fit:]
-        matrix = y.size > 1 and own == (y.size, y.size)
-        if matrix and y.size > MAX_COVARIANCE:
+        # Before any copy, which for such a matrix would take gigabytes.
+        if y.size > MAX_COVARIANCE and _outer_shape(values)[per_fit:] == (y.size, y.size):
             raise ValueError(
                 f"{name} is a matrix for {y.size:,} observations; the limit is {MAX_COVARIANCE:,}. "
                 "Whiten the data and the model yourself, using the matrix's structure."
             )
+        if not traced and not (per_fit and large):
+            values = as_array(values, name)
+        own = values.shape[per_fit:]
+        matrix = y.size > 1 and own == (y.size, y.size)
         if not matrix:
             with precision("float64") if per_fit else contextlib.nullcontext():
                 values = values.reshape(values.shape[:per_fit] + aligned(own, y.shape, name))
@@ -179,6 +180,13 @@ def read_noise(
         groups, labels = _read_groups(noise_groups, y.shape, present)
     form = NoiseForm(sigma is not None, matrix, function, len(labels), loss)
     return Noise(form, values, groups, variances), labels
+
+
+def _outer_shape(values: Any) -> tuple[int, ...]:
+    """The shape that `values` would have as an array, found without making one."""
+    if isinstance(values, list | tuple) and values:
+        return len(values), *_outer_shape(values[0])
+    return tuple(getattr(values, "shape", ()))
 
 
 def aligned(shape: tuple[int, ...], target: tuple[int, ...], name: str) -> tuple[int, ...]:

@@ -10,19 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcal.core.arrays import (
-    as_array,
-    as_tree,
-    check_columns,
-    check_indexes,
-    has_mask,
-    is_pandas,
-    masked,
-    on_device,
-)
+from jaxcal.core.arrays import as_array, as_tree, has_mask, masked, on_device
 from jaxcal.core.bounds import constrain
+from jaxcal.core.labels import check_batch
+from jaxcal.core.new_inputs import input_labels
 from jaxcal.core.observations import filled, missing_inputs, on_y, unmasked_gaps
 from jaxcal.core.parameters import read_start
+from jaxcal.core.units import check_unitless
 from jaxcal.fitting.build import FitOptions, check_count, check_output
 from jaxcal.fitting.noise import read_noise
 from jaxcal.fitting.problem import LeastSquares
@@ -30,7 +24,10 @@ from jaxcal.numerics.namespace import namespace
 from jaxcal.runtime.binding import bind
 from jaxcal.runtime.columns import Span
 from jaxcal.runtime.devices import with_automatic_axes
+from jaxcal.runtime.indices import check_indices
 from jaxcal.runtime.tracing import precision
+
+_CHECKED_AT_ONCE = 2**20  # numbers in the model's largest array, over a chunk of fits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,12 +122,10 @@ def build_rows(
                 f"per_fit names {name!r}. It takes x, start, sigma and weights, where those are given "
                 "as arrays."
             )
-    check_indexes(ys=ys, **{name: given[name] for name in per_fit if is_pandas(given[name])})
-    check_indexes(
-        **{name: given[name] for name in ("x", "sigma", "weights") if name not in per_fit}
-    )
-    if is_pandas(ys) and ys.ndim == 2:
-        check_columns(ys, **{name: given[name] for name in ("x", "sigma", "weights")})
+    shared = {name: given[name] for name in ("x", "sigma", "weights") if name not in per_fit}
+    shared["noise_groups"] = options.noise_groups
+    check_batch(ys, shared, {name: part for name, part in given.items() if name in per_fit})
+    check_unitless(ys, "ys")
     if has_mask(ys):
         ys = np.ma.asarray(ys)
     if not (isinstance(ys, np.ndarray) or on_device(ys)) or ys.dtype.kind not in "fiuc":
@@ -163,14 +158,14 @@ def build_rows(
         )
 
     inputs, vector = first_of("x", "x", inputs), first_of("start", "start", vector)
-    model = bind(function, parameters, inputs, vector, options.dtype)
+    model = bind(function, parameters, inputs, vector, options.dtype, wanted=first.shape)
     check_output(model, first.shape, first.dtype.kind == "c")
     lost, reads = None, model.traits.reads
     if "x" not in own:
         inputs, lost = missing_inputs(inputs, x, reads, first.shape, options.nan_policy)
     elif options.nan_policy == "raise" and own["x"] is not x:
         _spoil_rows(own["x"], x, reads)
-    model = model.measured(inputs, vector, box)
+    model = model.measured(inputs, vector, box).labelled(input_labels(x))
     present = None if lost is None else ~lost
     noise, labels = read_noise(first, present, options.dtype, *options[:4], per_fit=own_noise)
     values = first_of("sigma" if noise.form.known else "weights", "noise", noise.values)
@@ -180,7 +175,23 @@ def build_rows(
         check_count(problem)
     omit = options.nan_policy == "omit" or lost is not None or has_mask(ys)
     omit = omit or ("x" in own and any(map(has_mask, jax.tree.leaves(x))))
-    return Rows(dataclasses.replace(problem, omit=omit), ys, own, lost, options.nan_policy), labels
+    rows = Rows(dataclasses.replace(problem, omit=omit), ys, own, lost, options.nan_policy)
+    if model.traits.has_lookups:
+        _check_indices(rows)
+    return rows, labels
+
+
+def _check_indices(rows: Rows) -> None:
+    problem, count = rows.problem, len(rows.ys)
+    model, start = problem.model, np.nan_to_num(problem.start)
+    if "x" not in rows.own:
+        y = None if rows.lost is None else np.where(rows.lost, np.nan, 0)
+        return check_indices(model, problem.x, start, y)
+    size = min(count, max(1, _CHECKED_AT_ONCE // model.traits.width))
+    for begin in range(0, count, size):
+        own = rows(Span(begin, min(begin + size, count), size))
+        chunk = with_row(problem, jax.tree.map(np.asarray, own))
+        check_indices(model, chunk.x, start, chunk.y, first_row=begin)
 
 
 def _can_stay(x: Any) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,9 +11,11 @@ import numpy as np
 from jax import Array
 
 from jaxcal.core.black_box import BlackBox
+from jaxcal.core.derived import as_model
 from jaxcal.core.model import Model
 from jaxcal.core.protocol import Problem, Solution, standard_errors
 from jaxcal.runtime.binding import bind
+from jaxcal.runtime.indices import check_indices
 
 
 class Start(NamedTuple):
@@ -40,20 +41,18 @@ class Output(NamedTuple):
         return value, errors.reshape(value.shape)
 
 
-def derived(g: Callable[[Any], Any], model: Model, vector: np.ndarray) -> Output:
-    """`g(theta)`, as a model that has no inputs."""
+def derived(g: Callable[..., Any], model: Model, vector: np.ndarray) -> Output:
+    """`g(theta)`, or `g` of the parameters that it names, as a model that has no inputs."""
     if not callable(g):
         raise TypeError(f"derive needs a function of theta, not {type(g).__name__}.")
-    function: Any = functools.partial(_without_inputs, g)
+    function: Any = as_model(g, model.parameters)
     if isinstance(g, BlackBox):
         function = BlackBox(function, vectorized=False)
     parameters = dataclasses.replace(model.parameters, call="theta")
-    return Output(bind(function, parameters, None, vector, model.dtype), None)
+    bound = bind(function, parameters, None, vector, model.dtype)
+    check_indices(bound, None, vector)
+    return Output(bound, None)
 
 
 def measure(target: Any, problem: Problem, solution: Solution) -> tuple[Array, Array]:
     return target.measure(problem, solution)
-
-
-def _without_inputs(g: Callable[[Any], Any], x: None, theta: Any) -> Any:
-    return g(theta)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxcal.core.arrays import check_choice, read_only
-from jaxcal.core.model import Model, in_use
+from jaxcal.core.model import in_use
 from jaxcal.core.parameters import Parameters
 from jaxcal.core.protocol import Solution, standard_errors
 from jaxcal.core.status import ConvergenceError, IdentifiabilityWarning, Status, warn
@@ -22,6 +22,7 @@ from jaxcal.inference.wald import check_level, covariance, inside, wald_interval
 from jaxcal.numerics.namespace import every
 from jaxcal.results.prediction import Prediction, prediction
 from jaxcal.results.presentation import Presentable
+from jaxcal.results.unchanged import CHANGED, check_curve, may_differ, same_values  # noqa: F401
 from jaxcal.runtime.programs import run
 
 
@@ -182,7 +183,7 @@ class Estimate(Solved):
 
     def derive(
         self,
-        g: Callable[[Any], Any],
+        g: Callable[..., Any],
         level: float = 0.95,
         method: str = "wald",
         *,
@@ -192,6 +193,7 @@ class Estimate(Solved):
     ) -> Prediction:
         """`g(theta)` with its error and interval. `g` is JAX code that returns a number or array.
 
+        As with a model, `g` may instead take parameters by their names: `lambda a, k: a / k`.
         `method` is `"wald"` (the delta method) or `"bootstrap"`, with options as in `interval`.
         """
         check_choice(method, "method", ("wald", "bootstrap"))
@@ -239,11 +241,8 @@ class Estimate(Solved):
 
     def _checked(self, problem: LeastSquares) -> LeastSquares:
         """A least-squares problem whose model was bound anew, if it still gives the same curve."""
-        model = problem.model
-        if model.key != self._problem.model.key:
-            fitted = run(Model.__call__, model.dtype, model, problem.x, self._theta).ravel()
-            if not same_values(fitted, self._solution.details.curve.fitted, model.dtype):
-                raise ValueError(CHANGED)
+        if may_differ(problem.model, self._problem.model):
+            check_curve(problem, self._solution, self._theta)
         return problem
 
     def _vouch(self, advice: str) -> None:
@@ -272,16 +271,3 @@ class Estimate(Solved):
                 f"The data do not determine {shown}: the standard errors are infinite. {advice}",
                 IdentifiabilityWarning,
             )
-
-
-CHANGED = (
-    "The model no longer gives the values that it gave for this result. It may be another model, or "
-    "a value that it reads may have changed. Restore it, or estimate again."
-)
-
-
-def same_values(now: np.ndarray, then: np.ndarray, dtype: str) -> bool:
-    """Whether two evaluations of a model agree, allowing for another compiler's rounding."""
-    finite = np.isfinite(then)
-    tolerance = 10 * np.sqrt(np.finfo(dtype).eps) * np.abs(then[finite]).max(initial=0)
-    return now.size in (1, then.size) and bool((np.abs(now - then)[finite] <= tolerance).all())

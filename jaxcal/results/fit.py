@@ -9,16 +9,21 @@ from typing import Any
 import numpy as np
 import scipy
 
-from jaxcal.core.arrays import as_array, as_tree, check_choice, is_pandas, read_only
+from jaxcal.core.arrays import as_array, as_tree, check_choice, read_only
+from jaxcal.core.frames import column_names
+from jaxcal.core.labels import check_indexes
 from jaxcal.core.model import Model, in_use
+from jaxcal.core.new_inputs import check_like_fitted
 from jaxcal.fitting.linear import design_like, linear_model
-from jaxcal.fitting.noise import repinned
+from jaxcal.fitting.noise import Noise, repinned
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.inference.targets import Output
 from jaxcal.inference.wald import check_level
 from jaxcal.results.estimate import Estimate
 from jaxcal.results.prediction import Prediction
+from jaxcal.results.unchanged import check_weights
 from jaxcal.runtime.binding import bind
+from jaxcal.runtime.indices import check_indices
 from jaxcal.runtime.programs import run
 from jaxcal.runtime.tracing import precision
 
@@ -146,9 +151,14 @@ class Fit(Estimate):
         """
         check_choice(method, "method", ("wald", "bootstrap"))
         function = self._function()
-        inputs = design_like(x, self.names) if function is linear_model else self._like_x(x)
+        check_indexes(x=x, noise=noise)
+        check_like_fitted(x, self._problem.model.labels)
+        inputs = self._like_x(x)
         with in_use(function):
+            if function is not linear_model:
+                self._with_model()
             target = Output(self._bound(inputs), inputs)
+            check_indices(target.model, inputs, self._theta)
             spread = 0.0 if np.isscalar(noise) and not noise else self._new_noise(noise, target)
             return self._predict(target, level, method, (replications, seed, progress), spread)
 
@@ -157,20 +167,40 @@ class Fit(Estimate):
         form = self._problem.noise.form
         return self.n - self.dof + (0 if form.known else form.groups or 1)
 
+    def _vouch(self, advice: str) -> None:
+        problem = self._problem
+        # Indices may depend on the parameters, and have been checked only at the start.
+        check_indices(problem.model, problem.x, self._theta, problem.y)
+        super()._vouch(advice)
+
     def _like_x(self, x: Any) -> Any:
-        inputs = as_tree(x, "x")
-        if is_pandas(x) and isinstance(inputs, dict) and isinstance(self._problem.x, np.ndarray):
+        if self._function() is linear_model:
+            return design_like(x, self._problem.model)
+        if isinstance(self._problem.x, np.ndarray) and column_names(x, "x") is not None:
             return as_array(x, "x")
-        return inputs
+        return as_tree(x, "x")
 
     def _bound(self, x: Any) -> Model:
         return bind(self._function(), self._parameters, x, self._theta, self._problem.model.dtype)
 
     def _live(self) -> LeastSquares:
+        problem = self._with_model()
+        model = problem.model.measured(problem.x, self._theta, problem.bounds)
+        return dataclasses.replace(problem, model=model, noise=self._live_noise())
+
+    def _with_model(self) -> LeastSquares:
+        """The problem with its model as it is now, if that still gives the fitted values."""
         problem = self._problem
-        model = self._bound(problem.x).measured(problem.x, self._theta, problem.bounds)
-        noise = repinned(problem.noise, problem.y, model.dtype)
-        return self._checked(dataclasses.replace(problem, model=model, noise=noise))
+        model = self._bound(problem.x).labelled(problem.model.labels)
+        return self._checked(dataclasses.replace(problem, model=model))
+
+    def _live_noise(self) -> Noise:
+        """The noise with its weights function as it is now, if that still gives the weights."""
+        problem = self._problem
+        noise = repinned(problem.noise, problem.y, problem.model.dtype)
+        if noise.form != problem.noise.form:
+            check_weights(dataclasses.replace(problem, noise=noise), self._solution)
+        return noise
 
     def _new_noise(self, noise: Any, target: Output) -> np.ndarray:
         """The standard deviation of new observations."""
@@ -192,9 +222,9 @@ class Fit(Estimate):
         if form.function is not None and not form.groups:
             model = target.model
             fitted = run(Model.__call__, model.dtype, model, target.x, self._theta)
+            weights = self._live_noise().form.function
+            assert weights is not None
             with precision(model.dtype):
-                weights = repinned(self._problem.noise, self._problem.y, model.dtype).form.function
-                assert weights is not None
                 return level / np.sqrt(np.asarray(weights.code(fitted), float))
         distinct = np.ones(1) if values is None or form.matrix else np.unique(values[values > 0])
         if form.groups or form.matrix or len(distinct) > 1:

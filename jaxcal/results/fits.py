@@ -23,6 +23,7 @@ from jaxcal.inference.wald import inside, wald_interval
 from jaxcal.results.estimate import Solved
 from jaxcal.results.fit import Fit
 from jaxcal.results.prediction import Prediction, prediction
+from jaxcal.results.unchanged import may_differ
 from jaxcal.runtime.batches import Batch, solve_many
 from jaxcal.runtime.binding import bind
 from jaxcal.runtime.columns import Column, Span, as_items, read, row_of
@@ -66,19 +67,15 @@ class Fits(Solved):
         theta = np.where(np.isnan(theta), problem.start, theta)
         with in_use(self._function()):
             model = bind(self._function(), self._parameters, problem.x, theta, problem.model.dtype)
-            model = model.measured(problem.x, theta, problem.bounds)
+            model = model.measured(problem.x, theta, problem.bounds).labelled(problem.model.labels)
             noise = repinned(problem.noise, problem.y, model.dtype)
             problem = dataclasses.replace(problem, model=model, noise=noise, detailed=True)
             point = solution._replace(theta=model.free_part(theta))
             again = run(LeastSquares.revisit, model.dtype, problem, point)
-        rounding = (1e3 * np.finfo(model.dtype).eps) ** 2 * np.sum(
-            (solution.scale * solution.theta) ** 2
-        )
-        if converged and not np.isclose(again.details.rss, solution.details.rss, 1e-3, rounding):
-            raise ValueError(
-                f"Row {index} no longer gives the fit that it gave: ys, or a value that the model "
-                "reads, has changed since. Restore it, or fit again."
-            )
+        if converged:
+            _check_row(index, problem, solution, again.details.rss)
+        elif self._code_may_differ(problem) and self.converged.any():
+            self[int(np.argmax(self.converged))]  # only a row that converged can show a change
         details = solution.details._replace(
             weighting=again.details.weighting, curve=again.details.curve
         )
@@ -119,7 +116,7 @@ class Fits(Solved):
         low, high = self._widened(self._wald(level))
         return self._parameters.unpack(low), self._parameters.unpack(high)
 
-    def derive(self, g: Callable[[Any], Any], level: float = 0.95) -> Prediction:
+    def derive(self, g: Callable[..., Any], level: float = 0.95) -> Prediction:
         """`g(theta)` for each fit, with its error by the delta method."""
         target = targets.derived(g, self._problem.model, self._problem.start)
         solutions = as_items(self._solution.fields._replace(details=None))
@@ -137,6 +134,10 @@ class Fits(Solved):
             (value, stderr, *limits), level, 1 if target.model.traits.is_complex else None
         )
 
+    def _code_may_differ(self, now: LeastSquares) -> bool:
+        then = self._problem
+        return may_differ(now.model, then.model) or now.noise.form != then.noise.form
+
     @property
     def _start(self) -> np.ndarray:
         if len(self._parameters.free) == len(self.names):
@@ -146,6 +147,19 @@ class Fits(Solved):
     @property
     def _free_stderr(self) -> np.ndarray:
         return self._errors.read() if isinstance(self._errors, Column) else self._errors
+
+
+def _check_row(index: int, problem: LeastSquares, solution: Solution, rss: float) -> None:
+    """Raise unless the row's sum of squares is still that of its fit."""
+    then, eps = solution.details, np.finfo(problem.model.dtype).eps
+    # A shift of a tenth of an error adds a hundredth of the variance. Weights settle less exactly.
+    share = 1e-3 if problem.reweights else np.clip(0.01 / max(then.dof, 1), np.sqrt(eps), 1e-3)
+    rounding = 1e3 * eps * np.linalg.norm(solution.scale * solution.theta)
+    if not np.isclose(rss, then.rss, share, rounding**2):
+        raise ValueError(
+            f"Row {index} no longer gives the fit that it gave: ys, or a value that the model or the "
+            "weights function reads, has changed since. Restore it, or fit again."
+        )
 
 
 def _measure(problem: LeastSquares, target: Any, item: tuple[Any, Solution], _: Array) -> Any:

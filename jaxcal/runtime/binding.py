@@ -12,21 +12,16 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxcal.core.arrays import CODE_LABELS
 from jaxcal.core.black_box import BlackBox
 from jaxcal.core.model import Model, Traits, evaluate
-from jaxcal.core.parameters import Parameters, signature_of
+from jaxcal.core.parameters import Parameters
 from jaxcal.numerics import derivatives
 from jaxcal.numerics.jaxprs import LOOPS, largest_array, operations
+from jaxcal.numerics.lookups import unguarded
 from jaxcal.runtime.fingerprint import pin
+from jaxcal.runtime.signatures import NOT_JAX, settled
 from jaxcal.runtime.tracing import with_trace
-
-_NOT_JAX = (
-    jax.errors.TracerArrayConversionError,
-    jax.errors.ConcretizationTypeError,
-    jax.errors.TracerIntegerConversionError,
-    jax.errors.NonConcreteBooleanIndexError,
-)
-
 
 _TRAITS: dict[Hashable, Traits] = {}
 
@@ -38,11 +33,20 @@ def bind(
     vector: np.ndarray,
     dtype: str,
     each_draw: bool = False,
+    wanted: tuple[int, ...] | None = None,
 ) -> Model:
-    """Identify and check `function`, on inputs like `x`: one draw, if `each_draw`."""
+    """Identify and check `function`, on inputs like `x`: one draw, if `each_draw`.
+
+    `wanted` is the shape that its output should have, which may settle how it is called.
+    """
+    parameters = settled(function, parameters, x, vector, dtype, wanted)
     if isinstance(function, BlackBox):
         inputs = jax.tree.map(lambda leaf: np.asarray(leaf)[None], x) if each_draw else x
-        output = function.on_host(parameters, inputs, vector, each_draw)
+        try:
+            output = function.on_host(parameters, inputs, vector, each_draw)
+        except KeyError as error:
+            _explain_lookup(error, x)
+            raise
         if output.dtype.kind not in "biufc":
             raise TypeError(f"The black box must return numbers, not {output.ravel()[:1]!r}.")
         reads = (True,) * len(jax.tree.leaves(x))
@@ -57,9 +61,9 @@ def bind(
         key = pin(function, call, (x, vector), dtype).key
         lookup = (key, parameters, dtype, structure, *[(a.shape, a.dtype) for a in leaves])
         traits = _TRAITS.get(lookup) or _remember(lookup, _trace_traits(call, x, vector, dtype))
-    except (TypeError, IndexError, ValueError) as error:
+    except (TypeError, LookupError, ValueError, AttributeError) as error:
         explain(error)
-        _note_whole_call(error, function, parameters)
+        _explain_lookup(error, x)
         raise
     return Model(function, key, parameters, dtype, traits, each_draw)
 
@@ -70,18 +74,24 @@ def bind_traced(
     x: Any,
     vector: Array,
     each_draw: bool = False,
+    wanted: tuple[int, ...] | None = None,
 ) -> Model:
     """As `bind`, inside the user's own trace, where nothing is cached."""
     if isinstance(function, BlackBox):
         raise TypeError("A black_box is not pure JAX. Use jc.fit or jc.calibrate with it.")
+    parameters = settled(function, parameters, x, vector, None, wanted)
     call = functools.partial(evaluate, function, parameters)
     try:
         traced = jax.make_jaxpr(call)(x, vector)
         traits = _traits(call, x, vector)._replace(
-            reads=_reads(traced), width=largest_array(traced.eqns), input_size=_size(x)
+            reads=_reads(traced),
+            width=largest_array(traced.eqns),
+            input_size=_size(x),
+            has_lookups=any(unguarded(traced)),
         )
-    except (TypeError, IndexError, ValueError) as error:
+    except (TypeError, LookupError, ValueError, AttributeError) as error:
         explain(error)
+        _explain_lookup(error, x)
         raise
     return Model(function, id(function), parameters, str(vector.dtype), traits, each_draw)
 
@@ -107,7 +117,11 @@ def _trace_traits(call: Callable[..., Array], x: Any, vector: np.ndarray, dtype:
         loops = any(e.primitive.name in LOOPS for e in operations(traced.jaxpr.eqns))
         width = largest_array(traced.jaxpr.eqns)
         return found[-1]._replace(
-            reads=_reads(traced.jaxpr), loops=loops, width=width, input_size=_size(x)
+            reads=_reads(traced.jaxpr),
+            loops=loops,
+            width=width,
+            input_size=_size(x),
+            has_lookups=any(unguarded(traced.jaxpr)),
         )
 
     return with_trace(probe, (x, vector), dtype, inspected)
@@ -145,22 +159,27 @@ def _traits(call: Callable[..., Array], x: Any, vector: Array) -> Traits:
     ) from failure
 
 
-def _note_whole_call(
-    error: Exception, function: Callable[..., Any], parameters: Parameters
-) -> None:
-    """`f(x, a, b=1)` and `f(x, theta, scale=1)` look alike, so say which was assumed."""
-    arguments = signature_of(function).positional
-    if parameters.call == "theta" and parameters.tree.kind == "array" and len(arguments) > 1:
+def _explain_lookup(error: Exception, x: Any) -> None:
+    """Raise a clearer error, where the model asks a dict of inputs for what it does not hold."""
+    if not isinstance(x, dict):
+        return
+    held = ", ".join(map(repr, x))
+    if isinstance(error, KeyError) and error.args and isinstance(error.args[0], str | int):
+        raise ValueError(
+            f"The model looks up {error.args[0]!r}, but x has only {held}. Check the name, in x and "
+            "in start. A table's columns of text, categories or dates are left out of x: to use "
+            f"one, {CODE_LABELS}."
+        ) from error
+    if any(sign in str(error) for sign in ("slice", "'dict'")):
         error.add_note(
-            f"The model got all of start as its argument {arguments[0]}, since the others have "
-            "defaults. To fit those too, give start as a dict with the arguments' names as keys."
+            f"x is a dict of arrays, as any table becomes. Read it by name ({held}), or pass an array."
         )
 
 
 def explain(error: Exception, subject: str = "model") -> None:
     """Raise a clearer error, where the cause is code that is not written for JAX."""
     cause: BaseException | None = error
-    while cause is not None and not isinstance(cause, _NOT_JAX):
+    while cause is not None and not isinstance(cause, NOT_JAX):
         cause = cause.__cause__ or cause.__context__
     if cause is not None or "item assignment" in str(error):
         raise TypeError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import dis
 import functools
@@ -9,11 +10,14 @@ import hashlib
 import sys
 import types
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 
+from jaxcal.numerics.jaxprs import operations
 from jaxcal.runtime.tracing import captured_arrays, with_trace
 
 # Libraries whose functions are taken to depend on their arguments alone.
@@ -26,6 +30,8 @@ _IMPURE = frozenset(
     {"__import__", "config", "eval", "exec", "fromfile", "genfromtxt", "getattr", "globals"}
     | {"input", "io", "load", "loadtxt", "memmap", "open", "rvs", "vars"}
 )
+# How the names begin of operations whose derivative does not follow from their lowered form.
+_DERIVATIVE_RULES = ("custom_", "linear_call", "stop_gradient")
 _ATOMS = frozenset({type(None), type(...), bool, int, str, bytes, range})
 _JITTED = type(jax.jit(abs))
 
@@ -52,17 +58,58 @@ def pin(code: Any, probe: Callable[..., Any] | None, arguments: Any, dtype: str)
             return Pinned(code, _Identity(code))
     digest, calls_back = with_trace(probe, arguments, dtype, _digest)
     # A callback's text does not say which Python function it calls.
-    return Pinned(code, (digest, _Identity(code)) if calls_back else digest)
+    return Pinned(code, _WithCallback(digest, _Identity(code)) if calls_back else digest)
+
+
+def is_complete(key: Hashable) -> bool:
+    """Whether a key from `pin` covers all that the code reads. A callback may read anything."""
+    return not isinstance(key, _WithCallback)
+
+
+class _WithCallback(NamedTuple):
+    digest: bytes
+    code: _Identity
 
 
 def _digest(traced: Any) -> tuple[bytes, bool]:
-    text = traced.lower().as_text()
-    digest = hashlib.sha256(text.encode())
-    # Newer JAX passes large constants as arguments, which leaves their values out of the text.
-    for array in captured_arrays(traced.jaxpr):
-        is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
-        digest.update(np.asarray(jax.random.key_data(array) if is_key else array).tobytes())
-    return digest.digest(), "callback" in text
+    digest, calls_back = hashlib.sha256(), False
+    for program in (traced, *_derivative(traced.jaxpr)):
+        text = program.lower().as_text()
+        digest.update(text.encode())
+        calls_back |= "callback" in text
+        # Newer JAX passes large constants as arguments, which leaves their values out of the text.
+        for array in captured_arrays(program.jaxpr):
+            is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+            digest.update(np.asarray(jax.random.key_data(array) if is_key else array).tobytes())
+    return digest.digest(), calls_back
+
+
+def _derivative(closed: Any) -> list[Any]:
+    """The trace of the derivative in the last argument, where the program's text leaves that open."""
+    names = {equation.primitive.name for equation in operations(closed.jaxpr.eqns)}
+    has_rules = any(name.startswith(_DERIVATIVE_RULES) for name in names)
+    if not has_rules or not jnp.issubdtype(closed.in_avals[-1].dtype, jnp.inexact):
+        return []
+
+    def forward(*arguments: Any) -> Any:
+        *others, last = arguments
+        return jax.jvp(functools.partial(core.jaxpr_as_fun(closed), *others), (last,), (last,))
+
+    def reverse(*arguments: Any) -> Any:
+        def outputs(last: Any) -> list[Any]:
+            results = core.jaxpr_as_fun(closed)(*arguments[:-1], last)
+            return [result for result in results if jnp.issubdtype(result.dtype, jnp.inexact)]
+
+        values, pullback = jax.vjp(outputs, arguments[-1])
+        return values, pullback(values)
+
+    shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in closed.in_avals]
+    for way in (forward, reverse):
+        with contextlib.suppress(TypeError, ValueError, NotImplementedError):
+            traced = jax.jit(way).trace(*shapes)
+            traced.lower()  # where a rule for the reverse mode alone shows
+            return [traced]
+    return []
 
 
 class _Identity:

@@ -11,8 +11,11 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxcal as jc
+from jaxcal.core.bounds import constrain
+from jaxcal.core.derived import as_model
 from jaxcal.core.parameters import read_start, read_traced
-from tests.base_fit import STDERR, THETA, X, Y, assert_same, decay, wiggle
+from jaxcal.runtime.binding import bind
+from tests.base_fit import START, STDERR, THETA, X, Y, assert_base, assert_same, decay, wiggle
 
 
 class Pair(NamedTuple):
@@ -68,9 +71,82 @@ def test_a_signature_decides_how_the_model_is_called(model, start, names):
     assert list(parameters.apply(model, None, vector)) == [1, 2]
 
 
-def test_a_signature_that_can_be_read_two_ways_is_explained_when_it_fails():
-    with pytest.raises(TypeError, match="give start as a dict"):
-        jc.fit(lambda x, a, b=0: a * x + b, X, Y, [1, 0])
+def with_defaults(x, a, k=1.0, c=0.0):
+    return decay(x, a, k, c)
+
+
+def test_defaults_are_fitted_where_start_has_values_for_them_as_in_curve_fit():
+    fit = jc.fit(with_defaults, X, Y, START)
+    assert fit.names == ("a", "k", "c")
+    assert_base(fit)
+    held = constrain(*read_start(START, with_defaults), {"k": (0, None)}, ["c"])[0]
+    assert (held.names, held.free) == (("a", "k", "c"), (0, 1))
+
+
+def unpacking(x, b, c=1.0):
+    a, k = b
+    return c * a * x**k
+
+
+PAIRS = np.column_stack([X, X**2])
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, jc.black_box])
+@pytest.mark.parametrize(
+    ("model", "x", "shape", "call"),
+    [
+        (lambda x, a, k=1.0: a * x**k, X, (25,), "positions"),
+        (lambda x, p, k=1.0: p * x**k, X, (25,), "positions"),
+        (lambda x, a, k=1.0: a * x**k, X[:2], (2,), "positions"),
+        (lambda x, a, k=1.0: a * x**k, PAIRS, (25, 2), "positions"),
+        (lambda x, a, k=1.0: a * x**k, X[:, None], (25,), "positions"),
+        (lambda x, b, c=1.0: b * x[:, None], X, (25, 2), "theta"),
+        (lambda x, b, c=1.0: c * b[0] * x ** b[1], X, (25,), "theta"),
+        (unpacking, X, (25,), "theta"),
+        (lambda x, b, c=1.0: c * x @ b, PAIRS, (25,), "theta"),
+        (lambda x, b, c=1.0: c * (b * x).sum(axis=-1), PAIRS, (25,), "theta"),
+        (lambda x, theta, c=1.0: c * theta * x, PAIRS, (25, 2), "theta"),
+    ],
+)
+def test_a_model_that_uses_its_first_parameter_as_a_vector_gets_one(model, x, shape, call, wrap):
+    model = wrap(model)
+    parameters, vector = read_start([1, 1], model)
+    assert bind(model, parameters, x, vector, "float64", wanted=shape).parameters.call == call
+
+
+def test_a_tuple_of_inputs_may_be_used_as_one_array_as_in_curve_fit():
+    def model(x, a, b):
+        return a * x[0, :] + b * x.T[:, 1]
+
+    line = jc.fit_linear(PAIRS, Y)
+    fit = jc.fit(model, (X, X**2), Y, [1, 1])
+    assert_same(fit, line)
+    assert_allclose(fit.predict((X, X**2)).value, line.fitted)
+
+
+@pytest.mark.parametrize(
+    "g",
+    [
+        lambda a, k: a / k,
+        lambda k, a: a / k,
+        lambda top, bottom, rest: top / bottom,
+        lambda a, *, k=7: a / k,
+        lambda p, scale=1: scale * p[0] / p[1],
+        lambda a: a[0] / a[1],
+    ],
+)
+def test_a_derived_quantity_may_take_the_parameters_by_name(g):
+    assert as_model(g, read_start(START, decay)[0])(None, jnp.array([6.0, 2, 1])) == 3
+
+
+def test_a_derived_quantity_of_named_parameters_has_the_delta_methods_error():
+    fit = jc.fit(decay, X, Y, START)
+    lifetime = fit.derive(lambda k: 1 / k)
+    assert_allclose(
+        [lifetime.value, lifetime.stderr], [1 / THETA[1], STDERR[1] / THETA[1] ** 2], 1e-7
+    )
+    with pytest.raises(ValueError, match="takes a, q, but the parameters are a, k, c"):
+        fit.derive(lambda a, q: a / q)
 
 
 def test_traced_values_keep_the_users_order():

@@ -131,6 +131,67 @@ def test_a_corrected_derivative_rule_is_noticed():
     assert key(with_rule(2.0)) != key(with_rule(1.0))
 
 
+class Doubled:
+    """A model whose values are the same under any `rule`, and which can be told only by its trace."""
+
+    def __init__(self, rule, factor=2.0):
+        self.rule, self.factor = rule, factor
+
+    def __call__(self, x, k):
+        if self.rule == "stop":
+            return (k + jax.lax.stop_gradient(k)) * x
+        if self.rule is None:
+            return (k + k) * x
+        double = self.rule(lambda k: k + k)
+        if self.rule is jax.custom_jvp:
+            double.defjvp(lambda k, dk: (double(*k), self.factor * dk[0]))
+        else:
+            double.defvjp(lambda k: (double(k), None), lambda _, g: (self.factor * g,))
+        return double(k) * x
+
+
+@pytest.mark.parametrize("rule", [jax.custom_jvp, jax.custom_vjp])
+def test_a_corrected_rule_is_noticed_inside_an_object(rule):
+    assert key(Doubled(rule)) == key(Doubled(rule))
+    assert key(Doubled(rule)) != key(Doubled(rule, 1.0))
+
+
+def test_a_model_that_loses_stop_gradient_gets_the_right_errors():
+    model, line = Doubled("stop"), jc.fit_linear(2 * X, LINE)
+    assert jc.fit(model, X, LINE, line.theta[0]).stderr == pytest.approx(2 * line.stderr[0])
+    model.rule = None
+    assert jc.fit(model, X, LINE, line.theta[0]).stderr == pytest.approx(line.stderr[0])
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, jc.black_box])
+def test_a_prediction_is_refused_while_the_closure_differs(wrap):
+    gain = 1.0
+    fit = jc.fit(wrap(lambda x, k: gain * k * x), X, LINE, 1.0)
+    gain = 2.0
+    for use in (lambda: fit.predict(X), fit.profile):
+        with pytest.raises(ValueError, match="no longer gives"):
+            use()
+    gain = 1.0
+    assert_allclose(fit.predict(X).value, fit.fitted)
+
+
+def test_a_change_that_is_small_beside_the_offset_is_noticed():
+    offset = 1e9
+    fit = jc.fit(lambda x, k: offset + k * x, X, 1e9 + LINE, 1.0)
+    offset += 1
+    with pytest.raises(ValueError, match="no longer gives"):
+        fit.predict(X)
+
+
+def test_a_changed_weights_function_is_refused():
+    power = 1.0
+    fit = jc.fit(lambda x, k: k * x, X, LINE, 1.0, weights=lambda f: (1 + f**2) ** -power)
+    power = 2.0
+    for use in (lambda: fit.predict(X, noise=True), fit.profile):
+        with pytest.raises(ValueError, match="weights function no longer gives"):
+            use()
+
+
 @pytest.mark.parametrize("used_before", [False, True])
 @pytest.mark.parametrize("kind", ["jit", "scan"])
 def test_the_users_single_precision_code_works_before_and_after_a_fit(kind, used_before):

@@ -14,16 +14,15 @@ from jaxcal.contrasts import Regression
 from jaxcal.core.arrays import as_tree
 from jaxcal.core.model import Model, in_use
 from jaxcal.core.parameters import Node, Parameters, read_start
-from jaxcal.fitting import reweighting
 from jaxcal.fitting.noise import repinned
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.results.calibration import Calibration
-from jaxcal.results.estimate import same_values
 from jaxcal.results.fit import Fit
 from jaxcal.results.fits import Fits
 from jaxcal.results.grid import StudyGrid
 from jaxcal.results.storage.problems import AbsentContrast, write_contrast
 from jaxcal.results.study import Study
+from jaxcal.results.unchanged import check_outputs, check_weights
 from jaxcal.runtime.binding import bind
 from jaxcal.runtime.fingerprint import Pinned
 from jaxcal.runtime.programs import run
@@ -85,18 +84,13 @@ def _has_use_for(result: Any, name: str) -> bool:
 
 def _fit(fit: Fit, code: Code) -> Fit:
     fit = replace(fit, _problem=_least_squares(fit._problem, code))
-    problem, details = fit._problem, fit._solution.details
     if code.weights is not None and fit.converged:
         with _reproducing("weights function"):
-            # Only the function is run, so it does not matter that the model is not bound yet.
-            now = run(reweighting.weights_at, problem.model.dtype, problem, details.curve.fitted)
-            used = np.isfinite(problem.y).ravel()
-            # The stored weights are those of the last round, a little short of the fixed point.
-            _require(np.allclose(now[used], details.weighting.weights[used], 1e-2, 0))
+            check_weights(fit._problem, fit._solution)
     if code.model is None:
         return fit
     with _reproducing("model"):
-        return replace(fit, _problem=fit._checked(replace(problem, model=fit._bound(problem.x))))
+        return replace(fit, _problem=fit._with_model())
 
 
 def _fits(fits: Fits, code: Code) -> Fits:
@@ -107,7 +101,7 @@ def _fits(fits: Fits, code: Code) -> Fits:
         with _reproducing("model"):
             model = problem.model
             model = bind(code.model, model.parameters, problem.x, problem.start, model.dtype)
-        problem = replace(problem, model=model)
+        problem = replace(problem, model=model.labelled(problem.model.labels))
     fits = replace(fits, _problem=problem, _rows=replace(fits._rows, problem=problem, own=own))
     lacks_weights = problem.noise.form.function is not None and code.weights is None
     if code.model is not None and fits.converged.any() and not lacks_weights:
@@ -166,7 +160,7 @@ def _calibration(result: Calibration, code: Code) -> Calibration:
         return rebuilt(simulation)
     with _reproducing("simulator, with these inputs,"):
         result = rebuilt(_with_draws(result, spread=not regression))
-        _require(_gives_stored_outputs(result))
+        check_outputs(result._simulation, result._theta, result.check.outputs)
     if not regression and code.contrast is not None:
         with _reproducing("contrast"):
             dtype, solution = simulation.model.dtype, result._solution
@@ -184,17 +178,6 @@ def _with_draws(result: Calibration, spread: bool) -> Simulation:
     plan = simulation.draws.plan._replace(width=model.traits.input_size)
     simulation = replace(simulation, draws=replace(simulation.draws, plan=plan))
     return with_draws(simulation, result._inputs, spread)
-
-
-def _gives_stored_outputs(result: Calibration) -> bool:
-    """Whether each output that the check of fit kept is its draw's, under one of the conditions."""
-    dtype = result._simulation.model.dtype
-    probe = run(outputs.probe_outputs, dtype, result._simulation, result._theta)
-    stored = result.check.outputs[: probe.shape[1]]
-    probe = probe[:, : len(stored)]
-    nearest = np.nan_to_num(np.abs(probe - stored), nan=np.inf).sum(axis=2).argmin(axis=0)
-    found = probe[nearest, np.arange(len(stored))]
-    return all(same_values(now, then, dtype) for now, then in zip(found.T, stored.T, strict=True))
 
 
 def _unbound(model: Model, code: Code) -> Model:

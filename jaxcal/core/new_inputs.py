@@ -1,0 +1,90 @@
+"""Reading the inputs of a prediction as those of the fit were read."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxcal.core.frames import column_labels, is_xarray, numeric_columns, with_columns
+from jaxcal.core.units import check_same_unit, noted_unit
+
+
+class InputLabels(NamedTuple):
+    """What the labels of a fit's `x` said, which its numbers alone do not. All are text."""
+
+    columns: tuple[str, ...] = ()  # of a design matrix
+    dimensions: tuple[
+        tuple[str, tuple[str, ...]], ...
+    ] = ()  # of a DataArray, with any names on them
+    units: tuple[tuple[str, str], ...] = ()  # from `attrs`, for each part that has one
+
+
+NO_LABELS = InputLabels()
+
+
+def input_labels(x: Any, columns: Sequence[Any] = ()) -> InputLabels:
+    if type(x) is np.ndarray:
+        return NO_LABELS
+    units = ((name, noted_unit(part)) for name, part in _parts(x).items())
+    return InputLabels(
+        tuple(map(str, columns)),
+        tuple(_dimensions(x).items()),
+        tuple((name, unit) for name, unit in units if unit is not None),
+    )
+
+
+def check_like_fitted(x: Any, labels: InputLabels) -> None:
+    """Refuse an `x` whose units, dimensions or named variables are arranged unlike the fit's."""
+    parts = _parts(x)
+    for name, unit in labels.units:
+        check_same_unit(unit, f"the fit's {name}", parts.get(name), name)
+    then, now = dict(labels.dimensions), _dimensions(x)
+    if then.keys() == now.keys() and list(then) != list(now):
+        raise ValueError(
+            f"x has the dimensions {tuple(now)}, but the fit's had {tuple(then)}. Transpose it, or "
+            "pass .to_numpy() to go by position."
+        )
+    if labels.columns:  # those of a design matrix are matched by name
+        return
+    for dimension in then.keys() & now.keys():
+        if then[dimension] != now[dimension] and set(then[dimension]) == set(now[dimension]):
+            raise ValueError(
+                f"x lists {dimension!r} in another order than the fit's did. Reorder it with "
+                f".sel({dimension}={list(then[dimension])}), or pass .to_numpy() to go by position."
+            )
+
+
+def columns_in_order(x: Any, *namings: Sequence[str]) -> Any:
+    """`x` with its columns in the first naming that it uses. With none, they go by position."""
+    own = {str(label): label for label in column_labels(x, "x") or ()}
+    used = [naming for naming in namings if own.keys() & set(naming)]
+    for naming in used:
+        if own.keys() >= set(naming) and len(set(naming)) == len(naming):
+            return with_columns(x, [own[label] for label in naming], "x")
+    if used and (lacking := [label for label in used[0] if label not in own]):
+        raise ValueError(f"x lacks the columns {', '.join(lacking)}.")
+    return x
+
+
+def _dimensions(x: Any) -> dict[str, tuple[str, ...]]:
+    if not is_xarray(x) or isinstance(x, Mapping):
+        return {}
+    # Numbers along a dimension are positions, which a prediction is free to choose.
+    return {
+        str(dimension): tuple(
+            name for name in x.indexes.get(dimension, ()) if isinstance(name, str)
+        )
+        for dimension in x.dims
+    }
+
+
+def _parts(x: Any) -> dict[str, Any]:
+    if is_xarray(x) and isinstance(x, Mapping):
+        x = numeric_columns(x, "x")
+    if isinstance(x, Mapping):
+        return {f"x[{key!r}]": part for key, part in x.items()}
+    if isinstance(x, tuple) and x and hasattr(x[0], "shape"):
+        return {f"x[{i}]": part for i, part in enumerate(x)}
+    return {"x": x}

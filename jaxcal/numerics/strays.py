@@ -1,0 +1,189 @@
+"""Running a traced program while noting its indices that are out of range, and their effect."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend import core
+
+from jaxcal.numerics.jaxprs import operations
+from jaxcal.numerics.lookups import programs_of, starts_and_limits, unguarded
+
+EVERY_LOOKUP = -1
+_CALLS = frozenset(
+    {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
+)
+
+
+class Strays(NamedTuple):
+    """For each of a program's lookups, the index out of range that came nearest to being in it."""
+
+    excess: Any  # by how much it missed; infinite if none did
+    value: Any
+    length: Any  # of the axis
+
+
+def with_strays(
+    function: Callable[..., Array], arguments: Sequence[Any], lookup: Array, factor: Array
+) -> tuple[Array, Strays]:
+    """`function(*arguments)`, and its strays.
+
+    What the strays of the lookup numbered `lookup` yield is scaled by `factor`. If the output then
+    differs from that at a factor of 1, they reach it.
+    """
+    program = jax.make_jaxpr(function)(*arguments)
+    numbers = {key: i for i, key in enumerate(dict.fromkeys(map(id, unguarded(program))))}
+    none = Strays(*jnp.full((3, max(len(numbers), 1)), np.inf, factor.dtype))
+    (output,), strays = _Run(numbers, lookup, factor).program(
+        program, jax.tree.leaves(arguments), none
+    )
+    return output, strays
+
+
+class _Run(NamedTuple):
+    numbers: dict[int, int]  # of the lookups, by the identity of their equations
+    lookup: Array
+    factor: Array
+
+    def program(
+        self, program: Any, arguments: Sequence[Any], strays: Strays
+    ) -> tuple[list[Any], Strays]:
+        jaxpr = getattr(program, "jaxpr", program)
+        values = dict(zip(jaxpr.invars, arguments, strict=True))
+        values.update(zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True))
+
+        def read(variable: Any) -> Any:
+            return variable.val if isinstance(variable, core.Literal) else values[variable]
+
+        for equation in jaxpr.eqns:
+            results, strays = self.equation(equation, list(map(read, equation.invars)), strays)
+            values.update(zip(equation.outvars, results, strict=True))
+        return list(map(read, jaxpr.outvars)), strays
+
+    def equation(self, equation: Any, operands: list[Any], strays: Strays) -> tuple[Any, Strays]:
+        name = equation.primitive.name
+        if id(equation) in self.numbers:
+            return self.indexed(equation, operands, strays)
+        if any(id(inner) in self.numbers for inner in operations([equation])):
+            if name in _CALLS:
+                return self.program(programs_of(equation)[0], operands, strays)
+            if name in ("scan", "while", "cond"):
+                return getattr(self, f"{name}_")(equation, operands, strays)
+        results = _bind(equation, operands)
+        return results if equation.primitive.multiple_results else [results], strays
+
+    def indexed(self, equation: Any, operands: list[Any], strays: Strays) -> tuple[Any, Strays]:
+        number, result = self.numbers[id(equation)], _bind(equation, operands)
+        starts, limits, lengths = starts_and_limits(equation, operands)
+        if not np.size(starts):
+            return [result], strays
+        starts = jnp.asarray(starts, self.factor.dtype)
+        excess = jnp.maximum(-starts, starts - limits).ravel()
+        excess = jnp.where(excess > 0, excess, np.inf)
+        nearest = jnp.argmin(excess)
+        start, length = starts.ravel()[nearest], jnp.asarray(lengths)[nearest % len(lengths)]
+        # JAX has added the length to a negative index, and a window misses by its far end.
+        index = jnp.where(start < 0, start - length, length - 1 + excess[nearest])
+        is_nearer = excess[nearest] < strays.excess[number]
+        strays = Strays(
+            *(
+                old.at[number].set(jnp.where(is_nearer, new, old[number]))
+                for old, new in zip(strays, (excess[nearest], index, length), strict=True)
+            )
+        )
+        chosen = (self.lookup == number) | (self.lookup == EVERY_LOOKUP)
+        affected = _affected(equation, operands, result, jnp.isfinite(excess[nearest]))
+        disturbed = affected & chosen & (self.factor != 1)
+        return [jnp.where(disturbed, _scaled(result, self.factor), result)], strays
+
+    def scan_(self, equation: Any, operands: list[Any], strays: Strays) -> tuple[Any, Strays]:
+        params = equation.params
+        body = params["jaxpr"]
+
+        def whole(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+            """How many lack the axis that is scanned. Releases of JAX record this in different ways."""
+            return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+
+        end, carried = (
+            whole(equation.invars, body.jaxpr.invars),
+            whole(equation.outvars, body.jaxpr.outvars),
+        )
+        constants, first, rows = (
+            operands[: end - carried],
+            operands[end - carried : end],
+            operands[end:],
+        )
+
+        def step(state: Any, row: Any) -> Any:
+            results, strays = self.program(body, [*constants, *state[0], *row], state[1])
+            return (results[:carried], strays), results[carried:]
+
+        (last, strays), stacked = lax.scan(
+            step, (first, strays), rows, length=params["length"], reverse=params["reverse"]
+        )
+        return [*last, *stacked], strays
+
+    def while_(self, equation: Any, operands: list[Any], strays: Strays) -> tuple[Any, Strays]:
+        params = equation.params
+        middle = params["cond_nconsts"]
+        end = middle + params["body_nconsts"]
+
+        def tested(state: list[Any], strays: Strays) -> tuple[Any, list[Any], Strays]:
+            (goes_on,), strays = self.program(
+                params["cond_jaxpr"], operands[:middle] + state, strays
+            )
+            return goes_on, state, strays
+
+        def step(carry: Any) -> Any:
+            goes_on, state, strays = carry
+            new, strays = self.program(params["body_jaxpr"], operands[middle:end] + state, strays)
+            # Under vmap, each member has its own test.
+            new = [
+                jnp.where(goes_on.T, a.T, b.T).T if goes_on.ndim else a
+                for a, b in zip(new, state, strict=True)
+            ]
+            return tested(new, strays)
+
+        return lax.while_loop(
+            lambda carry: jnp.any(carry[0]), step, tested(operands[end:], strays)
+        )[1:]
+
+    def cond_(self, equation: Any, operands: list[Any], strays: Strays) -> tuple[Any, Strays]:
+        branches = [
+            lambda branch=branch: self.program(branch, operands[1:], strays)
+            for branch in equation.params["branches"]
+        ]
+        return lax.switch(operands[0], branches)
+
+
+def _bind(equation: Any, operands: Sequence[Any], **changes: Any) -> Any:
+    params = equation.primitive.get_bind_params({**equation.params, **changes})
+    return equation.primitive.bind(*operands, **params)
+
+
+def _affected(equation: Any, operands: list[Any], result: Array, any_stray: Array) -> Array:
+    """The elements of `result` that its strays make wrong."""
+    name = equation.primitive.name
+    if name == "gather":
+        nothing = jnp.zeros(np.shape(operands[0]), bool)
+        mode = lax.GatherScatterMode.FILL_OR_DROP
+        return _bind(equation, [nothing, operands[1]], mode=mode, fill_value=True)
+    if name in ("scatter-add", "scatter-sub"):  # where to drop a zero does no harm
+        kept = _bind(equation, operands, mode=lax.GatherScatterMode.CLIP)
+        return any_stray & ~jnp.allclose(kept, result, atol=0, equal_nan=True)
+    return any_stray
+
+
+def _scaled(value: Array, factor: Array) -> Array:
+    """Another value, of the same sign, so that a loop that depends on it still ends."""
+    if value.dtype == bool:
+        return ~value
+    if value.dtype.kind in "iu":
+        return jnp.where(factor > 1, value + 1, value - 1)
+    usable = jnp.isfinite(value) & (value != 0)
+    return (jnp.where(usable, value, 1) * factor).astype(value.dtype)

@@ -1,0 +1,90 @@
+"""Refusing to use a result with code that no longer gives its values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxcal.core.model import Model
+from jaxcal.core.protocol import Solution
+from jaxcal.fitting import reweighting
+from jaxcal.fitting.problem import LeastSquares
+from jaxcal.runtime.fingerprint import is_complete
+from jaxcal.runtime.programs import run
+from jaxcal.simulation.simulation import Simulation
+
+CHANGED = (
+    "The model no longer gives the values that it gave for this result. It may be another model, or "
+    "a value that it reads may have changed. Restore it, or estimate again. In a loop, bind the "
+    "loop's variable with functools.partial or a default argument."
+)
+CHANGED_WEIGHTS = CHANGED.replace("model", "weights function")
+_BLACK_BOX_DRAWS = 16  # that a simulator is checked on, where each one costs a call
+
+
+def may_differ(now: Model, then: Model) -> bool:
+    """False only if the two are known to be the same program."""
+    return now.is_black_box or now.key != then.key or not is_complete(now.key)
+
+
+def same_values(now: np.ndarray, then: np.ndarray, dtype: str) -> bool:
+    """Whether two evaluations of a model agree, allowing for another compiler's rounding."""
+    finite = np.isfinite(then)
+    tolerance = 10 * np.sqrt(np.finfo(dtype).eps) * np.abs(then[finite]).max(initial=0)
+    return now.size in (1, then.size) and bool((np.abs(now - then)[finite] <= tolerance).all())
+
+
+def check_curve(problem: LeastSquares, solution: Solution, vector: np.ndarray) -> None:
+    """Raise unless the model still gives the fitted values."""
+    model, details = problem.model, solution.details
+    then = details.curve.fitted
+    now = run(Model.__call__, model.dtype, model, problem.x, vector).ravel()
+    if not same_values(now, then, model.dtype):
+        raise ValueError(CHANGED)
+    if problem.noise.form.matrix:
+        return
+    # On a large offset or in a faint tail, a change that is small beside the largest value matters.
+    white = problem.whitener(details.weighting)
+    change, residuals, size = (
+        np.linalg.norm(white(np.nan_to_num(values)))
+        for values in (now - then, problem.y.ravel() - then, then)
+    )
+    terms = np.linalg.norm(solution.scale * solution.theta)
+    rounding = 1e3 * np.finfo(model.dtype).eps * (size + terms)
+    if change > 0.1 * residuals / np.sqrt(then.size) + rounding:
+        raise ValueError(CHANGED)
+
+
+def check_weights(problem: LeastSquares, solution: Solution) -> None:
+    """Raise unless the function of the fitted values still gives the fit's weights."""
+    details = solution.details
+    # Only that function is run, so the model need not be bound.
+    now = run(reweighting.weights_at, problem.model.dtype, problem, details.curve.fitted)
+    used = np.isfinite(problem.y).ravel()
+    # The stored weights are those of the last round, a little short of the fixed point.
+    if not np.allclose(now[used], details.weighting.weights[used], 1e-2, 0):
+        raise ValueError(CHANGED_WEIGHTS)
+
+
+def check_outputs(simulation: Simulation, vector: np.ndarray, stored: np.ndarray) -> None:
+    """Raise unless each output that the check of fit kept is its draw's, under some condition."""
+    dtype = simulation.model.dtype
+    probe = run(_probe, dtype, simulation, vector)
+    stored = stored[: probe.shape[1]]
+    probe = probe[:, : len(stored)]
+    nearest = np.nan_to_num(np.abs(probe - stored), nan=np.inf).sum(axis=2).argmin(axis=0)
+    found = probe[nearest, np.arange(len(stored))]
+    if not all(same_values(now, then, dtype) for now, then in zip(found.T, stored.T, strict=True)):
+        raise ValueError(CHANGED)
+
+
+def _probe(simulation: Simulation, vector: Array) -> Array:
+    def outputs(x: Any) -> Array:
+        if simulation.model.is_black_box:
+            x = jax.tree.map(lambda leaf: leaf[:_BLACK_BOX_DRAWS], x)
+        return simulation.outputs(x, vector)
+
+    return simulation.on_probe(outputs)
