@@ -20,7 +20,6 @@ from jaxcal.results.calibration import Calibration
 from jaxcal.runtime import devices
 from jaxcal.runtime.programs import run
 from jaxcal.runtime.progress import clock
-from jaxcal.runtime.single import solve_one
 from jaxcal.simulation import outputs
 from jaxcal.simulation.build import (
     CalibrateOptions,
@@ -34,6 +33,7 @@ from jaxcal.simulation.build import (
 from jaxcal.simulation.check import check_fit
 from jaxcal.simulation.contrasts.density import Density
 from jaxcal.simulation.draws.inputs import Inputs, read_inputs
+from jaxcal.simulation.jumps.detection import solve_calibration
 from jaxcal.simulation.planning import with_draws
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Simulation
@@ -42,8 +42,8 @@ from jaxcal.solve.starts import scatter
 _ADVICE = (
     "A contrast that matches fewer features than there are parameters leaves the rest near the "
     "start, though its own features are still predicted well. Otherwise a parameter may be "
-    "redundant, or act only through a discrete choice such as u < theta, which has no gradient. "
-    "Use LogDensity or more features, hold it with fixed=, or smooth the choice with jax.nn.sigmoid."
+    "redundant, or have no effect near this point. Use LogDensity or more features, try another "
+    "start, or hold it with fixed=."
 )
 
 
@@ -144,7 +144,7 @@ def _by_contrast(
     problem, inputs = build_calibration(simulator, data, recorded, start, options)
     problem = dataclasses.replace(problem, simulation=with_draws(problem.simulation, inputs))
     cube = scatter(options.starts, len(problem.model.parameters.free), options.seed)
-    solution = solve_one(problem, cube, max_steps)
+    problem, solution = solve_calibration(problem, inputs, cube, max_steps)
     if solution.status == Status.NOT_FINITE:
         raise ValueError(_not_finite(problem))
     details = solution.details

@@ -39,6 +39,7 @@ from jaxcal.simulation.build import (
 from jaxcal.simulation.draws.blocks import make_draws
 from jaxcal.simulation.draws.inputs import Inputs, read_inputs
 from jaxcal.simulation.features import Feature, check_reach, pin_quantity, recorded_in_turn
+from jaxcal.simulation.jumps.detection import suited_to_study
 from jaxcal.simulation.planning import for_any_m
 from jaxcal.simulation.simulation import Simulation
 from jaxcal.solve.starts import scatter
@@ -122,7 +123,8 @@ def prepare_calibration(
             apart = x is not None
             problem, inputs = build_calibration(simulator, y, recorded, start, settings, apart)
             simulation = problem.simulation
-    quantities, predictions = _read_predict(predict, simulation)
+        quantities, predictions = _read_predict(predict, simulation)
+        problem, kinds = suited_to_study(problem, simulation, inputs, quantities, true)
     problem = dataclasses.replace(problem, detailed=False)
     plan, overrides = simulation.draws.plan, None
     if not isinstance(contrast, Regression):
@@ -140,7 +142,7 @@ def prepare_calibration(
         design = design._replace(recorded=dataclasses.replace(simulation, draws=draws))
     else:
         design = design._replace(fresh=simulation)
-    targets = [Feature(quantity, overrides, None) for quantity in quantities]
+    targets = [kind(own, overrides, None) for kind, own in zip(kinds, quantities, strict=True)]
     drawn = None
     if simulation.draws.from_host and not inputs.ready:
         drawn = functools.partial(host_draws, inputs, plan, settings.seed, 0 if generate else n)

@@ -138,18 +138,6 @@ def test_failed_draws_are_reported_at_the_start_and_refuse_a_step_later():
     assert calibrate(y, 30.0, simulator, inputs=draws).theta == pytest.approx(0.02, abs=1e-3)
 
 
-def test_discrete_choice_is_named_as_not_determined():
-    def simulator(x, p):
-        return p["shift"] + x["z"] + jnp.where(x["u"] < p["share"], 0.0, 1.0)
-
-    inputs = {"u": stats.uniform(), "z": stats.norm()}
-    with pytest.warns(jc.IdentifiabilityWarning, match=r"determine share:.*sigmoid"):
-        cal = calibrate(Y / 2, {"share": 0.5, "shift": 1.0}, simulator, inputs=inputs, m=8000)
-    assert cal.stderr["share"] == np.inf
-    assert cal.theta["shift"] == pytest.approx(0, abs=0.05)
-    assert cal.stderr["shift"] == pytest.approx(N**-0.5, rel=0.2)
-
-
 def test_two_noises_that_act_alike_are_not_told_apart():
     def simulator(x, theta):
         return theta[0] + theta[1] * x[0] + theta[2] * x[1]
