@@ -19,6 +19,13 @@ T = TypeVar("T")
 # Part of JAX's cache keys. A new value makes jitted helpers and scan bodies read globals again.
 _epoch = jax.make_user_context(0)
 _epochs = itertools.count(1)
+_noted: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+
+
+def note(array: Any) -> None:
+    """Remember a value that users' code reads, if JAX could tie it to one precision."""
+    if type(array) is np.ndarray and array.dtype.char in "dD":
+        _noted[id(array)] = array
 
 
 def precision(dtype: str) -> contextlib.AbstractContextManager[Any]:
@@ -52,24 +59,32 @@ def with_trace(
         ):
             traced = jax.jit(lambda *leaves: function(*leaves)).trace(*arguments)
             captured = [
-                a for a in captured_arrays(traced.jaxpr) if isinstance(a, np.ndarray) and a.ndim
+                array
+                for array in captured_arrays(traced.jaxpr)
+                if isinstance(array, np.ndarray) and (array.ndim or id(array.base) in _noted)
             ]
-            if wary and any(array.dtype.kind == "f" and array.dtype != dtype for array in captured):
+            if wary and any(_in_other_precision(array, dtype) for array in captured):
                 raise _OtherPrecision
             return use(traced), [weakref.ref(array) for array in captured]
 
     if jax.enable_x64.value == (dtype == "float64"):
         return attempt(wary=False)[0]
-    try:
-        result, captured = attempt(wary=True)
-    except (_OtherPrecision, ValueError, TypeError) as error:
-        if not isinstance(error, _OtherPrecision) and "32" not in str(error):
-            raise
-        result = None
-    if result is None:
+    # A clash is better found before a trace, since JAX never frees what a failed one holds.
+    noted = _noted_as_seen(dtype)
+    clash = any(_in_other_precision(array, dtype) for array in noted)
+    probed = list(map(weakref.ref, noted))
+    del noted
+    if not clash:
+        try:
+            result, captured = attempt(wary=True)
+        except (_OtherPrecision, ValueError, TypeError) as error:
+            clash = _may_be_a_clash(error)
+            if not clash:
+                raise
+    if clash:
         _forget()
         result, captured = attempt(wary=False)
-    if any(array() is not None for array in captured):
+    if any(array() is not None for array in captured + probed):
         gc.collect()
         if any(array() is not None for array in captured):
             _forget()
@@ -88,6 +103,29 @@ def _no_collections() -> Iterator[None]:
 
 class _OtherPrecision(Exception):
     pass
+
+
+def _noted_as_seen(dtype: str) -> list[np.ndarray]:
+    """The noted arrays, as a trace in `dtype` would get them."""
+    arrays = [reference() for reference in _noted.valuerefs()]
+    if not arrays:
+        return []
+    with precision(dtype):
+        seen = jax.make_jaxpr(lambda: arrays)()
+    literals = [getattr(variable, "val", None) for variable in seen.jaxpr.outvars]
+    return [array for array in (*seen.consts, *literals) if isinstance(array, np.ndarray)]
+
+
+def _in_other_precision(array: Any, dtype: str) -> bool:
+    return array.dtype.kind in "fc" and array.real.dtype != dtype
+
+
+def _may_be_a_clash(error: BaseException | None) -> bool:
+    """Whether this error, or one that led to it, could come from mixing precisions."""
+    if error is None:
+        return False
+    own = isinstance(error, _OtherPrecision) or "32" in str(error) or "complex64" in str(error)
+    return own or _may_be_a_clash(error.__cause__)
 
 
 def _forget() -> None:
