@@ -94,7 +94,7 @@ def _labelled_parts(argument: Any) -> Iterator[Any]:
 
 def _axes(value: Any, name: str) -> list[_Axis]:
     """Empty for a value that has no labels."""
-    if value is None or type(value) is np.ndarray or isinstance(value, Mapping):
+    if value is None or type(value) is np.ndarray or callable(value) or isinstance(value, Mapping):
         return []
     if is_xarray(value):
         return [_Axis(dimension, value.indexes.get(dimension)) for dimension in value.dims]

@@ -44,7 +44,6 @@ def build_fit(
     start: Any,
     options: FitOptions,
     each_draw: bool = False,
-    x_is_stand_in: bool = False,
 ) -> tuple[LeastSquares, tuple[Any, ...], np.ndarray | None]:
     """The problem, the labels of its noise groups, and the elements whose inputs are missing."""
     check_labels(x, y, options)
@@ -61,8 +60,7 @@ def build_fit(
         gaps = lost if gaps is None else gaps | lost
     if gaps is not None:
         data[gaps] = np.nan
-    if not x_is_stand_in:
-        check_indices(model, inputs, vector, data)
+    check_indices(model, inputs, vector, data)
     present = None if gaps is None else ~gaps
     model = model.measured(inputs, vector, box).labelled(input_labels(x))
     noise, labels = read_noise(data, present, options.dtype, *options[:4])
