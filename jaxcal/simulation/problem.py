@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -68,6 +68,8 @@ class ContrastProblem:
     largest_group: int = dataclasses.field(metadata={"static": True})
     detailed: bool = dataclasses.field(metadata={"static": True})
     careful: bool = dataclasses.field(default=True, metadata={"static": True})
+
+    pilot_draws: ClassVar[int] = PILOT_DRAWS
 
     @property
     def model(self) -> Model:
@@ -281,7 +283,7 @@ class ContrastProblem:
         plan = self.simulation.draws.plan
         return min(
             plan.probe,
-            max(128, min(max(PILOT_DRAWS, plan.m // 256), 2**15 // self.simulation.groups)),
+            max(128, min(max(self.pilot_draws, plan.m // 256), 2**15 // self.simulation.groups)),
         )
 
     def _verdict(self, status: Array) -> Array:

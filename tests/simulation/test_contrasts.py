@@ -46,7 +46,8 @@ def dense_risk(contrast, y, outputs):
 @pytest.mark.parametrize("smoothing", ["both", "simulation"])
 @pytest.mark.parametrize("kind", [LogDensity, L2Density])
 def test_objective_and_its_gradient_follow_the_formula(kind, smoothing):
-    contrast, theta = kind(smoothing=smoothing), np.array([2.5, 1.4])
+    bandwidth = 1.06 * stats.iqr(SKEWED) / 1.349 * N**-0.2 if smoothing == "both" else None
+    contrast, theta = kind(bandwidth, smoothing), np.array([2.5, 1.4])
     with jax.enable_x64():
         risk = jc.objective(location_scale, SKEWED, inputs=DRAWS, contrast=contrast)
         value, gradient = jax.jit(jax.value_and_grad(risk))(theta)

@@ -37,7 +37,6 @@ def quadratic(
     found: Differences,
     risk: Callable[[Array], Array],
     rows: Callable[[Array], Array],
-    size: Array,
     least_effects: Array | float = 0.0,
 ) -> tuple[Quadratic, Array]:
     """The expansion of `risk(summaries)`, and each step's effect in the norm of `rows(change)`."""
@@ -50,7 +49,7 @@ def quadratic(
     central = (changes[:p] - changes[p:]) / 2
     gram, inverse = central @ central.T, stencil.inverse
     gradient = found.derivatives.reshape(p, -1) @ pull.ravel()
-    metric = step_metric(stencil, gram, effects, size)
+    metric = step_metric(stencil, gram, effects)
     return Quadratic(value + found.failed, gradient, inverse @ gram @ inverse.T, metric), effects
 
 

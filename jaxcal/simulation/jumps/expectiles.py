@@ -15,7 +15,6 @@ from jaxcal.simulation.contrasts.scales import centre_and_scale
 
 _LEVELS = (0.01, 0.1, 0.5, 0.9, 0.99)
 _ITERATIONS = 6
-_UNIT = 0.15  # the shift, in spreads of the output, that costs ½
 
 
 class Expectiles:
@@ -33,7 +32,9 @@ class Expectiles:
             variance = jnp.where(misses > 0, jnp.minimum(variance, misses), variance)
         evened = 1 / jnp.sqrt(self.levels * (1 - self.levels))
         count = len(sample.y) * len(_LEVELS)
-        self.weight = evened / (count * _UNIT**2 * jnp.where(variance > 0, variance, 1))
+        # The shift that costs ½, in spreads of the output: a few times the draws' own error.
+        self.unit = min(max(3 * sample.pilot.shape[1] ** -0.5, len(sample.y) ** -0.5), 0.15)
+        self.weight = evened / (count * self.unit**2 * jnp.where(variance > 0, variance, 1))
 
     def summarise(self, outputs: Array) -> Array:
         """From outputs (groups, draws, d)."""

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcal.core.protocol import Problem, Solution
+from jaxcal.numerics.lanes import replace_if
 from jaxcal.simulation.contrasts.protocol import Estimator, Matcher, Sample
 from jaxcal.simulation.features import Feature
 from jaxcal.simulation.influence import Respond
@@ -29,7 +31,7 @@ from jaxcal.solve.gauss_newton import Accuracy, Search
 
 _TOLERANCE = 0.03  # standard errors
 _PILOT_TOLERANCE = 0.1  # of the pilot's own steps
-_WIDEST = 2  # of the pilot's steps: the most that a step may change the law
+_WIDEST = 0.3  # the most that a step may shift the law, in spreads of the output
 
 
 @jax.tree_util.register_dataclass
@@ -39,6 +41,8 @@ class JumpProblem(ContrastProblem):
 
     Any `optimizer` goes unused: one gradient takes as many passes as a whole Jacobian.
     """
+
+    pilot_draws: ClassVar[int] = 4096  # a difference rests on the few that cross a jump
 
     @classmethod
     def of(cls, problem: ContrastProblem) -> JumpProblem:
@@ -85,7 +89,6 @@ class JumpProblem(ContrastProblem):
             found,
             lambda summaries: matcher.risk(summaries, None) / length**2,
             lambda change: matcher.rows(found.centre, change, expected=False) / length,
-            self._size(theta),
             law_effects / _WIDEST,
         )
         return local, totals._replace(effect=length * jnp.sqrt(jnp.diag(local.metric)))
@@ -101,9 +104,9 @@ class JumpProblem(ContrastProblem):
 
         found, _ = take_differences(at, theta, steps, self.bounds)
         local, effects = differences.quadratic(
-            found, pilot.risk, lambda change: pilot.rows(found.centre, change), self._size(theta)
+            found, pilot.risk, lambda change: pilot.rows(found.centre, change)
         )
-        return local, found.stencil, effects
+        return local, found.stencil, effects * pilot.unit
 
     @property
     def _step_length(self) -> Array:
@@ -113,9 +116,25 @@ class JumpProblem(ContrastProblem):
     def _has_pilot(self) -> bool:
         return True
 
-    def _size(self, theta: Array) -> Array:
-        return jnp.maximum(
-            jnp.maximum(jnp.abs(theta), jnp.abs(self.model.free_part(self.start))), 1
+    def _better(self, matcher: Matcher, sample: Sample, start: Array, piloted: Array) -> Array:
+        """Also give back the start's sign to each parameter, such as a scale, that ignores it."""
+        pilot = Expectiles(sample)
+        limit = pilot.risk(pilot.summarise(sample.pilot)) + 1
+
+        def restore(index: Array, theta: Array) -> Array:
+            mirrored = theta.at[index].multiply(-1)
+            wanted = start[index] * theta[index] < 0
+            if self.bounds is not None:
+                wanted &= ((self.bounds[0] <= mirrored) & (mirrored <= self.bounds[1])).all()
+
+            def if_as_good() -> Array:
+                risk = pilot.risk(pilot.summarise(self.sample(mirrored).pilot))
+                return jnp.where(risk < limit, mirrored, theta)
+
+            return replace_if(wanted, if_as_good, theta)
+
+        return super()._better(
+            matcher, sample, start, lax.fori_loop(0, len(start), restore, piloted)
         )
 
     def _verdict(self, status: Array) -> Array:

@@ -15,8 +15,11 @@ from jaxcal.numerics.lanes import any_lane, select
 from jaxcal.simulation.jumps.stencil import Bounds, steps_for, suit
 from jaxcal.solve.gauss_newton import RUNNING, Search
 
-_FIRST_RADIUS = 4.0
+_FIRST_RADIUS = 2.0
+# A step with little effect grows, but beyond its parameter's size only if nothing else helps.
+_FIRST_REACH, _LAST_REACH = 0.5, 500
 _RIDGE = 0.02  # keeps the search from following noise where the objective is level
+_ROUGHEST = 0.25  # a larger error in the gain that gradients imply is no longer noise
 _RENEWALS = 12  # the most times that the search stands still to renew its steps
 
 
@@ -43,6 +46,8 @@ class _Loop(NamedTuple):
     kept: Any
     local: Quadratic
     settled: Array  # whether the steps behind `local` had the right size
+    limited: Array  # whether `reach` kept one of them from growing
+    reach: Array  # the longest step, as a multiple of its parameter's size
     steps: Array  # for the differences at the trial
     trial: Array
     fresh: Array  # the trial is the start, or the same point with other steps
@@ -62,17 +67,22 @@ def minimise(
     `expand(theta, steps)` takes the differences. `blank` has the structure of what it keeps.
     """
 
+    size = jnp.maximum(jnp.abs(search.start), 1)
+
     def advance(old: _Loop) -> _Loop:
         tried, kept = expand(old.trial, old.steps)
+        longest = old.reach * jnp.maximum(jnp.abs(old.trial), size)
+        limited = (jnp.diag(steps_for(tried.metric)) > 2 * longest).any()
+        tried = tried._replace(metric=tried.metric + jnp.diag(1 / longest**2))
         finite = jnp.isfinite(tried.value + tried.gradient.sum() + tried.metric.sum())
         move = old.trial - old.theta
         length = _length(move, old.local.metric)
         ratio = jnp.where(finite, _gain_ratio(old, tried, move, length), -1)
         accept = old.fresh | (ratio > 0)
-        theta, local, kept, settled = select(
+        theta, local, kept, settled, limited = select(
             accept,
-            (old.trial, tried, kept, suit(old.steps, tried.metric)),
-            (old.theta, old.local, old.kept, old.settled),
+            (old.trial, tried, kept, suit(old.steps, tried.metric), limited),
+            (old.theta, old.local, old.kept, old.settled, old.limited),
         )
         may_renew = ~settled & (old.renewals < _RENEWALS)
         radius = jnp.where(ratio > 0.75, jnp.maximum(old.radius, 2.5 * length), old.radius)
@@ -84,7 +94,8 @@ def minimise(
         # Where the gradient turns round within so short a move, its noise hides any better point.
         cornered = radius < tolerance
         done = (distance < tolerance) | cornered
-        renew = may_renew & (done | (~accept & finite))
+        extend = done & limited & (old.reach < _LAST_REACH)
+        renew = extend | (may_renew & (done | (~accept & finite)))
         stalled = cornered & (distance > 1) & ~(finite & settled)
 
         trials = old.trials + 1
@@ -93,6 +104,7 @@ def minimise(
         status = jnp.where(done & ~renew, Status.CONVERGED, status)
         status = jnp.where(stalled & ~renew, Status.STALLED, status)
         status = jnp.where(old.fresh & ~finite, Status.NOT_FINITE, status)
+        ahead = ahead / jnp.maximum(jnp.max(jnp.abs(ahead) / (2 * longest)), 1)
         trial = theta + ahead
         if search.bounds is not None:
             low, high = search.bounds
@@ -106,6 +118,8 @@ def minimise(
             kept=kept,
             local=local,
             settled=settled,
+            limited=limited,
+            reach=jnp.where(extend, 4 * old.reach, old.reach),
             steps=jnp.where(settled, old.steps, steps_for(local.metric)),
             trial=jnp.where(renew | (status != RUNNING), theta, trial),
             fresh=renew,
@@ -123,6 +137,8 @@ def minimise(
         kept=blank,
         local=Quadratic(zero, jnp.zeros_like(start), matrix, matrix),
         settled=jnp.bool_(False),
+        limited=jnp.bool_(False),
+        reach=zero + _FIRST_REACH,
         steps=steps,
         trial=start,
         fresh=jnp.bool_(True),
@@ -138,7 +154,9 @@ def _gain_ratio(old: _Loop, tried: Quadratic, move: Array, length: Array) -> Arr
     predicted = -move @ (local.gradient + local.gram @ move / 2)
     # Over less than a step, a difference of values is mostly roughness. The gradients average it.
     by_gradients = -move @ (local.gradient + tried.gradient) / 2
-    gain = jnp.where(old.settled & (length <= 1), by_gradients, local.value - tried.value)
+    by_values = local.value - tried.value
+    smooth = old.settled & (length <= 1) & (jnp.abs(by_gradients - by_values) < _ROUGHEST)
+    gain = jnp.where(smooth, by_gradients, by_values)
     return jnp.where(predicted > 0, gain / predicted, -1)
 
 

@@ -16,7 +16,6 @@ Bounds = tuple[Array, Array] | None
 
 _GROWTH = 4  # the most that a step grows at once
 _ANISOTROPY = 100  # the most that a parameter's step exceeds the one that it would take alone
-_LONGEST = 1e3  # times a parameter's size: the step of one that has no effect
 
 
 class Stencil(NamedTuple):
@@ -100,7 +99,7 @@ def take_differences(
     return found, jax.tree.map(lambda leaf: leaf[-1], kept)
 
 
-def step_metric(stencil: Stencil, gram: Array, effects: Array, size: Array) -> Array:
+def step_metric(stencil: Stencil, gram: Array, effects: Array) -> Array:
     """The quadratic form, in the parameters, in which the next steps are orthonormal.
 
     `gram` holds the products of the central differences along the directions, and `effects` each
@@ -110,7 +109,7 @@ def step_metric(stencil: Stencil, gram: Array, effects: Array, size: Array) -> A
     own = jnp.maximum(effects**2 - jnp.diag(gram), 0) + 1 / _GROWTH**2
     inverse = stencil.inverse
     metric = inverse @ (gram + jnp.diag(own)) @ inverse.T
-    return metric + jnp.diag(jnp.diag(metric) / _ANISOTROPY**2 + 1 / (_LONGEST * size) ** 2)
+    return metric + jnp.diag(jnp.diag(metric) / _ANISOTROPY**2)
 
 
 def steps_for(metric: Array) -> Array:
