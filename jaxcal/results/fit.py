@@ -23,9 +23,9 @@ from jaxcal.results.estimate import Estimate
 from jaxcal.results.prediction import Prediction
 from jaxcal.results.unchanged import check_weights
 from jaxcal.runtime.binding import bind
+from jaxcal.runtime.fingerprint import Pinned
 from jaxcal.runtime.indices import check_indices
 from jaxcal.runtime.programs import run
-from jaxcal.runtime.tracing import precision
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -223,9 +223,7 @@ class Fit(Estimate):
             model = target.model
             fitted = run(Model.__call__, model.dtype, model, target.x, self._theta)
             weights = self._live_noise().form.function
-            assert weights is not None
-            with precision(model.dtype):
-                return level / np.sqrt(np.asarray(weights.code(fitted), float))
+            return level / np.sqrt(run(_weights_of, model.dtype, weights, fitted))
         distinct = np.ones(1) if values is None or form.matrix else np.unique(values[values > 0])
         if form.groups or form.matrix or len(distinct) > 1:
             raise ValueError(
@@ -233,3 +231,7 @@ class Fit(Estimate):
                 "observation is. Pass its standard deviation as noise= instead."
             )
         return distinct[0] if form.known else level / np.sqrt(distinct[0])
+
+
+def _weights_of(weights: Pinned, fitted: Any) -> Any:
+    return weights.code(fitted)

@@ -18,7 +18,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxcal.numerics.jaxprs import operations
-from jaxcal.runtime.tracing import captured_arrays, with_trace
+from jaxcal.runtime.tracing import captured_arrays, note, with_trace
 
 # Libraries whose functions are taken to depend on their arguments alone.
 _LIBRARIES = frozenset(
@@ -150,6 +150,7 @@ def _walk(value: Any, path: list[int]) -> Any:
             "biufc"
         ):
             raise _Opaque
+        note(value)
         content = np.ascontiguousarray(value)
         digest = content.tobytes() if content.size < 512 else hashlib.sha1(content.data).digest()
         return kind, value.dtype, value.shape, getattr(value, "weak_type", None), digest
