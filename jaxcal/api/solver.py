@@ -11,19 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcal.core.arrays import as_tree, check_indexes, has_mask, inexact
+from jaxcal.core.arrays import as_tree, has_mask, inexact
 from jaxcal.core.bounds import constrain
 from jaxcal.core.observations import filled, on_y
 from jaxcal.core.options import check_common, read_options
 from jaxcal.core.parameters import read_start, read_traced
 from jaxcal.fitting import reweighting
-from jaxcal.fitting.build import FitOptions, check_output
+from jaxcal.fitting.build import FitOptions, check_labels, check_output
 from jaxcal.fitting.noise import read_noise
 from jaxcal.fitting.problem import Curve, LeastSquares, Weighting
 from jaxcal.numerics.derivatives import central, forward_columns, suited_steps
 from jaxcal.numerics.lanes import replace_if
 from jaxcal.numerics.settings import in_users_trace
 from jaxcal.runtime.binding import bind_traced
+from jaxcal.runtime.indices import guarded
 from jaxcal.solve.starts import scatter, solve_from_starts
 
 
@@ -64,15 +65,16 @@ def solver(
 
     @in_users_trace()
     def solve(x: Any, y: Any) -> tuple[Any, Array]:
-        check_indexes(x=x, y=y, sigma=settings.sigma, weights=settings.weights)
+        check_labels(x, y, settings)
         omit = settings.nan_policy == "omit" or any(map(has_mask, jax.tree.leaves((x, y))))
         vector = jnp.array(first, float)
         x = jax.tree.map(inexact, x if _is_traced(x) else as_tree(x, "x"))
         y = inexact(y if _is_traced(y) else as_tree(y, "y"))
-        bound = bind_traced(model, parameters, x, vector)
+        bound = bind_traced(model, parameters, x, vector, wanted=y.shape)
         check_output(bound, y.shape, jnp.iscomplexobj(y))
         if omit:
             x, y = _omit_inputs(x, y, bound.traits.reads)
+        vector = guarded(bound, x, vector, y)
         noise, _ = read_noise(y, None, None, *settings[:4])
         noise, limits = jax.tree.map(jnp.array, (noise, box))
         problem = LeastSquares(bound, x, y, noise, vector, limits, omit, detailed=False)
