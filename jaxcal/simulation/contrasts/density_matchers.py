@@ -21,7 +21,7 @@ from jaxcal.simulation.contrasts.scales import (
     rounding_step,
     silverman,
 )
-from jaxcal.simulation.contrasts.warps import Asinh, Linear, Spline, Warp, through_quantiles
+from jaxcal.simulation.contrasts.warps import Asinh, Linear, Spline, Warp, by_group, through_quantiles
 
 _FARTHEST = 30.0  # in warped scales: a million scales from the centre
 
@@ -76,7 +76,7 @@ class _OnGrid(Matcher):
             warp = _through_quantiles(sample, usual)
         else:
             warp = (Linear if published else Asinh)(*_centres_and_scales(sample))
-        z, scale = warp(sample.y, sample.group), warp.scale
+        z, scale = by_group(warp, sample.y, sample.group), warp.scale
         self.mix = None
         if d > 1 and bandwidth is None and not published:
             # A round kernel would blur a strong correlation away.
@@ -213,7 +213,7 @@ class LogOnGrid(_OnGrid):
         y, group, warp = self.sample.y, self.sample.group, self.frames.warp
         slopes = 1 / warp.scale[group]
         if isinstance(warp, Spline):
-            slopes = jax.jvp(lambda y: warp(y, group), (y,), (jnp.ones_like(y),))[1]
+            slopes = jax.jvp(lambda y: by_group(warp, y, group), (y,), (jnp.ones_like(y),))[1]
         logs = jnp.log(jnp.maximum(slopes, jnp.finfo(y.dtype).tiny))
         return (self.risk(summaries, None) - logs[:, self.axes].sum()) / len(y)
 

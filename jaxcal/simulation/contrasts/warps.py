@@ -1,19 +1,18 @@
 """Increasing maps that put outputs on the scale where their densities are compared.
 
-Each holds arrays (groups, d, ...). One group's part of it takes outputs (draws, d). The whole takes
-observations (n, d) with their groups.
+Each holds arrays (groups, d, ...). One group's part of it takes outputs (draws, d).
 """
 
 from __future__ import annotations
 
 import math
-from types import EllipsisType
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.special import ndtr, ndtri
 
+from jaxcal.numerics import kernels
 from jaxcal.numerics.elementary import asinh
 
 _TAIL = 4.0  # how far the map rises beyond its last knot, where the sample's tail is light
@@ -28,8 +27,8 @@ class Linear(NamedTuple):
     centre: Array
     scale: Array
 
-    def __call__(self, y: Array, group: Array | EllipsisType = ...) -> Array:
-        return (y - self.centre[group]) / self.scale[group]
+    def __call__(self, y: Array) -> Array:
+        return (y - self.centre) / self.scale
 
 
 class Asinh(NamedTuple):
@@ -38,8 +37,8 @@ class Asinh(NamedTuple):
     centre: Array
     scale: Array
 
-    def __call__(self, y: Array, group: Array | EllipsisType = ...) -> Array:
-        return 2 * asinh(Linear(*self)(y, group) / 2)
+    def __call__(self, y: Array) -> Array:
+        return 2 * asinh(Linear(*self)(y) / 2)
 
 
 class Spline(NamedTuple):
@@ -52,19 +51,8 @@ class Spline(NamedTuple):
     left_slope: Array  # as a multiple of the piece's mean slope
     right_slope: Array
 
-    def __call__(self, y: Array, group: Array | EllipsisType = ...) -> Array:
-        *shape, pieces = self.left.shape
-        index = pieces * jnp.arange(math.prod(shape), dtype=jnp.int32).reshape(shape)[group]
-        for k in range(1, pieces):
-            index = index + (y >= self.left[..., k][group]).astype(jnp.int32)
-        piece = Spline(*(_look_up(part, index) for part in self))
-        y = jnp.clip(y, self.left[..., 0][group], self.right[..., -1][group])
-        inverse = 1 / (piece.right - piece.left)
-        u = (y - piece.left) * inverse
-        v = (piece.right - y) * inverse
-        below = u * (u + piece.left_slope * v)
-        above = v * (v + piece.right_slope * u)
-        return piece.base + piece.rise * below / (below + above)
+    def __call__(self, y: Array) -> Array:
+        return _spline(self, y)
 
     @property
     def scale(self) -> Array:
@@ -76,8 +64,44 @@ class Spline(NamedTuple):
 Warp = Linear | Asinh | Spline
 
 
-def _look_up(table: Array, index: Array) -> Array:
-    return table.ravel().at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+def by_group(warp: Warp, y: Array, group: Array) -> Array:
+    """Each observation, through the map of its own group."""
+
+    def one(y: Array, group: Array | int) -> Array:
+        return jax.tree.map(lambda part: part[group], warp)(y)
+
+    if len(warp[0]) == 1:
+        return one(y, 0)
+    return lax.map(lambda row: one(*row), (y, group), batch_size=2**14)
+
+
+@jax.custom_jvp
+def _spline(spline: Spline, y: Array) -> Array:
+    return _value_and_slope(spline, y)[0]
+
+
+@_spline.defjvp
+def _spline_jvp(primals: tuple[Spline, Array], tangents: tuple[Spline, Array]) -> tuple[Array, Array]:
+    # As one array they are worked out together. XLA would otherwise choose each piece twice.
+    both = kernels.stored(lax.complex(*_value_and_slope(*primals)))
+    return both.real, both.imag * tangents[1]
+
+
+@jax.jit  # a calibration traces it some ten times
+def _value_and_slope(spline: Spline, y: Array) -> tuple[Array, Array]:
+    # A chain of choices vectorises, and a lookup does not.
+    piece = Spline(*(part[..., 0] for part in spline))
+    for k in range(1, spline.left.shape[-1]):
+        reached = y >= spline.left[..., k]
+        piece = Spline(*(jnp.where(reached, new[..., k], old) for new, old in zip(spline, piece, strict=True)))
+    y = jnp.clip(y, spline.left[..., 0], spline.right[..., -1])
+    inverse = 1 / (piece.right - piece.left)
+    u = (y - piece.left) * inverse
+    v = (piece.right - y) * inverse
+    below = u * (u + piece.left_slope * v)
+    share = 1 / (below + v * (v + piece.right_slope * u))
+    slope = piece.left_slope * v**2 + 2 * u * v + piece.right_slope * u**2
+    return piece.base + piece.rise * below * share, piece.rise * inverse * (slope * share) * share
 
 
 def through_quantiles(ordered: Array, n: int, m: Array, finest: Array, spread: Array) -> Spline:
@@ -118,7 +142,7 @@ def through_quantiles(ordered: Array, n: int, m: Array, finest: Array, spread: A
     # The scores are drawn in, so that sparse tails get a wider kernel.
     scores = _from_middle(jnp.diff(knots) / jnp.exp(logs))
     scales = scales * jnp.sqrt(1 + scores**2 / 4)
-    rises = jnp.diff(2 * jnp.arcsinh(scores / 2))
+    rises = jnp.diff(2 * asinh(scores / 2))
     rises = rises + jnp.minimum(from_left, _GAP) + jnp.minimum(from_right, _GAP)
     return _with_tails(knots, scales, rises, _TAIL / (1 + 2 * trends / step))
 
@@ -132,9 +156,9 @@ def _quantiles(ordered: Array, n: int, m: Array, spread: Array) -> tuple[Array, 
     share = count / len(ordered)
     level = jnp.maximum(0.3 / jnp.sqrt(n * share), 20 / (m * share))
     level = jnp.minimum(jnp.maximum(level, 2 / count), 0.2)
-    pieces = 2 * min(max(round(math.log2(min(len(ordered), n))) - 3, 2), 6)
-    scores = ndtri(level) * jnp.linspace(1, -1, pieces + 1, dtype=ordered.dtype)
-    levels = ndtr(scores)
+    pieces = 2 * min(max(round(math.log2(min(len(ordered), n))) - 3, 2), 4)
+    scores = math.sqrt(2) * lax.erf_inv(2 * level - 1) * jnp.linspace(1, -1, pieces + 1, dtype=ordered.dtype)
+    levels = (1 + lax.erf(scores / math.sqrt(2))) / 2
     knots = jnp.interp(levels * ranks[-1], ranks, ordered)
     knots = jnp.where(count > _FEWEST, knots, ordered[len(ordered) // 2] + spread * scores)
     return knots, scores[1] - scores[0], count * jnp.diff(levels)
