@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -30,11 +31,15 @@ def as_array(value: Any, name: str, *, allow_complex: bool = False) -> np.ndarra
     check_unitless(value, name)
     value = unlabelled(value, name)
     try:
-        array = np.ma.asarray(value) if has_mask(value) else np.asarray(value)
-        if array.dtype.kind in "mM":
+        array = with_mask(value) if has_mask(value) else np.asarray(value)
+        if array.dtype.kind in "mM" or (array.dtype.kind == "O" and any(map(_is_time, array.flat))):
             raise ValueError("it holds dates or durations; subtract an origin and divide by a unit")
         if array.dtype.kind in "US":
             raise ValueError(f"it holds text; {CODE_LABELS}")
+        if array.dtype.names:
+            raise ValueError("it is a table of named columns; choose one, or stack them")
+        if hasattr(type(value), "toarray"):
+            raise ValueError("it is sparse; pass its .toarray()")
         if value is None or isinstance(value, Mapping):
             raise ValueError(f"it is {type(value).__name__}")
         array = array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
@@ -69,7 +74,7 @@ def as_tree(value: Any, name: str) -> Any:
         return {key: as_tree(part, f"{name}[{key!r}]") for key, part in value.items()}
     check_unitless(value, name)
     if type(value) in (list, tuple) and is_rectangular(value, arrays=type(value) is list):
-        value = np.ma.asarray(value) if has_mask(value) else np.array(value)
+        value = with_mask(value) if has_mask(value) else np.array(unlabelled(value, name))
     if not jax.tree_util.all_leaves([value]):
         parts, structure = jax.tree.flatten(value, is_leaf=lambda part: part is not value)
         parts = [as_tree(part, f"{name}[{i}]") for i, part in enumerate(parts)]
@@ -83,7 +88,7 @@ def as_tree(value: Any, name: str) -> Any:
 def is_rectangular(sequence: Any, arrays: bool = False) -> bool:
     """Whether a sequence spells one array: of numbers, of lists or, if allowed, of arrays."""
     first = sequence[0] if len(sequence) else 0
-    if isinstance(first, Mapping) or (getattr(first, "ndim", 0) > 0 and not arrays):
+    if isinstance(first, Mapping) or (getattr(first, "shape", ()) and not arrays):
         return False
     try:
         array = np.array(sequence)
@@ -129,13 +134,21 @@ def read_only(array: Any) -> np.ndarray:
 def has_mask(value: Any) -> bool:
     """Whether `value` is a masked array or a list of them, whose masks `np.array` would drop."""
     if type(value) in (list, tuple) and value and hasattr(value[0], "__len__"):
-        return any(map(_is_masked_array, value))
-    return _is_masked_array(value)
+        return any(map(has_mask, value))
+    # NumPy's, or astropy's own, which is no subclass of it.
+    return isinstance(value, np.ndarray) and hasattr(type(value), "mask")
+
+
+def with_mask(value: Any) -> np.ma.MaskedArray:
+    """`value` as one masked array. NumPy itself looks for masks only one list deep."""
+    if type(value) in (list, tuple) and has_mask(value):
+        return np.ma.stack(list(map(with_mask, value)))
+    return np.ma.asarray(value)
 
 
 def masked(value: Any) -> np.ndarray | bool:
     """Where the user has masked `value`."""
-    return np.ma.getmaskarray(np.ma.asarray(value)) if has_mask(value) else False
+    return np.ma.getmaskarray(with_mask(value)) if has_mask(value) else False
 
 
 def first_position(flags: np.ndarray) -> str:
@@ -161,6 +174,5 @@ def as_count(value: Any, name: str, least: int = 1, most: int = 2**31 - 1) -> in
     return int(value)
 
 
-def _is_masked_array(value: Any) -> bool:
-    """NumPy's, or astropy's own, which is no subclass of it."""
-    return isinstance(value, np.ndarray) and hasattr(type(value), "mask")
+def _is_time(item: Any) -> bool:
+    return isinstance(item, np.datetime64 | np.timedelta64 | datetime.date | datetime.timedelta)

@@ -16,7 +16,7 @@ _NEVER_FRAMES = (np.ndarray, jax.Array, list, tuple, dict, numbers.Number, type(
 
 
 def is_pandas(value: Any) -> bool:
-    return hasattr(type(value), "iloc")
+    return hasattr(type(value), "iloc") and hasattr(type(value), "axes")
 
 
 def is_xarray(value: Any) -> bool:
@@ -86,6 +86,11 @@ def unlabelled(value: Any, name: str) -> Any:
     """The values of a frame, a series or a DataArray, with NaN for nulls. Anything else as it is."""
     if is_xarray(value) and not isinstance(value, Mapping):
         return value.data
+    if type(value) in (list, tuple) and value and (names := column_names(value[0], name)):
+        for part in value:
+            if (own := column_names(part, name)) and own != names and set(own) == set(names):
+                raise ValueError(f"The frames in {name} list their columns in different orders.")
+        return [unlabelled(part, name) for part in value]
     if is_pandas(value):
         return value.to_numpy(na_value=np.nan) if value.isna().any(axis=None) else value
     frame = _as_frame(value, name)
@@ -97,7 +102,8 @@ def unlabelled(value: Any, name: str) -> Any:
                 f"{name} must hold numbers, but its column {column.name!r} has the type "
                 f"{column.dtype}. Drop that column, or convert it."
             )
-    return np.column_stack([column.to_numpy() for column in frame.iter_columns()])
+    columns = [column.to_numpy() for column in frame.iter_columns()]
+    return np.column_stack(columns) if columns else np.empty((0, 0))
 
 
 def _as_frame(value: Any, name: str) -> DataFrame[Any] | None:
@@ -108,6 +114,8 @@ def _as_frame(value: Any, name: str) -> DataFrame[Any] | None:
     if is_pandas(value) and value.ndim == 2 and not value.columns.is_unique:
         twice = value.columns[value.columns.duplicated()][0]
         raise ValueError(f"{name} has several columns called {twice!r}. Rename or drop them.")
+    if hasattr(type(value), "column_names") and hasattr(value, "__arrow_c_stream__"):
+        return nw.from_arrow(value, backend="pyarrow")  # a table, or a batch of records
     frame = nw.from_native(value, pass_through=True)
     if isinstance(frame, nw.LazyFrame):
         raise TypeError(f"{name} is a lazy frame. Pass its result, as from {name}.collect().")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -50,7 +50,9 @@ def elements(value: Any) -> Iterator[Any]:
 
 
 def _unit_of(value: Any) -> str:
-    if is_xarray(value):
+    if isinstance(value, Mapping):
+        return ""
+    if hasattr(type(value), "isel"):  # xarray's, which may wrap a quantity
         return _unit_of(value.data)
     if is_pandas(value):
         dtypes = set(value.dtypes) if value.ndim == 2 else [value.dtype]

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcal.core.arrays import as_array, as_tree, has_mask, masked, on_device
+from jaxcal.core.arrays import as_array, as_tree, has_mask, masked, on_device, with_mask
 from jaxcal.core.bounds import constrain
 from jaxcal.core.labels import check_batch
 from jaxcal.core.new_inputs import input_labels
@@ -127,7 +127,7 @@ def build_rows(
     check_batch(ys, shared, {name: part for name, part in given.items() if name in per_fit})
     check_unitless(ys, "ys")
     if has_mask(ys):
-        ys = np.ma.asarray(ys)
+        ys = with_mask(ys)
     if not (isinstance(ys, np.ndarray) or on_device(ys)) or ys.dtype.kind not in "fiuc":
         ys = as_array(ys, "ys", allow_complex=True)
     if ys.ndim < 2 or not ys.size:

@@ -42,19 +42,23 @@ def check_curve(problem: LeastSquares, solution: Solution, vector: np.ndarray) -
     model, details = problem.model, solution.details
     then = details.curve.fitted
     now = run(Model.__call__, model.dtype, model, problem.x, vector).ravel()
-    if not same_values(now, then, model.dtype):
+    is_matrix = problem.noise.form.matrix  # which would take long to factor again
+    # A black box may repeat itself only to the tolerance of a solver inside it.
+    is_exact = is_matrix or not model.is_black_box
+    if now.size not in (1, then.size) or (is_exact and not same_values(now, then, model.dtype)):
         raise ValueError(CHANGED)
-    if problem.noise.form.matrix:
+    if is_matrix:
         return
     # On a large offset or in a faint tail, a change that is small beside the largest value matters.
-    white = problem.whitener(details.weighting)
-    change, residuals, size = (
-        np.linalg.norm(white(np.nan_to_num(values)))
-        for values in (now - then, problem.y.ravel() - then, then)
-    )
+    white, finite = problem.whitener(details.weighting), np.isfinite(then)
+    with np.errstate(all="ignore"):
+        change, residuals, size = (
+            np.linalg.norm(white(np.where(finite, values, 0)))
+            for values in (now - then, problem.y.ravel() - then, then)
+        )
     terms = np.linalg.norm(solution.scale * solution.theta)
     rounding = 1e3 * np.finfo(model.dtype).eps * (size + terms)
-    if change > 0.1 * residuals / np.sqrt(then.size) + rounding:
+    if np.isnan(change) or change > 0.1 * residuals / np.sqrt(then.size) + rounding:
         raise ValueError(CHANGED)
 
 

@@ -170,7 +170,7 @@ def _explain_lookup(error: Exception, x: Any) -> None:
             "in start. A table's columns of text, categories or dates are left out of x: to use "
             f"one, {CODE_LABELS}."
         ) from error
-    if any(sign in str(error) for sign in ("slice", "'dict'")):
+    if any(sign in str(error) for sign in ("'slice'", "slice(None", "'dict'")):
         error.add_note(
             f"x is a dict of arrays, as any table becomes. Read it by name ({held}), or pass an array."
         )

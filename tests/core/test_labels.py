@@ -37,7 +37,7 @@ def dataset(columns):
     return xr.Dataset({name: ("row", values) for name, values in columns.items()})
 
 
-@pytest.mark.parametrize("table", [*FRAMES, records, dataset])
+@pytest.mark.parametrize("table", [*FRAMES, pa.record_batch, records, dataset])
 def test_any_table_is_read_by_column(table):
     data = table({"note": ["text"] * 25, "y": Y, "t": X})
     assert_base(jc.fit(by_column, data, data["y"], START))
@@ -63,11 +63,28 @@ def test_a_frame_keeps_its_truth_values_and_its_nulls_are_missing(frame):
         (pl.LazyFrame({"v": [1.0, 2]}), "collect"),
         (pl.Series(["a", "b"]), "holds text"),
         (pd.Series(["a", "b"]), "holds text"),
+        ([np.timedelta64(1, "s"), 1.5], "durations"),
+        (dataset(COLUMNS), "Dataset"),
+        (records(COLUMNS), "named columns"),
     ],
 )
 def test_a_column_that_is_not_numbers_is_never_converted(value, message):
     with pytest.raises(TypeError, match=message):
         as_array(value, "y")
+
+
+@pytest.mark.parametrize("frame", FRAMES)
+def test_frames_are_stacked_only_if_their_columns_agree(frame):
+    first, second = frame({"u": X, "v": Y}), frame({"v": Y, "u": X})
+    assert_array_equal(as_tree([first, first], "x"), [np.column_stack([X, Y])] * 2)
+    assert_array_equal(as_tree((first, second), "x")[1]["u"], X)
+    with pytest.raises(ValueError, match="different orders"):
+        as_tree([first, second], "x")
+
+
+def test_masks_survive_at_any_depth_of_lists():
+    row = np.ma.array([1.0, 2.0], mask=[False, True])
+    assert_array_equal(as_array([[[3, 4], row]], "y"), [[[3, 4], [1, np.nan]]])
 
 
 def matrix(columns):
