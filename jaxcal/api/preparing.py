@@ -16,6 +16,7 @@ from jaxcal.api.replications import Design, Generated, host_draws, read_generate
 from jaxcal.api.running import Prepared
 from jaxcal.contrasts import Exceedance, Regression
 from jaxcal.core.arrays import as_array, as_count, as_tree
+from jaxcal.core.labels import check_indexes
 from jaxcal.core.model import in_use
 from jaxcal.core.options import check_common, read_options
 from jaxcal.core.parameters import Parameters, read_start
@@ -63,7 +64,7 @@ def prepare_fit(
     start = _start(truth, start, generate)
     with in_use(model):
         parameters, vector = read_start(start, model)
-        true = _true_vector(truth, model, parameters)
+        check_indexes(x=x, noise=noise)
         if generate is None:
             traits = bind(model, parameters, as_tree(x, "x"), vector, settings.dtype).traits
             pinned, y = None, np.zeros(traits.shape, complex if traits.is_complex else float)
@@ -74,6 +75,7 @@ def prepare_fit(
             x, y = x if made.x is None else made.x, made.y
             settings = _with_weights_of(made, settings)
         problem = build_fit(model, x, y, start, settings)[0]
+    true = _true_vector(truth, model, problem.model.parameters)
     spread = None if generate else _read_noise(noise, problem)
     omit = problem.omit or settings.nan_policy == "omit"
     problem = dataclasses.replace(problem, omit=omit, detailed=False)
@@ -106,14 +108,12 @@ def prepare_calibration(
             )
     with in_use(simulator):
         parameters, vector = read_start(start, simulator)
-        true = _true_vector(truth, simulator, parameters)
         recorded = read_conditions(settings.conditions, n)
         pinned, x, y = _observations(simulator, parameters, vector, n, generate, recorded, settings)
         if x is None and not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(recorded)):
             raise ValueError(
                 "conditions has values that are not finite. Drop those rows, and lower n."
             )
-        design = Design(pinned, true, None, np.uint32(settings.seed))
         problem: Any
         if isinstance(contrast, Regression):
             known = contrast.x if x is None else x
@@ -123,6 +123,8 @@ def prepare_calibration(
             apart = x is not None
             problem, inputs = build_calibration(simulator, y, recorded, start, settings, apart)
             simulation = problem.simulation
+        true = _true_vector(truth, simulator, problem.model.parameters)
+        design = Design(pinned, true, None, np.uint32(settings.seed))
         quantities, predictions = _read_predict(predict, simulation)
         problem, kinds = suited_to_study(problem, simulation, inputs, quantities, true)
     problem = dataclasses.replace(problem, detailed=False)
@@ -218,6 +220,8 @@ def _true_vector(
     if truth is None:
         return None
     own, vector = read_start(truth, function, "truth")
+    if own.arguments and set(own.arguments) == set(parameters.names):
+        own = own.called(spread=True)
     if set(own.names) != set(parameters.names):
         raise ValueError(f"truth has the parameters {own.names}, but start has {parameters.names}.")
     return vector[[own.names.index(name) for name in parameters.names]]

@@ -17,6 +17,7 @@ from jaxcal.fitting.problem import LeastSquares
 from jaxcal.runtime.binding import explain
 from jaxcal.runtime.columns import Span
 from jaxcal.runtime.fingerprint import Pinned, pin
+from jaxcal.runtime.programs import run
 from jaxcal.runtime.tracing import with_trace
 from jaxcal.simulation.draws.blocks import Draws, Plan, make_draws
 from jaxcal.simulation.draws.inputs import Inputs
@@ -57,7 +58,18 @@ def read_generate(generate: Callable[[Array], Any], dtype: str) -> tuple[Pinned,
     except TypeError as error:
         explain(error, "function generate")
         raise
-    return pinned, jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype), shapes)
+    made = jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype), shapes)
+    if made.x is None:
+        return pinned, made
+    # A model may index by its inputs, which only real ones can check.
+    x = run(_generated_x, dtype, pinned, np.uint32(0))
+    return pinned, made._replace(
+        x=jax.tree.map(lambda leaf: np.where(np.isfinite(leaf), leaf, True), x)
+    )
+
+
+def _generated_x(generate: Pinned, seed: Array) -> Any:
+    return _generated(generate.code, jax.random.key(seed)).x
 
 
 def host_draws(inputs: Inputs, plan: Plan, seed: int, n: int, span: Span) -> Any:

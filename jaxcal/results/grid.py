@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcal.core.arrays import is_pandas
+from jaxcal.core.frames import is_pandas
 from jaxcal.results.presentation import Presentable
 from jaxcal.results.study import Study
 

@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcal.core.arrays import as_array, as_tree, check_indexes, one_row, squeezed
+from jaxcal.core.arrays import as_array, as_tree, one_row, squeezed
 from jaxcal.core.black_box import BlackBox
 from jaxcal.core.bounds import constrain
+from jaxcal.core.labels import check_indexes
 from jaxcal.core.model import Model
 from jaxcal.core.observations import missing_inputs, missing_values
 from jaxcal.core.parameters import Parameters, read_start
@@ -25,6 +26,7 @@ from jaxcal.simulation.contrasts.protocol import Builtin
 from jaxcal.simulation.contrasts.regression import Regression
 from jaxcal.simulation.draws.blocks import sample, unmade_draws
 from jaxcal.simulation.draws.inputs import Inputs, read_inputs
+from jaxcal.simulation.indices import check_simulator
 from jaxcal.simulation.planning import plan_draws
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Simulation
@@ -113,6 +115,7 @@ def read_sample(y: Any, conditions: Any, nan_policy: str) -> tuple[np.ndarray, A
 
 
 def read_conditions(conditions: Any, n: int) -> Any:
+    check_indexes(conditions=conditions)
     recorded = as_tree(conditions, "conditions")
     if recorded is None:
         return None
@@ -148,7 +151,9 @@ def build_calibration(
             "A black_box needs an explicit m, since each draw costs a call for every parameter at "
             "every step. Try m = 10 * len(y), and see simulation_share."
         )
-    model = bind_simulator(simulator, parameters, vector, inputs, recorded, options.dtype)
+    model = bind_simulator(
+        simulator, parameters, vector, inputs, recorded, options.dtype, y.shape[1:]
+    )
     if squeezed(model.traits.shape) != squeezed(y.shape[1:]) or model.traits.is_complex:
         raise ValueError(
             f"The simulator returns shape {model.traits.shape} for one draw, but y has shape "
@@ -188,6 +193,7 @@ def bind_simulator(
     inputs: Inputs,
     recorded: Any,
     dtype: str,
+    wanted: tuple[int, ...] | None = None,
 ) -> Model:
     """Check the simulator on one draw."""
     if inputs.sampler is None:
@@ -203,7 +209,9 @@ def bind_simulator(
         if not isinstance(draw, Mapping):
             raise TypeError("conditions are merged into the draw x, so inputs must be a dict too.")
         draw = {**draw, **jax.tree.map(lambda leaf: np.array(leaf[0]), recorded)}
-    return bind(simulator, parameters, draw, vector, dtype, each_draw=True)
+    model = bind(simulator, parameters, draw, vector, dtype, each_draw=True, wanted=wanted)
+    check_simulator(model, vector, inputs, recorded)
+    return model
 
 
 def simulate_under(

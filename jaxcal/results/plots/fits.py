@@ -12,12 +12,12 @@ from matplotlib.figure import Figure
 
 from jaxcal.core.protocol import standard_errors
 from jaxcal.inference.wald import wald_interval
-from jaxcal.results.estimate import same_values
 from jaxcal.results.fit import Fit
 from jaxcal.results.plots import canvas
 from jaxcal.results.plots.canvas import ALERT, DATA, GUIDE, MODEL, keyed, literal
 from jaxcal.results.plots.layout import Layout, layout_of
 from jaxcal.results.reports.estimates import LEVEL
+from jaxcal.results.unchanged import same_values
 from jaxcal.views.digits import percent
 
 _SMOOTH = 100  # with this many distinct inputs, the fitted values make a smooth curve themselves

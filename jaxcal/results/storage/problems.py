@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxcal import contrasts
 from jaxcal.core.model import Model, Traits
+from jaxcal.core.new_inputs import InputLabels
 from jaxcal.core.protocol import Solution
 from jaxcal.fitting.linear import linear_model
 from jaxcal.fitting.noise import Noise, NoiseForm
@@ -248,6 +249,7 @@ def _write_model(model: Model) -> Record:
         "complex": model.traits.is_complex,
         "reads": model.traits.reads,
         "each_draw": model.each_draw,
+        "labels": model.labels._asdict(),
     }
 
 
@@ -260,4 +262,5 @@ def _read_model(record: Record) -> Model:
         dtype=record["dtype"],
         traits=Traits(record["shape"], record["complex"], None, record["reads"]),
         each_draw=record["each_draw"],
+        labels=InputLabels(**record.get("labels", {})),
     )

@@ -16,6 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcal.core.units import check_unitless
+
 Fault = tuple[Any, str]  # whether the data have it, and what to say
 
 PILOT_LEVELS = (0.1, 0.25, 0.5, 0.75, 0.9)
@@ -158,6 +160,7 @@ def total(losses: Array, weights: Array | None) -> Array:
 
 def as_numbers(value: Any, name: str) -> Any:
     """A number or nested sequence as floats in tuples, which can be hashed and compared."""
+    check_unitless(value, name)
     try:
         array = np.asarray(value, float)
     except (TypeError, ValueError):

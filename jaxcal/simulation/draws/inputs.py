@@ -10,7 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcal.core.arrays import as_count, as_tree, first_position, is_pandas, is_rectangular
+from jaxcal.core.arrays import as_count, as_tree, first_position, is_rectangular
+from jaxcal.core.labels import check_indexes
+from jaxcal.core.units import check_unitless
 from jaxcal.simulation.draws.laws import Constant, Law, Laws, tabulate
 
 MAX_DRAWS = 2 * 10**9
@@ -119,6 +121,7 @@ def read_inputs(inputs: Any) -> Inputs:
         )
     if callable(inputs) and not _is_law(inputs):
         return Inputs(inputs, None)
+    check_indexes(inputs=inputs)
     tree = _read(inputs, "inputs")
     leaves = jax.tree.leaves(tree)
     lengths = {len(leaf) for leaf in leaves if _is_ready(leaf)}
@@ -146,8 +149,9 @@ def _read(value: Any, name: str) -> Any:
         raise TypeError(f"{name} is a function. A sampler must be the whole of inputs, not a part.")
     if isinstance(value, Mapping):
         return {key: _read(part, f"{name}[{key!r}]") for key, part in value.items()}
+    check_unitless(value, name)
     numbers = type(value) in (list, tuple) and is_rectangular(value)
-    if numbers or is_pandas(value) or jax.tree_util.all_leaves([value]):
+    if numbers or jax.tree_util.all_leaves([value]):
         return as_tree(value, name)
     parts, structure = jax.tree.flatten(value, is_leaf=lambda part: part is not value)
     return jax.tree.unflatten(
