@@ -21,7 +21,14 @@ from jaxcal.simulation.contrasts.scales import (
     rounding_step,
     silverman,
 )
-from jaxcal.simulation.contrasts.warps import Asinh, Linear, Spline, Warp, by_group, through_quantiles
+from jaxcal.simulation.contrasts.warps import (
+    Asinh,
+    Linear,
+    Spline,
+    Warp,
+    by_group,
+    through_quantiles,
+)
 
 _FARTHEST = 30.0  # in warped scales: a million scales from the centre
 
@@ -49,7 +56,10 @@ def _through_quantiles(sample: Sample, width: float) -> Spline:
     """Through the data's quantiles or, since a group may hold one observation, the simulator's."""
     ordered = jnp.sort(lax.stop_gradient(sample.y), axis=0)
     guides = jnp.sort(sample.pilot, axis=1) if sample.conditional else ordered[None]
-    finest = rounding_step(ordered) / (2 * width)  # a kernel spans half a step of rounded data
+    step = rounding_step(ordered)
+    if sample.resolution is not None:
+        step = jnp.maximum(step, sample.resolution)
+    finest = step / (2 * width)  # a kernel spans half a step of rounded data
 
     def one(guide: Array, finest: Array, spread: Array) -> Spline:
         return through_quantiles(guide, len(ordered), sample.m, finest, spread)

@@ -31,6 +31,7 @@ class Sample(NamedTuple):
     largest_group: int
     conditional: bool
     scalar: bool  # whether the user's outputs are numbers, and not vectors
+    resolution: Any = None  # (d,): the steps to which y was rounded, or None if it is all exact
 
     def by_group(self, values: Array) -> Array:
         return jax.ops.segment_sum(values, self.group, len(self.pilot))

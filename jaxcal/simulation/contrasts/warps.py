@@ -81,7 +81,9 @@ def _spline(spline: Spline, y: Array) -> Array:
 
 
 @_spline.defjvp
-def _spline_jvp(primals: tuple[Spline, Array], tangents: tuple[Spline, Array]) -> tuple[Array, Array]:
+def _spline_jvp(
+    primals: tuple[Spline, Array], tangents: tuple[Spline, Array]
+) -> tuple[Array, Array]:
     # As one array they are worked out together. XLA would otherwise choose each piece twice.
     both = kernels.stored(lax.complex(*_value_and_slope(*primals)))
     return both.real, both.imag * tangents[1]
@@ -93,7 +95,9 @@ def _value_and_slope(spline: Spline, y: Array) -> tuple[Array, Array]:
     piece = Spline(*(part[..., 0] for part in spline))
     for k in range(1, spline.left.shape[-1]):
         reached = y >= spline.left[..., k]
-        piece = Spline(*(jnp.where(reached, new[..., k], old) for new, old in zip(spline, piece, strict=True)))
+        piece = Spline(
+            *(jnp.where(reached, new[..., k], old) for new, old in zip(spline, piece, strict=True))
+        )
     y = jnp.clip(y, spline.left[..., 0], spline.right[..., -1])
     inverse = 1 / (piece.right - piece.left)
     u = (y - piece.left) * inverse
@@ -157,7 +161,11 @@ def _quantiles(ordered: Array, n: int, m: Array, spread: Array) -> tuple[Array, 
     level = jnp.maximum(0.3 / jnp.sqrt(n * share), 20 / (m * share))
     level = jnp.minimum(jnp.maximum(level, 2 / count), 0.2)
     pieces = 2 * min(max(round(math.log2(min(len(ordered), n))) - 3, 2), 4)
-    scores = math.sqrt(2) * lax.erf_inv(2 * level - 1) * jnp.linspace(1, -1, pieces + 1, dtype=ordered.dtype)
+    scores = (
+        math.sqrt(2)
+        * lax.erf_inv(2 * level - 1)
+        * jnp.linspace(1, -1, pieces + 1, dtype=ordered.dtype)
+    )
     levels = (1 + lax.erf(scores / math.sqrt(2))) / 2
     knots = jnp.interp(levels * ranks[-1], ranks, ordered)
     knots = jnp.where(count > _FEWEST, knots, ordered[len(ordered) // 2] + spread * scores)

@@ -1,0 +1,103 @@
+"""Matching rounded data: the simulation is rounded alike, in a way that has derivatives."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcal.simulation.contrasts.exceedance import Exceedance, Tail
+from jaxcal.simulation.contrasts.matching import Matching
+from jaxcal.simulation.contrasts.protocol import Builtin, Matcher, Sample
+from jaxcal.simulation.contrasts.quantile import Quantile
+from jaxcal.simulation.contrasts.scales import quantile
+
+
+def match(contrast: Builtin, sample: Sample) -> Matcher:
+    """The contrast's matcher, which allows for any rounding of the sample."""
+    if sample.resolution is None:
+        return contrast.match(sample)
+    if isinstance(contrast, Exceedance):
+        thresholds = jnp.array(contrast.table(sample.y.shape[1]), sample.y.dtype)
+        return _at_thresholds(sample, _boundary_below(sample, thresholds))
+    if isinstance(contrast, Quantile):
+        return _at_thresholds(sample, _boundary_near(sample, contrast.pilot_levels(sample.y)))
+    return _Rounded(contrast.match(sample), sample)
+
+
+class _Rounded(Matcher):
+    """Each draw counts at its nearest lattice point. Near a boundary, the two classes share it."""
+
+    def __init__(self, inner: Matcher, sample: Sample) -> None:
+        self.inner, self.frames = inner, inner.frames
+        self.logarithmic, self.sees_whole_law = inner.logarithmic, inner.sees_whole_law
+        self.origin, self.steps = lax.stop_gradient(sample.y[0]), sample.resolution
+        # In steps. The bias goes with its square, and so stays below the error of m draws.
+        self.blend = jnp.minimum(2 * sample.m**-0.25, 0.5)
+
+    def summarise(self, frame: Any, outputs: Array, weights: Array) -> Array:
+        points, shares = self._shared(outputs)
+        return self.inner.summarise(frame, lax.collapse(points, 0, 2), (shares * weights).ravel())
+
+    def parts(self, frame: Any, cotangents: Array, outputs: Array) -> Array:
+        points, shares = self._shared(outputs)
+        parts = self.inner.parts(frame, cotangents, lax.collapse(points, 0, 2))
+        return jnp.sum(parts.reshape(-1, *shares.shape) * shares, axis=1)
+
+    def risk(self, summaries: Array, weights: Array | None) -> Array:
+        return self.inner.risk(summaries, weights)
+
+    def rows(self, summaries: Array, change: Array, expected: bool) -> Array:
+        return self.inner.rows(summaries, change, expected)
+
+    def mean_risk(self, summaries: Array) -> Array:
+        return self.inner.mean_risk(summaries)
+
+    def minimised(self, summaries: Array) -> Array:
+        return self.inner.minimised(summaries)
+
+    def _shared(self, outputs: Array) -> tuple[Array, Array]:
+        """Lattice points (d + 1, draws, d) round each draw, with their shares of it.
+
+        They run from the cell's lowest corner to its highest, raising the likeliest output first.
+        That gives each output its own two shares, without all 2ᵈ corners.
+        """
+        rounded = self.steps > 0
+        places = (outputs - self.origin) / jnp.where(rounded, self.steps, 1)
+        below = jnp.floor(lax.stop_gradient(places))
+        t = jnp.clip((places - below - 0.5) / self.blend + 0.5, 0, 1)
+        upper = jnp.where(rounded, t**3 * (10 + t * (6 * t - 15)), 0)
+
+        axes = jnp.arange(outputs.shape[1])
+        own, other = upper[..., None], upper[:, None]
+        turn = jnp.sum((other > own) | ((other == own) & (axes < axes[:, None])), axis=-1)
+        corners = jnp.arange(len(axes) + 1)[:, None, None]
+        points = jnp.where(rounded, self.origin + (below + (turn < corners)) * self.steps, outputs)
+        reached = jnp.sum(upper * (turn == corners - 1), axis=-1) + (corners[..., 0] == 0)
+        return points, reached - jnp.sum(upper * (turn == corners), axis=-1)
+
+
+def _at_thresholds(sample: Sample, thresholds: Array) -> Matcher:
+    tail = Tail(sample, thresholds)
+    return Matching(sample, tail, tail.reached, counted=True)
+
+
+def _boundary_below(sample: Sample, thresholds: Array) -> Array:
+    """What an output must reach for its rounded value to reach each threshold."""
+    steps, origin = sample.resolution, sample.y[0]
+    places = jnp.ceil((thresholds - origin) / jnp.where(steps > 0, steps, 1) - 1e-4)
+    return jnp.where(steps > 0, origin + (places - 0.5) * steps, thresholds)
+
+
+def _boundary_near(sample: Sample, levels: Array) -> Array:
+    """The boundary between classes that is nearest to each quantile, in probability.
+
+    A rounded quantile is a step function of the parameters. The share beyond that boundary is not.
+    """
+    y = sample.y
+    lower = _boundary_below(sample, quantile(jnp.sort(y, axis=0), levels))
+    upper = lower + sample.resolution
+    low, high = (jnp.mean(y[:, None] < edge, axis=0, dtype=y.dtype) for edge in (lower, upper))
+    takes_upper = (low == 0) | ((high < 1) & (high - levels < levels - low))
+    return jnp.where(takes_upper, upper, lower)
