@@ -11,16 +11,20 @@ from jax import Array
 
 from jaxcal.contrasts import LogDensity, Regression
 from jaxcal.core.arrays import as_count, as_tree, inexact, one_row
+from jaxcal.core.labels import check_indexes
 from jaxcal.core.parameters import read_traced
 from jaxcal.fitting.build import check_output
 from jaxcal.numerics.settings import in_users_trace
 from jaxcal.runtime.binding import bind_traced
 from jaxcal.runtime.devices import aside
+from jaxcal.runtime.indices import guarded
 from jaxcal.simulation.build import read_contrast, read_sample
+from jaxcal.simulation.contrasts import rounding
 from jaxcal.simulation.contrasts.protocol import Sample
 from jaxcal.simulation.draws.blocks import unmade_draws
 from jaxcal.simulation.draws.inputs import read_inputs
 from jaxcal.simulation.planning import plan_draws, with_draws
+from jaxcal.simulation.resolution import given_steps, read_steps
 from jaxcal.simulation.simulation import Simulation
 
 
@@ -31,12 +35,14 @@ def objective(
     inputs: Any = None,
     m: int | None = None,
     contrast: Any = LogDensity(),  # noqa: B008 (it is immutable)
+    resolution: Any = None,
     seed: int = 0,
 ) -> Callable[[Any], Array]:
     """Make `risk(theta)`, the number that `calibrate` minimises, for `jit`, `vmap` and `grad`.
 
     It runs in the precision that JAX is set to, on the same draws for every `theta`, and is NaN
-    where any draw fails. The arguments are those of `calibrate`.
+    where any draw fails. The arguments are those of `calibrate`. If `y` is traced, `resolution` is
+    not read from it.
 
     Examples:
         >>> import jax, jaxcal as jc
@@ -49,7 +55,12 @@ def objective(
     traced = isinstance(y, jax.core.Tracer)
     data: Any = y if traced else read_sample(y, None, "raise")[0]
     table = data.reshape(len(data), -1)
+    if traced:
+        steps = given_steps(resolution, chosen, table.shape[1])
+    else:
+        steps = read_steps(resolution, chosen, table)
     if isinstance(chosen, Regression):
+        check_indexes(x=chosen.x, y=y)
         return _regression_risk(simulator, table, as_tree(chosen.x, "Regression's x"))
     if not traced:
         chosen.check(table)
@@ -63,7 +74,7 @@ def objective(
         parameters, vector = read_traced(theta, simulator, "theta")
         example = law.draw(1, (0,)) if law.sampler is None else law.sampler(jax.random.key(0), 1)
         example = jax.tree.map(lambda leaf: inexact(leaf)[0], example)
-        model = bind_traced(simulator, parameters, example, vector, each_draw=True)
+        model = bind_traced(simulator, parameters, example, vector, True, data.shape[1:])
         check_output(model, data.shape[1:], is_complex=False)
         plan = plan_draws(model, law, size, len(table), chosen, cached=False)
         key = plan, model.dtype
@@ -71,13 +82,17 @@ def objective(
             unmade = Simulation(model, unmade_draws(law, plan, seed))
             made[key] = jax.device_get(aside(lambda: with_draws(unmade, law, divide=False).draws))
         simulation = Simulation(model, jax.tree.map(jnp.array, made[key]))
+        if model.traits.has_lookups:
+            vector = guarded(model, simulation.draws.probe(), vector)
         observed = jnp.array(table, vector.dtype)
         # The data stand in for the simulator in setting widths, which must not depend on theta.
         group = jnp.zeros(len(table), jnp.int32)
         sample = Sample(
             observed, group, observed[None], size, len(table), False, not model.traits.shape
         )
-        matcher = chosen.match(sample)
+        if steps is not None:
+            sample = sample._replace(resolution=jnp.array(steps, vector.dtype))
+        matcher = rounding.match(chosen, sample)
         totals = simulation.summarise(matcher, vector, derivatives=False)
         return matcher.minimised(totals.summaries) + totals.failed
 
@@ -91,9 +106,10 @@ def _regression_risk(simulator: Callable[..., Any], y: Any, x: Any) -> Callable[
     def risk(theta: Any) -> Array:
         parameters, vector = read_traced(theta, simulator, "theta")
         model = bind_traced(
-            simulator, parameters, jax.tree.map(jnp.array, example), vector, each_draw=True
+            simulator, parameters, jax.tree.map(jnp.array, example), vector, True, y.shape[1:]
         )
         check_output(model, y.shape[1:], is_complex=False)
+        vector = guarded(model, x, vector)
         return jnp.sum(
             (model(jax.tree.map(jnp.array, x), vector).reshape(y.shape) - jnp.array(y)) ** 2
         ) / len(y)

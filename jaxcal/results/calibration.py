@@ -19,8 +19,9 @@ from jaxcal.core.protocol import standard_errors
 from jaxcal.inference import targets
 from jaxcal.inference.bootstrap import studentised_interval
 from jaxcal.inference.wald import check_level, critical_value, wald_interval
-from jaxcal.results.estimate import CHANGED, Estimate, same_values
+from jaxcal.results.estimate import Estimate
 from jaxcal.results.prediction import Prediction
+from jaxcal.results.unchanged import CHANGED, check_outputs, may_differ, same_values
 from jaxcal.runtime.binding import bind
 from jaxcal.runtime.programs import run
 from jaxcal.simulation import outputs
@@ -33,6 +34,7 @@ from jaxcal.simulation.features import (
     pin_quantity,
     recorded_in_turn,
 )
+from jaxcal.simulation.indices import check_simulator
 from jaxcal.simulation.jumps.detection import Near, feature_kind, near_estimate, suited
 from jaxcal.simulation.planning import repin_sampler
 from jaxcal.simulation.problem import ContrastProblem
@@ -64,6 +66,13 @@ class Calibration(Estimate):
     def m(self) -> int:
         """The number of draws."""
         return self._simulation.draws.plan.m
+
+    @property
+    def resolution(self) -> Any:
+        """The step to which `y` was taken to be rounded, for each output; 0 where it is exact."""
+        steps = self._problem.resolution if isinstance(self._problem, ContrastProblem) else None
+        steps = np.zeros(self._y.shape[1]) if steps is None else steps
+        return read_only(steps.reshape(self._simulation.model.traits.shape))[()]
 
     @property
     def simulation_share(self) -> Any:
@@ -158,9 +167,10 @@ class Calibration(Estimate):
 
     def risk(self, contrast: Any = None) -> np.float64:
         """The mean of a contrast's published Ψ over the data, in `y`'s units; by default, its own."""
-        contrast = read_contrast(self.contrast if contrast is None else contrast)
+        is_own = contrast is None or contrast is self.contrast
+        contrast = read_contrast(self.contrast if is_own else contrast)
         with in_use(self._function()):
-            simulation = dataclasses.replace(self._simulation, model=self._bound())
+            simulation = self._current()
             if isinstance(contrast, Regression):
                 return self._regression_risk(contrast)
             model, problem = simulation.model, self._problem
@@ -170,7 +180,8 @@ class Calibration(Estimate):
                 problem = ContrastProblem(
                     simulation, pinned, self._y, group, self._theta, None, None, self.n, False
                 )
-            simulation = repin_sampler(simulation, self._inputs)
+            elif is_own and pinned != problem.contrast:
+                self._live()  # which refuses features that have changed
             problem = dataclasses.replace(
                 problem, simulation=simulation, contrast=pinned, start=self._theta, optimizer=None
             )
@@ -207,13 +218,22 @@ class Calibration(Estimate):
             self._function(), self._parameters, self._theta, self._inputs, conditions, dtype
         )
 
+    def _current(self) -> Simulation:
+        """The simulation with its code as it is now, if that still gives the same outputs."""
+        then = self._simulation
+        now = repin_sampler(dataclasses.replace(then, model=self._bound()), self._inputs)
+        if may_differ(now.model, then.model) or now.draws.plan.sampler != then.draws.plan.sampler:
+            check_outputs(now, self._theta, self.check.outputs)
+        return now
+
     def _under(self, at: Any) -> Simulation:
         """The simulation as one group, whose draws take the recorded conditions or those in `at`."""
-        simulation = repin_sampler(self._simulation, self._inputs)
+        simulation = self._current()
         overrides = recorded_in_turn(self._problem) if simulation.conditions else {}
         if at is not None:
             overrides = {**overrides, **outputs.read_pins(at, simulation)}
-        return Simulation(self._bound(), simulation.draws, None, overrides or None)
+            check_simulator(simulation.model, self._theta, self._inputs, overrides)
+        return Simulation(simulation.model, simulation.draws, None, overrides or None)
 
     def _live(self) -> Any:
         problem, solution = self._problem, self._solution
@@ -228,7 +248,7 @@ class Calibration(Estimate):
                 "This needs the contrast's own code, which a saved result does not hold. Load it "
                 "with jc.load(path, model=..., contrast=...)."
             )
-        model = self._bound()
+        model = self._current().model
         simulation = dataclasses.replace(
             repin_sampler(problem.simulation, self._inputs), model=model
         )

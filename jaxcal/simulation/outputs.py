@@ -13,6 +13,7 @@ from jax import Array
 from jaxcal import kde
 from jaxcal.core.arrays import as_tree
 from jaxcal.core.protocol import Solution
+from jaxcal.core.units import check_unitless
 from jaxcal.inference.targets import Output, Start
 from jaxcal.runtime.programs import run
 from jaxcal.runtime.tracing import precision
@@ -37,6 +38,7 @@ def read_pins(at: Any, simulation: Simulation) -> dict[str, np.ndarray]:
     for name, value in at.items():
         if name not in known:
             raise ValueError(f"at names {name!r}, but the inputs are {', '.join(map(str, known))}.")
+        check_unitless(value, f"at[{name!r}]")
         pin, shape = as_tree(np.asarray(value), f"at[{name!r}]"), known[name].shape[1:]
         if pin.shape not in ((), shape) or not np.isfinite(pin).all():
             raise ValueError(

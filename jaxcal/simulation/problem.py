@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -15,6 +16,7 @@ from jaxcal.core.protocol import Solution
 from jaxcal.core.status import Status
 from jaxcal.numerics.curvature import curvature_of
 from jaxcal.runtime.fingerprint import Pinned
+from jaxcal.simulation.contrasts import rounding
 from jaxcal.simulation.contrasts.protocol import Matcher, Sample
 from jaxcal.simulation.draws.blocks import Draws
 from jaxcal.simulation.influence import Respond, exact_response, measure_influences
@@ -68,6 +70,7 @@ class ContrastProblem:
     largest_group: int = dataclasses.field(metadata={"static": True})
     detailed: bool = dataclasses.field(metadata={"static": True})
     careful: bool = dataclasses.field(default=True, metadata={"static": True})
+    resolution: Any = None  # as in `Sample`
 
     pilot_draws: ClassVar[int] = PILOT_DRAWS
 
@@ -199,7 +202,7 @@ class ContrastProblem:
         sample = self.sample(solution.details.anchor)
         search = Search(self.model.free_part(self.start), self.bounds, max_steps)
         plain = dataclasses.replace(self, optimizer=None)
-        outcome = plain._minimise(sample, self.contrast.code.match(sample), None, search)
+        outcome = plain._minimise(sample, rounding.match(self.contrast.code, sample), None, search)
         return outcome.theta, self._verdict(outcome.status), outcome.steps, outcome.local.value
 
     def resample(self, solution: Solution, key: Array) -> Self:
@@ -257,10 +260,11 @@ class ContrastProblem:
             self.largest_group,
             bool(self.simulation.conditions),
             scalar,
+            self.resolution,
         )
 
     def matcher(self, theta: Array) -> Matcher:
-        return self.contrast.code.match(self.sample(theta))
+        return rounding.match(self.contrast.code, self.sample(theta))
 
     def objective(self, matcher: Matcher, theta: Array) -> Array:
         """The risk, which is NaN if any draw fails."""
@@ -295,8 +299,8 @@ class ContrastProblem:
         """The contrast's `match`. Where the data alone decide it, it is compiled only once."""
         contrast = self.contrast.code
         if self.simulation.conditions or not contrast.set_by_data:
-            return contrast.match
-        matcher = contrast.match(self.sample(start))
+            return functools.partial(rounding.match, contrast)
+        matcher = rounding.match(contrast, self.sample(start))
         return lambda _: matcher
 
     def _first_stage(self, start: Array, match: Callable[[Sample], Matcher]) -> Stage:

@@ -25,7 +25,7 @@ from jaxcal.simulation.contrasts.scales import smoothing_width
 EMPTY_TAIL = "Calibrate with LogDensity, then use predict for this quantity."
 
 
-class _Tail(Estimator):
+class Tail(Estimator):
     def __init__(self, sample: Sample, thresholds: np.ndarray) -> None:
         self.thresholds = jnp.array(thresholds, sample.y.dtype)
 
@@ -52,7 +52,7 @@ class _Tail(Estimator):
 
 
 class _Count(Summary):
-    def __init__(self, tail: _Tail) -> None:
+    def __init__(self, tail: Tail) -> None:
         self.tail, self.frames = tail, tail.frames
 
     def summarise(self, frame: Array, outputs: Array, weights: Array) -> Array:
@@ -83,8 +83,8 @@ class Exceedance(Quantity):
             )
         return (thresholds + np.zeros(d)).reshape(-1, d)
 
-    def estimator(self, sample: Sample) -> _Tail:
-        return _Tail(sample, self.table(sample.y.shape[1]))
+    def estimator(self, sample: Sample) -> Tail:
+        return Tail(sample, self.table(sample.y.shape[1]))
 
     def match(self, sample: Sample) -> Matcher:
         tail = self.estimator(sample)

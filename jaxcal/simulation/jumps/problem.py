@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jaxcal.core.protocol import Problem, Solution
 from jaxcal.numerics.lanes import replace_if
+from jaxcal.simulation.contrasts import rounding
 from jaxcal.simulation.contrasts.protocol import Estimator, Matcher, Sample
 from jaxcal.simulation.features import Feature
 from jaxcal.simulation.influence import Respond
@@ -63,7 +64,7 @@ class JumpProblem(ContrastProblem):
 
     def descend(self, solution: Solution, max_steps: Array) -> tuple[Array, Array, Array, Array]:
         sample = self.sample(solution.details.anchor)
-        matcher = self.contrast.code.match(sample)
+        matcher = rounding.match(self.contrast.code, sample)
         search = Search(self.model.free_part(self.start), self.bounds, max_steps)
         steps = jnp.diag(self._step_length / solution.scale)
         blank = self._first_stage(search.start, lambda _: matcher).totals
