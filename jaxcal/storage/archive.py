@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import io
 import json
-import os
-import uuid
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from jaxcal.core.arrays import read_only
+from jaxcal.storage.drafts import replacing
 
 Record = dict[str, Any]
 
@@ -25,23 +23,6 @@ _HEADER = "header.json"
 def write_archive(path: Any, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
     with replacing(path) as file:
         write_to(file, header, arrays)
-
-
-@contextlib.contextmanager
-def replacing(path: Any) -> Iterator[BinaryIO]:
-    """Write all or nothing: a reader finds the old file or the new one."""
-    path = Path(path).resolve()
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"The folder {str(path.parent)!r} does not exist. Create it first.")
-    draft = path.with_name(f".{uuid.uuid4().hex}.jaxcal-draft")
-    try:
-        with draft.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def write_to(file: BinaryIO, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:

@@ -21,6 +21,7 @@ import numpy as np
 from jaxcal.runtime import devices
 from jaxcal.storage import archive
 from jaxcal.storage.archive import Record, damaged, join_arrays, split_arrays
+from jaxcal.storage.drafts import replacing
 
 CHECKPOINT = "checkpoint"
 _LOG = b"jaxcal log\n"
@@ -139,7 +140,7 @@ class Checkpoint:
             cell = Cell({}, None, cell.rows)  # the first part has the rest
         part = {"labels": labels, "begin": begin, **cell._asdict()}
         if self._file is None:
-            with archive.replacing(self.path) as file:
+            with replacing(self.path) as file:
                 file.write(_LOG)
                 self._write_frame(file, [*self._whole(self.cells), part])
             self._file, self._is_log = self.path.open("ab"), True
