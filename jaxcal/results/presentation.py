@@ -1,9 +1,9 @@
-"""What every result can do: print, show as HTML, become a table, plot and save."""
+"""What every result can do: print, show as HTML, become a table, plot, save and pickle."""
 
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Self
 
 from jaxcal.views import rendering
 from jaxcal.views.extras import require
@@ -19,6 +19,19 @@ class Presentable:
 
     def __repr__(self) -> str:
         return rendering.as_text(self._report())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from jaxcal.results.storage import pickling
+
+        return pickling.reduced(self)
+
+    def __copy__(self) -> Self:
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self))
+        return copy
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self.__copy__()  # its parts are read-only
 
     def _repr_html_(self) -> str:
         return rendering.as_html(self._report())
@@ -40,6 +53,7 @@ class Presentable:
         require("matplotlib")
         from jaxcal.results import plots
 
+        self._attach_code()
         return plots.draw(self, kind)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -47,6 +61,14 @@ class Presentable:
         from jaxcal.results import storage
 
         storage.save(self, path)
+
+    def _attach_code(self) -> None:
+        """In an unpickled result, check and take up the code that came with it."""
+        if code := vars(self).get("_unattached"):
+            from jaxcal.results.storage import pickling
+
+            pickling.attach_code(self, code)
+            vars(self).pop("_unattached", None)
 
     def _report(self) -> Report:
         from jaxcal.results import reports

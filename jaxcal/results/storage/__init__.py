@@ -11,22 +11,40 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jaxcal.results.storage.migrations import migrated
 from jaxcal.results.storage.reattach import Code, reattached
 from jaxcal.results.storage.records import KINDS
 from jaxcal.results.storage.studies import finished_part
 from jaxcal.storage import checkpoint
-from jaxcal.storage.archive import damaged, join_arrays, read_archive, split_arrays, write_archive
+from jaxcal.storage.archive import (
+    Record,
+    damaged,
+    join_arrays,
+    read_archive,
+    split_arrays,
+    write_archive,
+)
 
 
 def save(result: Any, path: str | os.PathLike[str]) -> None:
     """Write `result` to exactly `path`, all or nothing. Code, such as the model, is left out."""
+    write_archive(path, *recorded(result))
+
+
+def recorded(result: Any) -> tuple[Record, dict[str, np.ndarray]]:
+    """The header and the arrays that stand for `result`."""
     for name, kind in KINDS.items():
         if isinstance(result, kind.type):
             arrays: dict[str, Any] = {}
             record = split_arrays(kind.write(result), "result", arrays)
-            return write_archive(path, {"kind": name, "result": record}, arrays)
+            return {"kind": name, "result": record}, arrays
     raise TypeError(f"Only jaxcal's results can be saved, not {type(result).__name__}.")
+
+
+def from_record(header: Record, arrays: dict[str, np.ndarray]) -> Any:
+    return KINDS[header["kind"]].read(migrated(header, join_arrays(header["result"], arrays)))
 
 
 def load(
@@ -72,11 +90,7 @@ def load(
     if not header or header.get("kind") == checkpoint.CHECKPOINT:
         progress = checkpoint.read_progress(path, Path(path).read_bytes())
     try:
-        if progress is not None:
-            result: Any = finished_part(progress)
-        else:
-            record = migrated(header, join_arrays(header["result"], arrays))
-            result = KINDS[header["kind"]].read(record)
+        result = from_record(header, arrays) if progress is None else finished_part(progress)
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise damaged(path) from error
     return reattached(result, Code(model, weights, inputs, contrast, start, x))
