@@ -28,18 +28,18 @@ def compile_traced(traced: Any, arguments: list[Any], small: bool, on_cpu: bool)
         # Such a constant would tie the program to its own device.
         jaxpr = with_constants(jaxpr, lambda c: np.asarray(c) if _is_committed(c) else c)
 
-    def lowered() -> Any:
+    def lowered(jaxpr: Any) -> Any:
         if jaxpr is original:
             return traced.lower()
         return jax.jit(core.jaxpr_as_fun(jaxpr)).trace(*arguments).lower()
 
     if not on_cpu:
-        return lowered().compile()
-    options, skipped = dict(_CPU_OPTIONS), []
+        return lowered(jaxpr).compile()
     if needs_swaps(jaxpr.eqns):
         jaxpr = edited(jaxpr, swapped)
+    tuned, options, skipped = jaxpr, dict(_CPU_OPTIONS), []
     if small and kernels.available():
-        jaxpr = edited(jaxpr, kernels.outlined)
+        tuned = edited(jaxpr, kernels.outlined)
         # A kernel can neither call this library, nor vectorise a sum that was made into a tree.
         options["xla_cpu_experimental_ynn_fusion_type"] = ""
         skipped.append("tree_reduction_rewriter")
@@ -48,7 +48,13 @@ def compile_traced(traced: Any, arguments: list[Any], small: bool, on_cpu: bool)
     if small or max(output.size for output in traced.out_info) < _WORTH_THREADS:
         # The work is in blocks that fit the cache, and handing half of one to a thread costs more.
         skipped.append("cpu-parallel-task-assigner")
-    return lowered().compile({**options, "xla_disable_hlo_passes": ",".join(skipped)})
+    try:
+        return lowered(tuned).compile({**options, "xla_disable_hlo_passes": ",".join(skipped)})
+    except jax.errors.JaxRuntimeError as error:
+        if "option" not in str(error):
+            raise
+    # XLA promises none of these options, and kernels are not safe without theirs.
+    return lowered(jaxpr).compile()
 
 
 def _is_committed(constant: Any) -> bool:
