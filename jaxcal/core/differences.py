@@ -17,7 +17,7 @@ Function = Callable[[np.ndarray], np.ndarray]
 EXACT = 1e-14  # the relative rounding of output that has all its digits
 _FORWARD = math.sqrt(EXACT)  # the relative change that balances that against curvature
 _CENTRAL = math.exp(-5)  # likewise for about seven digits. It is not a round number in any base.
-_UNEVEN = 0.618  # the second step over the first, so that no period or grid divides both
+_UNEVEN = (math.sqrt(5) - 1) / 2  # the second step over the first: no period or grid divides both
 _SATURATED = 0.3  # a bend beyond this says only that the step is far off
 
 
@@ -221,9 +221,11 @@ class Differences:
                 if spent or 0.7 < step / last.step < 1.4:
                     break
                 probes.append(self._probe(row, step))
-                if last.bend < min(probes[-1].bend, _SATURATED) and not suits(probes[-1]):
-                    break
+                past_the_best = last.bend < min(probes[-1].bend, _SATURATED)
                 last = probes[-1]
+                # A long step may land near a whole period, and look straight by chance.
+                if past_the_best and not suits(last) and (longer or last.change < 0.03 * spread):
+                    break
         moved = [probe for probe in probes if 0 < probe.change < np.inf]
         if not moved:
             return min(probes, key=lambda probe: probe.change)
@@ -253,7 +255,7 @@ class Differences:
 def visible_rounding(output: np.ndarray) -> float:
     """The relative rounding of output that may have passed through float32 or text."""
     # The largest have the most digits, where the number of decimals is fixed.
-    sample = np.unique(np.abs(np.real(output)))[-32:].astype(float).tolist()
+    sample = np.unique(np.abs(np.real(output[np.isfinite(output)])))[-32:].astype(float).tolist()
     with np.errstate(over="ignore"):
         single = all(float(np.float32(number)) == number for number in sample)
     for digits in range(3, 8 if single else 14):
