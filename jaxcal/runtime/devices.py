@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import os
 from collections.abc import Callable, Iterator
@@ -118,7 +119,7 @@ def aside(function: Callable[[], T]) -> T:
 
     pool = ThreadPoolExecutor(1)
     try:
-        return pool.submit(run).result()
+        return pool.submit(contextvars.copy_context().run, run).result()
     finally:
         pool.shutdown(wait=False)
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import gc
 import math
-import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -22,7 +22,7 @@ from jaxcal.numerics.jaxprs import operations
 from jaxcal.runtime import devices
 from jaxcal.runtime.compiling import compile_traced
 from jaxcal.runtime.devices import Site
-from jaxcal.runtime.tracing import captured_arrays, precision, with_trace
+from jaxcal.runtime.tracing import captured_arrays, precision, turn, with_trace
 
 _KEPT = 128
 _PACKED = 4096  # outputs up to this size travel together: each transfer costs microseconds
@@ -134,7 +134,6 @@ class _Program:
 
 
 _programs: dict[Hashable, _Program] = {}
-_lock = threading.RLock()
 
 
 class Call:
@@ -186,20 +185,25 @@ class Call:
         def flat(*leaves: Any) -> Any:
             return self.function(*jax.tree.unflatten(self.structure, leaves))
 
-        with _lock, self._site().entered():
+        with self._site().entered():
             with_trace(flat, self.leaves, self.dtype, lambda traced: True)
 
     def _site(self) -> Site:
         return self.site or devices.site_of(self.arguments)
 
     def _program(self) -> _Program:
-        with _lock:
-            program = _programs.get(self.key)
-            if program is None or not program.is_intact():
-                program = _Program(self, self._site())
+        program = self._kept()
+        if program is None:
+            with turn():
+                # Another thread may have compiled it while this one waited.
+                program = self._kept() or _Program(self, self._site())
                 _keep(self.key, program)
-            program.last_used = time.perf_counter()
+        program.last_used = time.perf_counter()
         return program
+
+    def _kept(self) -> _Program | None:
+        program = _programs.get(self.key)
+        return program if program is not None and program.is_intact() else None
 
 
 def run(function: Callable[..., Any], dtype: str, *arguments: Any, small: bool = False) -> Any:
@@ -215,18 +219,17 @@ def launch(function: Callable[..., Any], dtype: str, *arguments: Any) -> Any:
 def compile_together(calls: list[Call]) -> list[BaseException | None]:
     """Compile on every core, and return what each call raised."""
     futures = {}
-    with _lock:
+    with turn():
         # Traces in two precisions must not overlap: see `with_trace`.
         for dtype in {call.dtype for call in calls}:
             pool = ThreadPoolExecutor(devices.cores())
             try:
-                own = {
-                    c.key: pool.submit(_Program, c, c._site()) for c in calls if c.dtype == dtype
-                }
-                wait(own.values())
+                for call in (call for call in calls if call.dtype == dtype):
+                    in_turn = contextvars.copy_context().run
+                    futures[call.key] = pool.submit(in_turn, _Program, call, call._site())
+                wait(futures.values())
             finally:
                 pool.shutdown(cancel_futures=True)
-            futures.update(own)
         for key, future in futures.items():
             if future.exception() is None:
                 _keep(key, future.result())
@@ -239,7 +242,7 @@ def dropped_after(drop: bool) -> Iterator[None]:
     began = time.perf_counter()
     yield
     if drop:
-        with _lock:
+        with turn():
             for key in [key for key, program in _programs.items() if program.last_used > began]:
                 del _programs[key]
 

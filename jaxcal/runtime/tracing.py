@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import gc
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -20,6 +22,22 @@ T = TypeVar("T")
 _epoch = jax.make_user_context(0)
 _epochs = itertools.count(1)
 _noted: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+
+_lock = threading.Lock()
+_has_turn = contextvars.ContextVar("has_turn", default=False)
+
+
+@contextlib.contextmanager
+def turn() -> Iterator[None]:
+    """Keep other threads from tracing, perhaps in another precision.
+
+    A thread that runs in a copy of the holder's `contextvars` context shares the turn.
+    """
+    with contextlib.ExitStack() as stack:
+        if not _has_turn.get():
+            stack.enter_context(_lock)
+            stack.callback(_has_turn.reset, _has_turn.set(True))
+        yield
 
 
 def note(array: Any) -> None:
@@ -40,6 +58,7 @@ def _with_usual_settings(width: contextlib.AbstractContextManager[Any]) -> Itera
         yield
 
 
+@turn()
 def with_trace(
     function: Callable[..., Any], arguments: Any, dtype: str, use: Callable[[Any], T]
 ) -> T:
