@@ -23,6 +23,8 @@ def as_array(value: Any, name: str, *, allow_complex: bool = False) -> np.ndarra
     """A float64 (or complex128) copy, with NaN for masked and missing entries."""
     if type(value) is np.ndarray and value.dtype.kind in "fiub":
         return float_copy(value)
+    if type(value) is float:
+        return np.array(value)
     if isinstance(value, jax.core.Tracer):
         raise TypeError(
             f"{name} is being traced by jit, vmap or grad. Inside those, use jc.solver or "
@@ -68,19 +70,20 @@ def as_tree(value: Any, name: str) -> Any:
         return float_copy(value)
     if value is None:
         return None
-    if (columns := numeric_columns(value, name)) is not None:
+    if type(value) is not dict and (columns := numeric_columns(value, name)) is not None:
         value = columns
     if isinstance(value, Mapping):
         return {key: as_tree(part, f"{name}[{key!r}]") for key, part in value.items()}
     check_unitless(value, name)
     if type(value) in (list, tuple) and is_rectangular(value, arrays=type(value) is list):
         value = with_mask(value) if has_mask(value) else np.array(unlabelled(value, name))
+        return as_tree(value, name)
     if not jax.tree_util.all_leaves([value]):
         parts, structure = jax.tree.flatten(value, is_leaf=lambda part: part is not value)
         parts = [as_tree(part, f"{name}[{i}]") for i, part in enumerate(parts)]
         return jax.tree.unflatten(structure, parts)
     array = as_array(value, name, allow_complex=True)
-    if not np.any(masked(value)) and np.asarray(value).dtype == np.bool_:
+    if np.asarray(value).dtype == np.bool_ and not np.isnan(array).any():
         return array.astype(bool)
     return array
 
@@ -88,7 +91,7 @@ def as_tree(value: Any, name: str) -> Any:
 def is_rectangular(sequence: Any, arrays: bool = False) -> bool:
     """Whether a sequence spells one array: of numbers, of lists or, if allowed, of arrays."""
     first = sequence[0] if len(sequence) else 0
-    if isinstance(first, Mapping) or (getattr(first, "shape", ()) and not arrays):
+    if isinstance(first, Mapping) or (len(getattr(first, "shape", ())) > 0 and not arrays):
         return False
     try:
         array = np.array(sequence)

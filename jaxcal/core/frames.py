@@ -12,7 +12,7 @@ import numpy as np
 if TYPE_CHECKING:
     from narwhals import DataFrame, Series
 
-_NEVER_FRAMES = (np.ndarray, jax.Array, list, tuple, dict, numbers.Number, type(None))
+_NEVER_FRAMES = (np.ndarray, list, tuple, dict, float, type(None), numbers.Number, jax.Array)
 
 
 def is_pandas(value: Any) -> bool:
@@ -107,11 +107,11 @@ def unlabelled(value: Any, name: str) -> Any:
 
 
 def _as_frame(value: Any, name: str) -> DataFrame[Any] | None:
-    if isinstance(value, _NEVER_FRAMES):
+    if isinstance(value, _NEVER_FRAMES) or (is_pandas(value) and value.ndim == 1):
         return None
     import narwhals.stable.v2 as nw  # here, since most programs never need it
 
-    if is_pandas(value) and value.ndim == 2 and not value.columns.is_unique:
+    if is_pandas(value) and not value.columns.is_unique:
         twice = value.columns[value.columns.duplicated()][0]
         raise ValueError(f"{name} has several columns called {twice!r}. Rename or drop them.")
     if hasattr(type(value), "column_names") and hasattr(value, "__arrow_c_stream__"):

@@ -86,6 +86,8 @@ def check_batch(ys: Any, shared: Mapping[str, Any], per_fit: Mapping[str, Any]) 
 
 def _labelled_parts(argument: Any) -> Iterator[Any]:
     for part in jax.tree.leaves(argument, is_leaf=_is_list_of_numbers):
+        if type(part) in (np.ndarray, list, float):
+            continue
         if isinstance(part, Mapping):
             yield from _labelled_parts(list(part.values()))
         elif is_pandas(part) or is_xarray(part):

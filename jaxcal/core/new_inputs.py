@@ -25,7 +25,7 @@ NO_LABELS = InputLabels()
 
 
 def input_labels(x: Any, columns: Sequence[Any] = ()) -> InputLabels:
-    if type(x) is np.ndarray:
+    if type(x) in (np.ndarray, list):
         return NO_LABELS
     units = ((name, noted_unit(part)) for name, part in _parts(x).items())
     return InputLabels(

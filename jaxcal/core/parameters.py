@@ -159,8 +159,8 @@ def read_traced(
 
 
 def _describe(value: Any, name: str, leaves: list[np.ndarray], lead: int) -> Node:
-    if type(value) is float:
-        leaves.append(np.array(value))
+    if type(value) in (float, int):
+        leaves.append(np.array(value, float))
         return Node("array")
     if type(value) in (list, tuple) and not lead and {*map(type, value)} <= {float, int}:
         leaves.append(np.array(value, float))
@@ -171,8 +171,9 @@ def _describe(value: Any, name: str, leaves: list[np.ndarray], lead: int) -> Nod
             _describe(part, f"{name}[{key!r}]", leaves, lead) for key, part in value.items()
         ]
         return Node("dict", keys=tuple(value), children=tuple(children))
-    check_unitless(value, name)
-    _check_unconstrained(value, name)
+    if type(value) is not np.ndarray or value.dtype.kind == "O":
+        check_unitless(value, name)
+        _check_unconstrained(value, name)
     plain = type(value) in (list, tuple)
     if value is None or (
         is_rectangular(value, bool(lead)) if plain else jax.tree_util.all_leaves([value])

@@ -73,8 +73,7 @@ class _WithCallback(NamedTuple):
 
 def _digest(traced: Any) -> tuple[bytes, bool]:
     digest, calls_back = hashlib.sha256(), False
-    for program in (traced, *_derivative(traced.jaxpr)):
-        text = program.lower().as_text()
+    for program, text in [(traced, traced.lower().as_text()), *_derivative(traced.jaxpr)]:
         digest.update(text.encode())
         calls_back |= "callback" in text
         # Newer JAX passes large constants as arguments, which leaves their values out of the text.
@@ -84,8 +83,8 @@ def _digest(traced: Any) -> tuple[bytes, bool]:
     return digest.digest(), calls_back
 
 
-def _derivative(closed: Any) -> list[Any]:
-    """The trace of the derivative in the last argument, where the program's text leaves that open."""
+def _derivative(closed: Any) -> list[tuple[Any, str]]:
+    """The trace and text of the derivative in the last argument, if the program has rules for it."""
     names = {equation.primitive.name for equation in operations(closed.jaxpr.eqns)}
     has_rules = any(name.startswith(_DERIVATIVE_RULES) for name in names)
     if not has_rules or not jnp.issubdtype(closed.in_avals[-1].dtype, jnp.inexact):
@@ -107,8 +106,7 @@ def _derivative(closed: Any) -> list[Any]:
     for way in (forward, reverse):
         with contextlib.suppress(TypeError, ValueError, NotImplementedError):
             traced = jax.jit(way).trace(*shapes)
-            traced.lower()  # where a rule for the reverse mode alone shows
-            return [traced]
+            return [(traced, traced.lower().as_text())]
     return []
 
 
