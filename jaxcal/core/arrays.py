@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcal.core.frames import is_pandas, numeric_columns, unlabelled  # noqa: F401
-from jaxcal.core.labels import check_indexes  # noqa: F401
+from jaxcal.core.frames import numeric_columns, unlabelled
 from jaxcal.core.units import check_unitless
 
 _WORTH_ALIGNING = 2**14  # elements

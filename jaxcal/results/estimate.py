@@ -22,7 +22,7 @@ from jaxcal.inference.wald import check_level, covariance, inside, wald_interval
 from jaxcal.numerics.namespace import every
 from jaxcal.results.prediction import Prediction, prediction
 from jaxcal.results.presentation import Presentable
-from jaxcal.results.unchanged import CHANGED, check_curve, may_differ, same_values  # noqa: F401
+from jaxcal.results.unchanged import check_curve, may_differ
 from jaxcal.runtime.programs import run
 
 

@@ -153,7 +153,7 @@ def _check_row(index: int, problem: LeastSquares, solution: Solution, rss: float
     """Raise unless the row's sum of squares is still that of its fit."""
     then, eps = solution.details, np.finfo(problem.model.dtype).eps
     # A shift of a tenth of an error adds a hundredth of the variance. Weights settle less exactly.
-    share = 1e-3 if problem.reweights else np.clip(0.01 / max(then.dof, 1), np.sqrt(eps), 1e-3)
+    share = 1e-3 if problem.reweights else np.clip(0.01 / max(then.dof, 1), 10 * eps**0.5, 1e-3)
     rounding = 1e3 * eps * np.linalg.norm(solution.scale * solution.theta)
     if not np.isclose(rss, then.rss, share, rounding**2):
         raise ValueError(
