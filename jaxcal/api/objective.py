@@ -17,13 +17,15 @@ from jaxcal.fitting.build import check_output
 from jaxcal.numerics.settings import in_users_trace
 from jaxcal.runtime.binding import bind_traced
 from jaxcal.runtime.devices import aside
+from jaxcal.runtime.fingerprint import Pinned
 from jaxcal.runtime.indices import guarded
 from jaxcal.simulation.build import read_contrast, read_sample
 from jaxcal.simulation.contrasts import rounding
-from jaxcal.simulation.contrasts.protocol import Sample
 from jaxcal.simulation.draws.blocks import unmade_draws
 from jaxcal.simulation.draws.inputs import read_inputs
+from jaxcal.simulation.jumps.gradient import differentiable_totals
 from jaxcal.simulation.planning import plan_draws, with_draws
+from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.resolution import given_steps, read_steps
 from jaxcal.simulation.simulation import Simulation
 
@@ -42,7 +44,8 @@ def objective(
 
     It runs in the precision that JAX is set to, on the same draws for every `theta`, and is NaN
     where any draw fails. The arguments are those of `calibrate`. If `y` is traced, `resolution` is
-    not read from it.
+    not read from it. Where the simulator or its features jump, the value is rough at small scales,
+    the gradient comes from differences that step over that, and the Hessian is Gauss–Newton's.
 
     Examples:
         >>> import jax, jaxcal as jc
@@ -85,15 +88,21 @@ def objective(
         if model.traits.has_lookups:
             vector = guarded(model, simulation.draws.probe(), vector)
         observed = jnp.array(table, vector.dtype)
-        # The data stand in for the simulator in setting widths, which must not depend on theta.
-        group = jnp.zeros(len(table), jnp.int32)
-        sample = Sample(
-            observed, group, observed[None], size, len(table), False, not model.traits.shape
+        problem = ContrastProblem(
+            simulation,
+            Pinned(chosen, id(chosen)),
+            observed,
+            group=jnp.zeros(len(table), jnp.int32),
+            start=vector,
+            bounds=None,
+            optimizer=None,
+            largest_group=len(table),
+            detailed=False,
+            resolution=None if steps is None else jnp.array(steps, vector.dtype),
         )
-        if steps is not None:
-            sample = sample._replace(resolution=jnp.array(steps, vector.dtype))
-        matcher = rounding.match(chosen, sample)
-        totals = simulation.summarise(matcher, vector, derivatives=False)
+        # The data stand in for the simulator in setting widths, which must not depend on theta.
+        matcher = rounding.match(chosen, problem.sample_with(observed[None]))
+        totals = differentiable_totals(problem, matcher)
         return matcher.minimised(totals.summaries) + totals.failed
 
     return risk

@@ -31,7 +31,7 @@ class Contrast(Protocol):
     """
 
     def features(self, y: Any) -> Any:
-        """A number or vector from one output, smooth in it."""
+        """A number or vector from one output."""
 
     def psi(self, rho: Any, y: Any) -> Any:
         """The loss of one observation: a number, twice differentiable in `rho`."""

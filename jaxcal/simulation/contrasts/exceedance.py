@@ -26,7 +26,7 @@ EMPTY_TAIL = "Calibrate with LogDensity, then use predict for this quantity."
 
 
 class Tail(Estimator):
-    def __init__(self, sample: Sample, thresholds: np.ndarray) -> None:
+    def __init__(self, sample: Sample, thresholds: np.ndarray | Array) -> None:
         self.thresholds = jnp.array(thresholds, sample.y.dtype)
 
         def width(outputs: Array) -> Array:

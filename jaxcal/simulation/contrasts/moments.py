@@ -51,7 +51,7 @@ class Moments(Quantity):
     """Match the mean of `features(y)`, each weighted by the inverse of their covariance.
 
     Args:
-        features: A smooth JAX function from one output to a vector.
+        features: A JAX function from one output to a vector. It may jump, as an indicator does.
 
     Examples:
         >>> import jax.numpy as jnp, jaxcal as jc

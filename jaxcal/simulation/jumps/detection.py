@@ -16,6 +16,7 @@ from jax import Array, lax
 from jaxcal.core.model import Model
 from jaxcal.core.protocol import Solution, standard_errors
 from jaxcal.core.status import Status
+from jaxcal.numerics.jaxprs import operations
 from jaxcal.numerics.namespace import namespace
 from jaxcal.runtime.fingerprint import Pinned
 from jaxcal.runtime.programs import run
@@ -149,6 +150,22 @@ def jumps(
     return False
 
 
+def jumps_in_trace(problem: ContrastProblem) -> Array | None:
+    """As `jumps` near the start, inside the user's trace; None if the traces rule them out."""
+    simulation, vector, contrast = problem.simulation, problem.start, problem.contrast
+    model, of_features = simulation.model, Suspicion.NONE
+    program = jax.make_jaxpr(functools.partial(_outputs, simulation))(vector).jaxpr
+    of_model = suspicion(program)
+    if (features := features_of(contrast.code)) is not None:
+        example = jnp.zeros(model.traits.shape, vector.dtype)
+        of_features = suspicion(jax.make_jaxpr(features)(example).jaxpr)
+    if not of_model and not of_features:
+        return None
+    loops = any(equation.primitive.name == "while" for equation in operations(program.eqns))
+    ends = paths_near(model, vector, 0.0, None, wide=not loops)
+    return Check(of_model, of_features, contrast).finds_jump(simulation, ends)
+
+
 def features_of(contrast: Any) -> Callable[[Any], Any] | None:
     """The user's function of one output, if the contrast has one."""
     return getattr(getattr(contrast, "contrast", contrast), "features", None)
@@ -186,7 +203,7 @@ class Check:
 
     def finds_jump(self, simulation: Simulation, ends: Array) -> Array:
         model = simulation.model
-        x = jax.tree.map(lambda leaf: leaf[0], simulation.on_probe(lambda x: x))
+        x = jax.tree.map(lambda leaf: leaf[0], simulation.on_probe(lambda x: x, _MOST_DRAWS))
         suspects = _COSTLY_SUSPECTS if model.is_black_box else _SUSPECTS
 
         def on_path(ends: Array) -> Array:

@@ -13,12 +13,13 @@ from jax import Array, lax
 from jaxcal.core.protocol import Problem, Solution
 from jaxcal.numerics.lanes import replace_if
 from jaxcal.simulation.contrasts import rounding
+from jaxcal.simulation.contrasts.exceedance import Exceedance
 from jaxcal.simulation.contrasts.protocol import Estimator, Matcher, Sample
 from jaxcal.simulation.features import Feature
 from jaxcal.simulation.influence import Respond
 from jaxcal.simulation.jumps import differences
 from jaxcal.simulation.jumps.expectiles import Expectiles
-from jaxcal.simulation.jumps.search import End, Quadratic, minimise
+from jaxcal.simulation.jumps.search import End, Expand, Quadratic, minimise, settle
 from jaxcal.simulation.jumps.stencil import (
     Stencil,
     first_steps,
@@ -80,10 +81,24 @@ class JumpProblem(ContrastProblem):
         vector = self.vector(theta)
         return differences.differenced_response(self.bounded, matcher, vector, totals.stencil)
 
-    def expand(
+    def tangents_at_start(self, matcher: Matcher) -> Array:
+        """The derivatives of the summaries, where no estimate tells how long a step should be."""
+        theta = self.model.free_part(self.start)
+        blank = self._first_stage(theta, lambda _: matcher).totals
+        expand = self._expansion(self.sample(theta), matcher, None, blank)
+        return settle(expand, theta, blank.stencil.steps, blank).tangents
+
+    def sample_with(self, pilot: Array) -> Sample:
+        sample = super().sample_with(pilot)
+        if not isinstance(self.contrast.code, Exceedance):
+            return sample
+        # As if for endless draws: smoothing would blur a point mass across a threshold.
+        return sample._replace(m=jnp.inf)
+
+    def _of_contrast(
         self, matcher: Matcher, theta: Array, steps: Array, law_effects: Array | float
     ) -> tuple[Quadratic, Totals]:
-        """The risk near `theta`. `law_effects` are those of the steps in `expand_pilot`."""
+        """The risk near `theta`. `law_effects` are those of the steps in `_of_pilot`."""
         totals, found = differences.summarise(self.bounded, matcher, self.vector(theta), steps)
         length = self._step_length
         local, _ = differences.quadratic(
@@ -94,7 +109,7 @@ class JumpProblem(ContrastProblem):
         )
         return local, totals._replace(effect=length * jnp.sqrt(jnp.diag(local.metric)))
 
-    def expand_pilot(
+    def _of_pilot(
         self, pilot: Expectiles, theta: Array, steps: Array
     ) -> tuple[Quadratic, Stencil, Array]:
         """The pilot's risk near `theta`, with the stencil and each step's effect on the law."""
@@ -151,6 +166,30 @@ class JumpProblem(ContrastProblem):
             totals=stage.totals._replace(effect=jnp.zeros_like(start), stencil=stencil)
         )
 
+    def _expansion(
+        self, sample: Sample, matcher: Matcher, piloting: Array | None, blank: Totals
+    ) -> Expand:
+        pilot = Expectiles(sample)
+
+        def expand(theta: Array, steps: Array) -> tuple[Quadratic, Totals]:
+            def of_pilot() -> tuple[Quadratic, Totals, Array]:
+                local, stencil, effects = self._of_pilot(pilot, theta, steps)
+                return local, blank._replace(stencil=stencil), effects
+
+            # A step may barely move a few features and yet change the law beyond recognition.
+            rough = None if matcher.sees_whole_law else of_pilot()
+
+            def of_contrast() -> tuple[Quadratic, Totals]:
+                return self._of_contrast(matcher, theta, steps, rough[2] if rough else 0.0)
+
+            if piloting is None:
+                local, totals = of_contrast()
+            else:
+                local, totals = lax.cond(piloting, lambda: (rough or of_pilot())[:2], of_contrast)
+            return self.simulation.draws.agree(local), totals
+
+        return expand
+
     def _minimise(  # type: ignore[override]
         self,
         sample: Sample,
@@ -160,25 +199,7 @@ class JumpProblem(ContrastProblem):
         blank: Totals,
     ) -> End:
         """Each stage takes over the steps that the last one ended with, from `blank`."""
-        pilot = Expectiles(sample)
-
-        def expand(theta: Array, steps: Array) -> tuple[Quadratic, Totals]:
-            def of_pilot() -> tuple[Quadratic, Totals, Array]:
-                local, stencil, effects = self.expand_pilot(pilot, theta, steps)
-                return local, blank._replace(stencil=stencil), effects
-
-            # A step may barely move a few features and yet change the law beyond recognition.
-            rough = None if matcher.sees_whole_law else of_pilot()
-
-            def of_contrast() -> tuple[Quadratic, Totals]:
-                return self.expand(matcher, theta, steps, rough[2] if rough else 0.0)
-
-            if piloting is None:
-                local, totals = of_contrast()
-            else:
-                local, totals = lax.cond(piloting, lambda: (rough or of_pilot())[:2], of_contrast)
-            return self.simulation.draws.agree(local), totals
-
+        expand = self._expansion(sample, matcher, piloting, blank)
         noise = jnp.sqrt(1 + len(self.y) / self.simulation.draws.m)
         tolerance = _TOLERANCE * noise / self._step_length
         if piloting is not None:
@@ -194,4 +215,4 @@ class JumpFeature(Feature):
     ) -> Totals:
         vector = simulation.model.merged(problem.start, solution.theta)
         steps = steps_of_estimate(solution, len(problem.y))
-        return differences.summarise(simulation, estimator, vector, steps)[0]
+        return differences.summarise(simulation, estimator.exact() or estimator, vector, steps)[0]

@@ -32,6 +32,10 @@ class Quadratic(NamedTuple):
     metric: Array  # in which such a step has length one
 
 
+# Takes differences at a point with given steps. It may return anything else to keep.
+Expand = Callable[[Array, Array], tuple[Quadratic, Any]]
+
+
 class End(NamedTuple):
     theta: Array
     status: Array
@@ -56,7 +60,7 @@ class _Loop(NamedTuple):
 
 
 def minimise(
-    expand: Callable[[Array, Array], tuple[Quadratic, Any]],
+    expand: Expand,
     search: Search,
     steps: Array,
     tolerance: Array,
@@ -64,7 +68,7 @@ def minimise(
 ) -> End:
     """Find where the differenced gradient vanishes, to `tolerance` in units of its steps.
 
-    `expand(theta, steps)` takes the differences. `blank` has the structure of what it keeps.
+    `blank` has the structure of what `expand` keeps.
     """
 
     size = jnp.maximum(jnp.abs(search.start), 1)
@@ -146,6 +150,22 @@ def minimise(
         renewals=jnp.int32(0),
     )
     return End(*lax.while_loop(lambda loop: any_lane(loop.status == RUNNING), advance, first)[:4])
+
+
+def settle(expand: Expand, theta: Array, steps: Array, blank: Any) -> Any:
+    """What `expand` keeps at `theta`, once its steps have the right size."""
+    floor = jnp.diag(1 / (_FIRST_REACH * jnp.maximum(jnp.abs(theta), 1)) ** 2)
+
+    def renew(state: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
+        left, steps, _ = state
+        local, kept = expand(theta, steps)
+        metric = local.metric + floor
+        done = suit(steps, metric) | ~jnp.isfinite(metric).all()
+        return jnp.where(done, 0, left - 1), steps_for(metric), kept
+
+    return lax.while_loop(lambda state: state[0] > 0, renew, (jnp.int32(_RENEWALS), steps, blank))[
+        2
+    ]
 
 
 def _gain_ratio(old: _Loop, tried: Quadratic, move: Array, length: Array) -> Array:
