@@ -109,6 +109,7 @@ class Solved(Presentable):
         return low, high
 
     def _function(self) -> Callable[..., Any]:
+        self._attach_code()
         function = self._problem.model.function
         if function is None:
             raise ValueError(

@@ -55,6 +55,7 @@ class Fits(Solved):
     def __getitem__(self, index: int) -> Fit:
         """Row `index` as a `Fit`. Its curve is computed now, from the model and that row of `ys`."""
         index = range(len(self))[operator.index(index)]
+        function = self._function()  # first, since an unpickled result takes up its code here
         solution = row_of(self._solution.fields, index)
         # The row may be a view of the user's `ys`, which they are free to change.
         row, lost = jax.tree.map(
@@ -65,8 +66,8 @@ class Fits(Solved):
         (estimate,) = inside(problem.bounds, solution.theta)
         theta = self._parameters.widen(estimate, problem.start)
         theta = np.where(np.isnan(theta), problem.start, theta)
-        with in_use(self._function()):
-            model = bind(self._function(), self._parameters, problem.x, theta, problem.model.dtype)
+        with in_use(function):
+            model = bind(function, self._parameters, problem.x, theta, problem.model.dtype)
             model = model.measured(problem.x, theta, problem.bounds).labelled(problem.model.labels)
             noise = repinned(problem.noise, problem.y, model.dtype)
             problem = dataclasses.replace(problem, model=model, noise=noise, detailed=True)
