@@ -23,7 +23,7 @@ from jaxcal.runtime import devices
 from jaxcal.runtime.batches import Batch, solve_many
 from jaxcal.runtime.chunks import NEEDS_REVISIT
 from jaxcal.runtime.columns import Lazy
-from jaxcal.solve.starts import scatter, solve_from_starts
+from jaxcal.solve.starts import scatter, search_starts, solve_from_starts
 
 
 def fit_many(
@@ -73,9 +73,13 @@ def fit_many(
             revisit=_revisit_row,
             marked=_is_open,
         )
-        status, (solution, stderr), counts, open_count = solve_many(batch, progress, "fits")
+        status, (solution, stderr, outdone), counts, open_count = solve_many(
+            batch, progress, "fits"
+        )
     warn_of_failures(counts, "fits")
     warn_of_open(open_count, batch.count, "fits")
+    if outdone is not None:
+        _warn_of_rivals(outdone.read())
     lazy: Any = Lazy(solution._replace(status=status))
     return Fits(rows.problem, lazy, max_steps, rows, stderr, groups)
 
@@ -101,27 +105,41 @@ def warn_of_open(count: int, total: int, members: str) -> None:
         )
 
 
+def _warn_of_rivals(outdone: np.ndarray) -> None:
+    if outdone.any():
+        warn(
+            f"In {outdone.sum():,} of {len(outdone):,} fits, such as row {outdone.argmax()}, one of "
+            "the starts reached a clearly better point than the estimate, but did not converge "
+            "there. Pass that row to jc.fit, which names the point.",
+            ConvergenceWarning,
+        )
+
+
 def _fit_row(problem: LeastSquares, cube: Any, row: Any, max_steps: Array) -> tuple[Array, Any]:
     problem = with_row(problem, row)
-    solution = solve_from_starts(problem, cube, max_steps)
+    if cube is None:
+        solution, outdone = solve_from_starts(problem, None, max_steps), None
+    else:
+        solution, _, outdone = search_starts(problem, cube, max_steps)
     status = solution.status
     if not problem.model.is_black_box:
         # Only an exact fit can have faded parameters, and there y stands for the fitted values.
         weighting = reweighting.weighting_at(problem, solution, problem.y.ravel())
         may_have_faded = amplitudes.negligible(problem, solution, weighting).sum() > 1
         status = jnp.where(may_have_faded & (status == Status.CONVERGED), NEEDS_REVISIT, status)
-    return status, _reported(solution)
+    return status, (*_reported(solution), outdone)
 
 
 def _revisit_row(problem: LeastSquares, _: Any, item: Any, __: Array) -> tuple[Array, Any]:
-    row, (solution, _) = item
+    row, (solution, _, outdone) = item
     solution = with_row(problem, row).revisit(solution)
-    return solution.status, _reported(solution)
+    return solution.status, (*_reported(solution), outdone)
 
 
 def _reported(solution: Solution) -> tuple[Solution, Array]:
     """The solution and its errors, with NaN for whatever a failed fit does not tell."""
-    failed, unsolved = solution.status != Status.CONVERGED, solution.status >= Status.NOT_FINITE
+    failed = solution.status != Status.CONVERGED
+    unsolved = (solution.status >= Status.NOT_FINITE) & (solution.status != Status.DIVERGED)
     details = solution.details
     solution = solution._replace(
         theta=jnp.where(unsolved, jnp.nan, solution.theta),
@@ -135,6 +153,6 @@ def _reported(solution: Solution) -> tuple[Solution, Array]:
     return solution, standard_errors(solution)
 
 
-def _is_open(result: tuple[Solution, Array]) -> Array:
-    solution, _ = result
+def _is_open(result: tuple[Solution, Array, Array | None]) -> Array:
+    solution = result[0]
     return ~solution.determined.all() | (solution.dof <= 0)

@@ -91,7 +91,16 @@ class Problem(Protocol):
         """One bootstrap replicate."""
 
     def score(self, solution: Solution) -> Array:
-        """A number by which solutions from different starts compare: the least is best."""
+        """A number by which solutions from different starts compare: the least is best.
+
+        Like minus a log-likelihood, it rises by about a half at one standard error.
+        """
+
+    def is_exact(self, solution: Solution) -> Array:
+        """Whether the objective is as good as zero, so that no other start can do better."""
+
+    def misfits(self, solution: Solution) -> Array:
+        """Whether the data hold structure that `solution` misses, and a far start might find."""
 
 
 class Target(Protocol):

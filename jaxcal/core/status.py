@@ -19,6 +19,7 @@ class Status(enum.IntEnum):
     TOO_FEW_POINTS = 4
     BAD_DATA = 5
     BAD_WEIGHTS = 6
+    DIVERGED = 7
 
     @property
     def message(self) -> str:
@@ -32,11 +33,11 @@ class Status(enum.IntEnum):
 _MESSAGES = {
     Status.CONVERGED: "The solver reached a stationary point.",
     Status.MAX_STEPS: (
-        "The solver ran out of steps. The start may be poor, or the best value of a parameter may "
-        "be infinite. Try a better start, starts=20, bounds, or a larger max_steps."
+        "The solver ran out of steps. The start may be poor. Try a better start, starts=20, bounds, "
+        "or a larger max_steps."
     ),
     Status.STALLED: (
-        "No step improves the objective, yet its slope is not zero. The model may have a kink, a "
+        "No step improves the objective, yet its slope is not zero. The model may have a "
         "jump or numerical noise here, or stop being finite just beyond this point. Try another "
         "start or starts=20, add bounds, smooth the model, or tighten its own tolerances."
     ),
@@ -55,6 +56,11 @@ _MESSAGES = {
     Status.BAD_WEIGHTS: (
         "The weights that follow from the fit are negative or not finite. Check the weights "
         "function at the fitted values, and that no noise group is fitted exactly."
+    ),
+    Status.DIVERGED: (
+        "The objective goes on falling, ever more slowly, as a parameter grows without limit. The "
+        "data may hold no signal, or follow a limiting case of the model, such as a straight line "
+        "for a decay. Use the simpler model, add bounds, or try another start or starts=20."
     ),
 }
 

@@ -10,6 +10,7 @@ from jax import Array
 
 HUBER = 1.345
 CAUCHY = 2.385
+EFFICIENCY = 0.95
 
 
 class Loss(NamedTuple):

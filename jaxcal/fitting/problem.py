@@ -14,8 +14,8 @@ from jax import Array
 from jaxcal.core.model import Model
 from jaxcal.core.protocol import Solution
 from jaxcal.core.status import Status
-from jaxcal.fitting import amplitudes, reweighting
-from jaxcal.fitting.losses import ROBUST, effective_noise
+from jaxcal.fitting import adequacy, amplitudes, reweighting
+from jaxcal.fitting.losses import EFFICIENCY, ROBUST, effective_noise
 from jaxcal.fitting.noise import Noise, Whitener, whitener
 from jaxcal.fitting.reweighting import Curve, Weighting
 from jaxcal.numerics import layout
@@ -27,13 +27,14 @@ from jaxcal.numerics.curvature import (
     products,
     short_products,
     sums,
+    with_rank,
 )
 from jaxcal.numerics.lanes import replace_if
 from jaxcal.numerics.namespace import namespace
 from jaxcal.runtime.fingerprint import Pinned
 from jaxcal.solve import gauss_newton
 from jaxcal.solve.fixed_point import minimise_refreshing
-from jaxcal.solve.gauss_newton import Accuracy, Local, Outcome, Search
+from jaxcal.solve.local import Accuracy, Linearise, Local, Outcome, Search
 from jaxcal.solve.optax_loop import minimise_with
 
 _SMALL = 2**17  # numbers in the Jacobian and residuals: a megabyte, which fits a core's cache
@@ -94,10 +95,10 @@ class LeastSquares:
     def accuracy(self) -> Accuracy:
         if self.model.is_black_box:
             # Forward differences keep half of the output's digits.
-            return Accuracy(1e-5, cutoff=max(1e-6, 3 * math.sqrt(self.model.traits.resolution)))
-        if self.model.dtype == "float32":
-            return Accuracy(tolerance=1e-3, cutoff=2e-6, careful=self.careful, smooth=True)
-        return Accuracy(tolerance=1e-9, cutoff=1e-13, careful=self.careful, smooth=True)
+            cutoff = max(1e-6, 3 * math.sqrt(self.model.traits.resolution))
+            return Accuracy(1e-5, cutoff, polish=True)
+        tolerance, cutoff = (1e-3, 2e-6) if self.model.dtype == "float32" else (1e-9, 1e-13)
+        return Accuracy(tolerance, cutoff, self.careful, smooth=True, polish=True)
 
     @property
     def level_count(self) -> int:
@@ -179,14 +180,14 @@ class LeastSquares:
         used = self.used(white)
         residuals = white(self.y.ravel() - fitted)
         pool = jnp.where(used, residuals - jnp.mean(residuals, where=used), 0)
-        if self.noise.form.known and self.noise.form.loss == "squares":
-            drawn = jax.random.normal(key, pool.shape, pool.dtype)
-        else:
+        drawn = normal = jax.random.normal(key, pool.shape, pool.dtype)
+        if not self.noise.form.known or self.noise.form.loss != "squares":
             pool = pool if white.used is None else pool[jnp.argsort(~used)]
             pool = pool * jnp.sqrt(details.count / details.dof)
-            drawn = pool[
-                (jax.random.uniform(key, pool.shape, jnp.float32) * used.sum()).astype(int)
-            ]
+            uniform = jax.random.uniform(key, pool.shape, jnp.float32)
+            drawn = pool[(uniform * used.sum()).astype(int)]
+            if self.noise.form.known:
+                drawn = jnp.where(jnp.isinf(solution.dof), normal, drawn)  # as the errors assume
         parts = [white.colour(part) for part in drawn.reshape(-1, self.y.size)]
         y = fitted + (parts[0] if len(parts) == 1 else parts[0] + 1j * parts[1])
         return dataclasses.replace(
@@ -204,6 +205,21 @@ class LeastSquares:
             return details.count * jnp.log(details.rss) / 2 - details.log_det
         level = 0 if form.groups else details.count * jnp.log(details.sigma)
         return solution.value + level - details.log_det
+
+    def is_exact(self, solution: Solution) -> Array:
+        sigma, white = self._noise_level(solution)
+        return adequacy.is_rounding(sigma, self.y, white, self.model.traits.resolution)
+
+    def misfits(self, solution: Solution) -> Array:
+        sigma, white = self._noise_level(solution)
+        scattered = adequacy.exceeds_scatter(sigma, self.x, self.y, white)
+        return scattered & ~self.is_exact(solution)
+
+    def _noise_level(self, solution: Solution) -> tuple[Array, Whitener]:
+        """The residuals' size, and the whitening under which they have it."""
+        weights = reweighting.weights_at(self, self.y.ravel())  # y stands for the fitted values
+        sigma = jnp.sqrt(jnp.mean(solution.details.sigma**2))
+        return sigma, self.whitener(Weighting(weights, None, True))
 
     def whitener(self, weighting: Weighting | None) -> Whitener:
         xp = namespace(self.y)
@@ -239,7 +255,7 @@ class LeastSquares:
             return jnp.array(self.y.size * (1 + jnp.iscomplexobj(self.y)), self.start.dtype)
         return self.used(white).sum().astype(self.start.dtype)
 
-    def _linearise(self, weighting: Weighting | None, keep: bool) -> gauss_newton.Linearise:
+    def _linearise(self, weighting: Weighting | None, keep: bool) -> Linearise:
         white, y = self.whitener(weighting), self.y.ravel()
         count = self._count(white)
         dof = jnp.maximum(count - len(self.model.parameters.free), 1)
@@ -309,6 +325,9 @@ class LeastSquares:
             columns, residuals = white(curve.columns), white(curve.fitted - self.y.ravel())
             gram, _, rss = products(columns, residuals)
             curvature = curvature_of(lambda: columns, gram, self.accuracy.cutoff)
+            if outcome.polished is not None:
+                rank = jnp.where(outcome.polished, local.curvature.root.determined.sum(), len(gram))
+                curvature = with_rank(curvature, rank)
         dof = count - add_up(curvature.root.determined.astype(count.dtype))
         sigma = jnp.where(dof > 0, jnp.sqrt(rss / dof), jnp.nan)
         noise, bend = (jnp.ones_like(sigma) if form.known else sigma), jnp.ones_like(sigma)
@@ -316,6 +335,11 @@ class LeastSquares:
         if form.loss != "squares":
             noise, bend = effective_noise(ROBUST[form.loss], residuals, self.used(white), dof)
             t_dof = dof
+            if form.known:
+                # Outliers add to the known noise, but small residuals take nothing from it.
+                least = 1 / math.sqrt(EFFICIENCY)
+                t_dof = jnp.where(noise > least, dof, math.inf)
+                noise = jnp.fmax(noise, least)
         if weighting is not None and weighting.levels is not None:
             if form.groups:
                 sigma, group_dof = (

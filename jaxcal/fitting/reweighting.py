@@ -59,6 +59,11 @@ def weights_at(problem: LeastSquares, fitted: Array) -> Array | None:
     if function is None:
         return None
     weights = function.code(fitted.reshape(problem.y.shape))
+    if jnp.iscomplexobj(weights):
+        raise TypeError(
+            "The weights function returns complex values, but weights must be real. Take the "
+            "modulus of the fitted values first, as in weights=lambda f: abs(f) ** -2."
+        )
     return jnp.broadcast_to(weights, problem.y.shape).ravel().astype(problem.start.dtype)
 
 

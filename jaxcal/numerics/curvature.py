@@ -126,9 +126,7 @@ def curvature_of(
     scale = jnp.sqrt(diagonal(gram)) if scale is None else scale
     scale = jnp.where(scale > 0, scale, 1)
     basis = _inverse_root(gram)
-    inflation = add_up(add_up((basis * scale[:, None]) ** 2))
-    limit = min(1e6 if gram.dtype == jnp.float64 else 1e3, 0.01 / cutoff**2)
-    ill = ~(inflation < limit) & jnp.isfinite(add_up(scale))
+    ill = _is_ill(basis, scale, cutoff)
     root = Root(basis, jnp.ones(p, bool))
     if columns is None:
         return Curvature(gram, scale, ill, None, root)
@@ -152,17 +150,33 @@ def damped_root(curvature: Curvature, damping: Array, held: Array, cutoff: float
 
     def from_qr() -> Root:
         stacked = jnp.concatenate([jnp.where(free, triangle, 0), ridge])
-        return _singular_root(stacked, jnp.hypot(curvature.scale, damping), cutoff)
+        return _singular_root(stacked, scale, cutoff)
 
     root = Root(_inverse_root(gram), jnp.ones_like(held))
     if curvature.triangle is not None:
-        triangle = curvature.triangle
-        root = replace_if(curvature.ill, from_qr, root)
+        triangle, scale = curvature.triangle, jnp.hypot(curvature.scale, damping)
+        root = replace_if(curvature.ill & _is_ill(root.basis, scale, cutoff), from_qr, root)
     return Root(jnp.where(free[:, None], root.basis, 0), root.determined)
+
+
+def with_rank(curvature: Curvature, rank: Array) -> Curvature:
+    """An ill-conditioned `curvature`, with all but its `rank` strongest directions left open."""
+    basis, determined = curvature.root
+    dropped = curvature.ill & determined & (jnp.arange(len(basis)) >= rank)
+    lengths = jnp.linalg.norm(basis * curvature.scale[:, None], axis=0)
+    root = Root(jnp.where(dropped, basis / lengths, basis), determined & ~dropped)
+    return curvature._replace(root=root)
 
 
 def diagonal(matrix: Array) -> Array:
     return add_up(jnp.where(jnp.eye(len(matrix), dtype=bool), matrix, 0))
+
+
+def _is_ill(basis: Array, scale: Array, cutoff: float) -> Array:
+    """Whether a root from a Cholesky factor has lost too many digits."""
+    inflation = add_up(add_up((basis * scale[:, None]) ** 2))
+    limit = min(1e6 if basis.dtype == jnp.float64 else 1e3, 0.01 / cutoff**2)
+    return ~(inflation < limit) & jnp.isfinite(add_up(scale))
 
 
 def _singular_root(matrix: Array, scale: Array, cutoff: float) -> Root:

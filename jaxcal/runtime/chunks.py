@@ -18,7 +18,7 @@ from jaxcal.core.status import Status
 from jaxcal.runtime import devices
 from jaxcal.runtime.chunking import Shape
 from jaxcal.runtime.single import hasty
-from jaxcal.solve.gauss_newton import NEEDS_CARE
+from jaxcal.solve.local import NEEDS_CARE
 
 Member = Callable[[Any, Any, Any, Array], tuple[Array, Any]]
 
@@ -55,6 +55,8 @@ class Solve:
         (problem, for_all), (allowed, max_steps) = shared
         items, (count,) = part
         size, group, in_lanes = self.shape
+        if self.careful:
+            allowed = max_steps  # its further starts share the limit, which must not vary
 
         def one(item: Any) -> Any:
             return self.member(problem if self.careful else hasty(problem), for_all, *item)

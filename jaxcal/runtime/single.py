@@ -8,19 +8,41 @@ from typing import Any
 import numpy as np
 
 from jaxcal.core.protocol import Problem, Solution
+from jaxcal.core.status import ConvergenceWarning, warn
+from jaxcal.numerics.namespace import every
 from jaxcal.runtime.programs import run
-from jaxcal.solve.gauss_newton import NEEDS_CARE
-from jaxcal.solve.starts import solve_from_starts
+from jaxcal.solve.local import NEEDS_CARE
+from jaxcal.solve.starts import is_doubtful, search_starts, wants_retry
+
+_SHOWN = 20  # parameters in a message
 
 
 def solve_one(problem: Problem, cube: Any, max_steps: int) -> Solution:
     """Solve without the code for rare trouble first, and again with it if trouble is met."""
     dtype, steps = problem.model.dtype, np.array(max_steps, np.int32)
-    if cube is None:
+    if cube is None and not problem.model.is_black_box:
         solution = run(_solve_hastily, dtype, problem, steps, small=problem.is_small)
-        if solution.status != NEEDS_CARE:
+        if not _needs_care(problem, solution):
             return solution
-    return run(solve_from_starts, dtype, problem, cube, steps, small=problem.is_small)
+    found = run(search_starts, dtype, problem, cube, steps, small=problem.is_small)
+    if found.rival_is_better:
+        parameters = problem.model.parameters
+        pairs = zip(parameters.free[:_SHOWN], found.rival, strict=False)
+        point = ", ".join(f"{parameters.names[i]} = {value:.6g}" for i, value in pairs)
+        warn(
+            f"One of the starts reached a clearly better point than this estimate, but did not "
+            f"converge there: {point}. Start from that point to see why.",
+            ConvergenceWarning,
+        )
+    return found.solution
+
+
+def _needs_care(problem: Problem, solution: Solution) -> bool:
+    if not solution.status and every(solution.determined):
+        return False
+    if not is_doubtful(solution):
+        return bool(solution.status == NEEDS_CARE)
+    return bool(run(wants_retry, problem.model.dtype, problem, solution))
 
 
 def hasty(problem: Problem) -> Problem:

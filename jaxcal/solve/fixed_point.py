@@ -10,16 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcal.core.status import Status
-from jaxcal.solve.gauss_newton import (
-    NEAR,
-    RUNNING,
-    Accuracy,
-    Linearise,
-    Outcome,
-    Search,
-    minimise,
-    unstarted,
-)
+from jaxcal.solve.gauss_newton import minimise, unstarted
+from jaxcal.solve.local import NEAR, RUNNING, Accuracy, Linearise, Outcome, Search
 from jaxcal.solve.trust_region import predicted_gain
 
 State = TypeVar("State")
@@ -47,14 +39,17 @@ def minimise_refreshing(
         last, state, rounds = old.outcome, old.following, old.number
         rest = Search(last.theta, search.bounds, search.max_steps - last.steps)
         # The next refresh moves the optimum anyway, so later rounds need not go all the way.
-        new = minimise(linearise(state), rest, accuracy, blank, jnp.where(rounds == 0, 0.0, 1e-2))
+        enough = jnp.where(rounds == 0, 0.0, 1e-2)
+        new = minimise(linearise(state), rest, accuracy, blank, enough, at_kink=last.polished)
         curvature, move = new.local.curvature, new.theta - last.theta
         moved = -2 * predicted_gain(jnp.zeros_like(move), curvature, move)
         # A noisy model never settles exactly: once near, it is enough that progress has ended.
         near = moved <= (NEAR / 10) ** 2 * new.local.unit
+        # Nor does a minimum at a kink, which is located less closely than a smooth one.
+        rough = False if new.polished is None else new.polished
         settled = (rounds > 1) & (
             (moved <= accuracy.tolerance**2 * new.local.unit + new.local.rounding)
-            | (near & (rounds > 50))
+            | (near & (rough | (rounds > 50)))
         )
         status = jnp.where((new.status == Status.CONVERGED) & ~settled, RUNNING, new.status)
         status = jnp.where(

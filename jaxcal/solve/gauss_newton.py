@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -11,7 +10,19 @@ from jax import Array, lax
 from jaxcal.core import callers
 from jaxcal.core.status import Status
 from jaxcal.numerics.curvature import Curvature, Root, add_up
-from jaxcal.numerics.lanes import any_lane, select
+from jaxcal.numerics.lanes import any_lane, replace_if, select
+from jaxcal.solve.local import (
+    NEAR,
+    NEEDS_CARE,
+    RUNNING,
+    Accuracy,
+    Linearise,
+    Local,
+    Outcome,
+    Search,
+)
+from jaxcal.solve.quasi_newton import at_merged_terms, polish
+from jaxcal.solve.stagnation import Drift, Progress
 from jaxcal.solve.trust_region import (
     Secant,
     confine,
@@ -21,50 +32,9 @@ from jaxcal.solve.trust_region import (
     trust_step,
 )
 
-RUNNING = -1
-NEEDS_CARE = 99  # how a solve that is not `careful` ends when it meets what only such a one handles
 FAR = 30  # a start is far if the first step would be this many times its own size
 _CLOSE = 1  # standard errors from a stationary point, within which steps are extrapolated
-NEAR = 1e-2  # within this many standard errors of a stationary point, a stall is not a failure
-
-
-class Search(NamedTuple):
-    """Where to start, where to look, and for how long."""
-
-    start: Array
-    bounds: tuple[Array, Array] | None
-    max_steps: Array
-
-
-class Accuracy(NamedTuple):
-    tolerance: float  # distance to the stationary point at which to stop, in standard errors
-    cutoff: float  # relative size below which a singular value of the Jacobian is noise
-    # Whether ill-conditioning, broken derivatives and stalls are dealt with. Most solves meet
-    # none of them, and compile and run twice as fast without that code.
-    careful: bool = True
-    smooth: bool = False  # whether the objective is smooth enough to extrapolate the last steps
-
-
-class Local(NamedTuple):
-    """The objective near one point."""
-
-    value: Array
-    gradient: Array
-    curvature: Curvature
-    unit: Array  # the decrement at one standard error from the optimum
-    rounding: Array  # the decrement that rounding alone can cause
-
-
-class Outcome(NamedTuple):
-    theta: Array
-    local: Local
-    status: Array
-    steps: Array
-    kept: Any  # what `linearise` returned beside `local`, at `theta`
-
-
-# Called with a point, and a mask of the parameters whose derivatives are to be taken as zero.
-Linearise = Callable[[Array, Array], tuple[Local, Any]]
+_ROUGH_STEPS = 200  # after which a solve that is not careful gives up on an ill-conditioned path
 
 
 class _Loop(NamedTuple):
@@ -89,6 +59,17 @@ class _Loop(NamedTuple):
     stalled_at: Array
     proposed: Array  # the Gauss–Newton move behind the trial
     close: Array  # whether that was undamped, and short enough to extrapolate from
+    progress: Progress
+    drift: Drift
+
+
+class _Round(NamedTuple):
+    """Gauss–Newton until it ends and, if it stalled, quasi-Newton steps from there."""
+
+    outcome: Outcome
+    dead: Array
+    theta: Array  # where the next round starts
+    verdict: Array  # unless `RUNNING`, the next round only evaluates `theta`, and ends with this
 
 
 def minimise(
@@ -97,12 +78,52 @@ def minimise(
     accuracy: Accuracy,
     blank: Any = None,
     enough: Array | float = 0.0,
+    at_kink: Array | None = None,
 ) -> Outcome:
     """Minimise from `search.start`, or only until the decrement falls by the factor `enough`.
 
     `blank` has the structure of what `linearise` keeps. Carrying that out of the loop spares a
-    second copy of the model in the program.
+    second copy of the model in the program. `at_kink` spares Gauss–Newton steps that would stall.
     """
+    none = jnp.zeros(len(search.start), bool)
+    if not (accuracy.careful and accuracy.polish):
+        return Outcome(*_descend(linearise, search, accuracy, blank, enough, none)[:5])
+
+    def advance(old: _Round) -> _Round:
+        judged, steps = old.verdict != RUNNING, old.outcome.steps
+        skip = ~judged & (steps == 0) & (False if at_kink is None else at_kink)
+        rest = Search(
+            old.theta, search.bounds, jnp.where(judged | skip, 0, search.max_steps - steps)
+        )
+        end = _descend(linearise, rest, accuracy, blank, enough, old.dead)
+        steps += end.steps
+        stalled = ~judged & (end.status == jnp.where(skip, Status.MAX_STEPS, Status.STALLED))
+        rest = Search(end.theta, search.bounds, search.max_steps - steps)
+        polished = polish(linearise, rest, accuracy, end.local, end.dead, stalled)
+        status = jnp.where(judged, old.verdict, jnp.where(stalled, RUNNING, end.status))
+        outcome = Outcome(end.theta, end.local, status, steps + polished.steps, end.kept, judged)
+        theta, verdict = select(stalled, polished[:2], (end.theta, status))
+        return _Round(outcome, end.dead, theta, verdict)
+
+    first = _Round(unstarted(search.start, blank, accuracy), none, search.start, jnp.int32(RUNNING))
+    outcome = lax.while_loop(
+        lambda round_: round_.outcome.status == RUNNING, advance, first
+    ).outcome
+    assert outcome.polished is not None
+    local, arrived = outcome.local, outcome.polished & (outcome.status == Status.CONVERGED)
+    merged = at_merged_terms(outcome.theta, local, search.bounds)
+    curvature = select(arrived, merged, local.curvature)
+    return outcome._replace(local=local._replace(curvature=curvature))
+
+
+def _descend(
+    linearise: Linearise,
+    search: Search,
+    accuracy: Accuracy,
+    blank: Any,
+    enough: Array | float,
+    dead: Array,
+) -> _Loop:
     start = search.start
     eps = float(jnp.finfo(start.dtype).eps)
 
@@ -112,7 +133,7 @@ def minimise(
         tried, kept = linearise(old.trial, old.dead)
         move = old.trial - old.theta
         finite = jnp.isfinite(tried.value + add_up(tried.gradient + tried.curvature.scale))
-        ratio = _gain_ratio(old, tried, move, finite, eps)
+        ratio = _gain_ratio(old, tried, move, finite)
         accept = running & (old.fresh | (ratio > 1e-4))
         theta, local = select(accept, (old.trial, tried), (old.theta, old.local))
 
@@ -148,24 +169,40 @@ def minimise(
         stuck = running & ((~accept & ~near & (gain / local.unit <= eps)) | (length == 0))
         arrived = (decrement <= jnp.maximum(tolerated, goal)) | (idle >= patience) | (stuck & near)
 
+        predicted = jnp.where(near, 0, decrement)
+        progress, closed = old.progress.advanced(accept & ~old.fresh, theta, local.value, predicted)
+        progress = select(old.fresh, Progress.at(theta, local.value), progress)
+        crawling = closed & progress.crawling
+        drift = replace_if(
+            closed, lambda: old.drift.advanced(theta, local, decrement, search), old.drift
+        )
+        drift = select(old.fresh, Drift.at(theta, local), drift)
+        faded = (scale < 1e-6 * widest) & (scale * size < 1e-5 * jnp.sqrt(local.unit))
+        fading = (faded & ~old.dead).any()
+        stuck |= crawling & (fading | ~progress.moving)
+
         steps = old.steps + running
         endings: list[tuple[Array, int]] = [
             ((steps >= search.max_steps) | callers.has_left(steps), Status.MAX_STEPS),
+            (drift.diverges, Status.DIVERGED),
             (arrived, Status.CONVERGED),
         ]
         dead, stalled_at = old.dead, old.stalled_at
         if accuracy.careful:
             # A stall may be the metric's fault, or that of a parameter that has lost all effect.
             # Restart without either, for as long as restarts gain something.
-            hopeless = stuck & ~arrived & (local.value >= stalled_at - NEAR**2 * local.unit)
-            faded = (scale < 1e-6 * widest) & (scale * size < 1e-5 * jnp.sqrt(local.unit))
+            gained = local.value < stalled_at - NEAR**2 * local.unit
+            hopeless = stuck & ~arrived & ~gained & ~fading
             dead = dead | (stuck & ~arrived & ~hopeless & faded)
             stalled_at = jnp.where(stuck, local.value, stalled_at)
             endings += [(hopeless, Status.STALLED), (old.fresh & ~finite, Status.NOT_FINITE)]
         else:
             far = old.fresh & (extent > 0) & (FAR * extent < descent)
             broken = (old.fresh | jnp.isfinite(tried.value)) & ~finite
-            endings += [(local.curvature.ill | broken | far | (stuck & ~arrived), NEEDS_CARE)]
+            # A Cholesky factor of few digits still shows whether the search runs to infinity.
+            on_the_way = ~old.fresh & ~near & jnp.isfinite(decrement) & (steps < _ROUGH_STEPS)
+            ill = local.curvature.ill & ~on_the_way
+            endings += [(ill | broken | far | (stuck & ~arrived), NEEDS_CARE)]
             endings += [(old.fresh & ~jnp.isfinite(tried.value), Status.NOT_FINITE)]
         status = jnp.int32(RUNNING)
         for condition, ending in endings:
@@ -193,26 +230,32 @@ def minimise(
             stalled_at=stalled_at,
             proposed=step.move,
             close=step.undamped & (decrement <= _CLOSE**2 * local.unit),
+            progress=progress,
+            drift=drift,
         )
 
     def unfinished(loop: _Loop) -> Array:
         return any_lane((loop.status == RUNNING) | loop.stale)
 
-    return Outcome(*lax.while_loop(unfinished, advance, _beginning(start, blank, accuracy))[:5])
+    return lax.while_loop(
+        unfinished, advance, _beginning(start, blank, accuracy)._replace(dead=dead)
+    )
 
 
 def unstarted(start: Array, blank: Any, accuracy: Accuracy) -> Outcome:
     """An outcome of the right structure, for a loop to begin with."""
-    return Outcome(*_beginning(start, blank, accuracy)[:5])._replace(steps=jnp.int32(0))
+    polished = jnp.bool_(False) if accuracy.careful and accuracy.polish else None
+    loop = _beginning(start, blank, accuracy)
+    return Outcome(loop.theta, loop.local, loop.status, jnp.int32(0), loop.kept, polished)
 
 
-def _gain_ratio(old: _Loop, tried: Local, move: Array, finite: Array, eps: float) -> Array:
+def _gain_ratio(old: _Loop, tried: Local, move: Array, finite: Array) -> Array:
     """The actual gain of a step over the predicted one; negative where either is of no use."""
     local = old.local
     gain = local.value - tried.value
     # A difference of values is mostly rounding long before the gradient is, so small gains are
     # measured by the trapezoid rule on the gradient. This supplies the last digits.
-    noise = 100 * eps * jnp.abs(local.value) + jnp.sqrt(local.rounding * local.unit) * 10
+    noise = local.value_noise
     small = (old.near | (old.gain < noise)) & (gain > -noise - 10 * NEAR**2 * local.unit)
     gain = jnp.where(small, -add_up((local.gradient + tried.gradient) * move) / 2, gain)
     usable = finite & (old.gain > 0)
@@ -248,9 +291,10 @@ def _beginning(start: Array, blank: Any, accuracy: Accuracy) -> _Loop:
     curvature = Curvature(
         matrix, vector, no, matrix if accuracy.careful else None, Root(matrix, none)
     )
+    local = Local(zero, vector, curvature, zero, zero)
     return _Loop(
         theta=start,
-        local=Local(zero, vector, curvature, zero, zero),
+        local=local,
         status=jnp.int32(RUNNING),
         steps=jnp.int32(-1),
         kept=blank,
@@ -270,4 +314,6 @@ def _beginning(start: Array, blank: Any, accuracy: Accuracy) -> _Loop:
         stalled_at=infinity,
         proposed=vector,
         close=no,
+        progress=Progress.at(start, zero),
+        drift=Drift.at(start, local),
     )

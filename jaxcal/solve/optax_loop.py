@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxcal.core import callers
 from jaxcal.core.status import Status
 from jaxcal.numerics.lanes import select
-from jaxcal.solve.gauss_newton import NEEDS_CARE, Accuracy, Linearise, Outcome, Search
+from jaxcal.solve.local import NEEDS_CARE, Accuracy, Linearise, Outcome, Search
 from jaxcal.solve.trust_region import trust_step
 
 _ROUND = 50  # steps between checks, each of which costs a Jacobian

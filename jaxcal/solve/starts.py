@@ -1,9 +1,13 @@
-"""Solving from several starts, and keeping the best."""
+"""Solving from several starts, and keeping the best.
+
+The user's start comes first. If it loses rank or does not converge, a few more follow unasked.
+Then come those of `starts=`.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +16,39 @@ from jax import Array, lax
 
 from jaxcal.core import callers
 from jaxcal.core.arrays import as_count
-from jaxcal.core.protocol import Problem, Solution
+from jaxcal.core.protocol import Problem, Solution, standard_errors
 from jaxcal.core.status import Status
-from jaxcal.numerics.lanes import select
+from jaxcal.numerics.lanes import replace_if, select
+from jaxcal.solve.local import NEEDS_CARE
+from jaxcal.solve.start_points import latin_hypercube, probe, spread
 
 MAX_STARTS = 100_000
+
+_PROBES = 2  # beside each point that will not do
+_RESTARTS = 10  # spread round the start, while the best point misfits
+_FAR = 10  # the factor by which a parameter that has run off differs from its start
+# Differences of `Problem.score`, which rises by a half at one standard error.
+_SLIGHT, _CLEAR = 1e-4, 0.5
+
+
+class Found(NamedTuple):
+    """The best solution, and the best point from `starts=` that did not converge."""
+
+    solution: Solution
+    rival: Array
+    rival_is_better: Array  # clearly, than a solution that did converge
+
+
+class _Loop(NamedTuple):
+    best: Solution
+    score: Array
+    rival: Array
+    rival_score: Array
+    begun: Array
+    steps: Array  # of the first start and those that followed unasked, which share one limit
+    probes: Array  # still to be tried beside `best`
+    restarts: Array  # still to be tried
+    asked: Array  # how many of the points of `starts=` have been tried
 
 
 def scatter(starts: Any, size: int, seed: Any) -> np.ndarray | None:
@@ -24,63 +56,114 @@ def scatter(starts: Any, size: int, seed: Any) -> np.ndarray | None:
     if type(starts) is int and starts == 1:
         return None
     extra = as_count(starts, "starts", most=MAX_STARTS) - 1
-    if not extra:
-        return None
-    random = np.random.default_rng(int(seed))
-    strata = random.permuted(np.tile(np.arange(extra), (size, 1)), axis=1).T
-    return (strata + random.random((extra, size))) / extra
+    return latin_hypercube(extra, size, int(seed)) if extra else None
 
 
 def solve_from_starts(problem: Problem, cube: Any, max_steps: Array) -> Solution:
-    """The best converged solution from the problem's start and the points that `cube` maps to."""
-    if cube is None:
-        return problem.solve(max_steps)
-    model = problem.model
-    first = model.free_part(problem.start)
-    points = jnp.concatenate([first[None], _place(cube, first, problem.bounds)])
+    """The best solution. A problem that is not `careful` takes no `cube`."""
+    if problem.careful:
+        return search_starts(problem, cube, max_steps).solution
+    solution = problem.solve(max_steps)
+    retry = replace_if(
+        is_doubtful(solution), lambda: wants_retry(problem, solution), jnp.bool_(False)
+    )
+    return solution._replace(status=jnp.where(retry, NEEDS_CARE, solution.status))
+
+
+def is_doubtful(solution: Solution) -> Any:
+    """Whether the search lost rank, or ended without a minimum although it had steps left."""
+    status = solution.status
+    lost_rank = (status == Status.CONVERGED) & ~solution.determined.all()
+    return lost_rank | (status == Status.STALLED) | (status == Status.DIVERGED)
+
+
+def wants_retry(problem: Problem, solution: Solution) -> Array:
+    """Whether another start may do better than a doubtful solution.
+
+    A search that ran off has usually only noise to fit, and in a batch it must cost little.
+    """
+    ratio = jnp.abs(solution.theta / problem.model.free_part(problem.start))
+    far = (ratio > _FAR) | (ratio < 1 / _FAR)
+    unknown = jnp.isinf(standard_errors(solution))
+    faded = (solution.status == Status.CONVERGED) & (unknown.sum() == 1) & (unknown & far).any()
+    ran_off = faded | (solution.status == Status.DIVERGED)
+    return ~problem.is_exact(solution) & (~ran_off | problem.misfits(solution))
+
+
+def search_starts(problem: Problem, cube: Any, max_steps: Array) -> Found:
+    model, bounds = problem.model, problem.bounds
+    start = model.free_part(problem.start)
+    asked = 0 if cube is None else len(cube)
+    fixed = jnp.asarray(latin_hypercube(_RESTARTS, len(start), 0), start.dtype)
+    points = spread(fixed if cube is None else jnp.concatenate([fixed, cube]), start, bounds)
 
     @jax.jit
-    def solve(point: Array) -> Solution:
-        return dataclasses.replace(problem, start=model.merged(problem.start, point)).solve(
-            max_steps
+    def solve(point: Array, steps: Array) -> tuple[Solution, Array]:
+        moved = dataclasses.replace(problem, start=model.merged(problem.start, point))
+        solution = moved.solve(steps)
+        score = problem.score(solution)
+        unsolved = jnp.isnan(score) | (solution.status == Status.NOT_FINITE)
+        return solution, jnp.where(unsolved, jnp.inf, score)
+
+    def advance(old: _Loop) -> _Loop:
+        first, probing = ~old.begun, old.probes > 0
+        restarting = ~probing & (old.restarts > 0)
+        unasked = first | probing | restarting
+        point = points[jnp.where(restarting, _RESTARTS - old.restarts, _RESTARTS + old.asked)]
+        point = jnp.where(probing, probe(old.best, start, bounds, old.probes < _PROBES), point)
+        limit = jnp.where(unasked, max_steps - old.steps, max_steps)
+        # In a batch, a lane that has ended takes no steps while the others go on.
+        new, score = solve(jnp.where(first, start, point), jnp.where(unfinished(old), limit, 0))
+
+        better = first | _is_better(new, score, old.best, old.score, unasked)
+        best, best_score = select(better, (new, score), (old.best, old.score))
+        loser, loser_score = select(better, (old.best, old.score), (new, score))
+        rivals = ~unasked & (loser.status != Status.CONVERGED) & (loser_score < old.rival_score)
+        rival, rival_score = select(
+            rivals, (loser.theta, loser_score), (old.rival, old.rival_score)
         )
 
-    def unfinished(carry: tuple[Solution, Array]) -> Array:
-        return (carry[1] < len(points)) & jnp.logical_not(callers.has_left(carry[1]))
+        # A start that takes no step counts as one, so that the limit ends any run of them.
+        steps = old.steps + jnp.where(unasked, jnp.maximum(new.steps, ~first), 0)
+        going_on = unasked & (steps < max_steps)
+        retry = is_doubtful(best) & wants_retry(problem, best)
+        gained = first | (best_score < old.score - _SLIGHT)
+        probes = jnp.where(gained, _PROBES * retry, old.probes - probing)
+        restarts = jnp.where(first, _RESTARTS * retry, old.restarts - restarting)
+        return _Loop(
+            best=best._replace(steps=jnp.where(unasked, steps, best.steps)),
+            score=best_score,
+            rival=rival,
+            rival_score=rival_score,
+            begun=jnp.bool_(True),
+            steps=steps,
+            probes=jnp.int32(jnp.where(going_on, probes, 0)),
+            restarts=jnp.int32(jnp.where(going_on & problem.misfits(best), restarts, 0)),
+            asked=old.asked + ~unasked,
+        )
 
-    def keep_best(carry: tuple[Solution, Array]) -> tuple[Solution, Array]:
-        best, index = carry
-        new, is_first = solve(points[index]), index == 0
-        was, now = (s.status == Status.CONVERGED for s in (best, new))
-        old_score, new_score = problem.score(best), problem.score(new)
-        # Equal optima, such as mirror images, go to the earlier start.
-        lower = (new_score < old_score - 1e-9 * jnp.abs(old_score)) | jnp.isnan(old_score)
-        better = is_first | (now & ~was) | ((now == was) & lower & ~jnp.isnan(new_score))
-        return select(better, new, best), index + 1
+    def unfinished(loop: _Loop) -> Array:
+        more = (loop.probes > 0) | (loop.restarts > 0) | (loop.asked < asked)
+        return ~loop.begun | (more & jnp.logical_not(callers.has_left(loop.steps + loop.asked)))
 
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(solve, first))
-    return lax.while_loop(unfinished, keep_best, (blank, jnp.int32(0)))[0]
+    zero, infinity = jnp.int32(0), jnp.full((), jnp.inf, start.dtype)
+    blank, _ = jax.tree.map(jnp.zeros_like, jax.eval_shape(solve, start, max_steps))
+    beginning = _Loop(blank, infinity, start, infinity, jnp.bool_(False), zero, zero, zero, zero)
+    end = lax.while_loop(unfinished, advance, beginning)
+    outdone = (end.best.status == Status.CONVERGED) & (end.rival_score < end.score - _CLEAR)
+    return Found(end.best, end.rival, outdone)
 
 
-def _place(cube: Array, start: Array, bounds: Any) -> Array:
-    """Spread the cube over the bounds or, on an open side, over two decades round the start."""
-    low, high = bounds or (jnp.full_like(start, -jnp.inf), jnp.full_like(start, jnp.inf))
+def _is_better(
+    new: Solution, new_score: Array, old: Solution, old_score: Array, unasked: Array
+) -> Array:
+    """Among the starts that were asked for, any minimum beats a point that is not one.
 
-    def around(distance: Array, unit: Array) -> Array:
-        return jnp.where(distance == 0, 1, distance) * 10 ** (2 * unit - 1)
-
-    # With no bounds, a fifth of the points try the other sign; from zero, half do.
-    flipped = jnp.where(start == 0, 0.5, 0.2)
-    unbounded = jnp.where(
-        cube < flipped,
-        -around(start, cube / flipped),
-        around(start, (cube - flipped) / (1 - flipped)),
-    )
-    decades = (low > 0) & (high > 1e3 * low)
-    inside = jnp.where(decades, low * (high / low) ** cube, low + cube * (high - low))
-    has_low, has_high = jnp.isfinite(low), jnp.isfinite(high)
-    return jnp.select(
-        [has_low & has_high, has_low, has_high],
-        [inside, low + around(start - low, cube), high - around(high - start, cube)],
-        unbounded,
-    )
+    Those that follow unasked must not hide a failure behind a minimum that is clearly worse.
+    """
+    now, was = new.status == Status.CONVERGED, old.status == Status.CONVERGED
+    # Equal optima, such as mirror images, go to the earlier start.
+    lower = new_score < old_score - jnp.where(now & was, _SLIGHT, 0)
+    arrives = now & ~was & (~unasked | (new_score < old_score + _CLEAR))
+    departs = was & ~now & unasked & (new_score < old_score - 4 * _CLEAR)
+    return ((now == was) & lower) | arrives | departs

@@ -1,0 +1,69 @@
+"""What the solver's loops are given, and what they return."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcal.numerics.curvature import Curvature
+
+RUNNING = -1
+NEEDS_CARE = 99  # how a solve that is not `careful` ends when it meets what only such a one handles
+NEAR = 1e-2  # within this many standard errors of a stationary point, a stall is not a failure
+
+
+class Search(NamedTuple):
+    """Where to start, where to look, and for how long."""
+
+    start: Array
+    bounds: tuple[Array, Array] | None
+    max_steps: Array
+
+
+class Accuracy(NamedTuple):
+    tolerance: float  # distance to the stationary point at which to stop, in standard errors
+    cutoff: float  # relative size below which a singular value of the Jacobian is noise
+    # Whether ill-conditioning, broken derivatives and stalls are dealt with. Most solves meet
+    # none of them, and compile and run twice as fast without that code.
+    careful: bool = True
+    smooth: bool = False  # whether the objective is smooth enough to extrapolate the last steps
+    polish: bool = False  # whether a careful solve that stalls goes on with quasi-Newton steps
+
+
+class Local(NamedTuple):
+    """The objective near one point."""
+
+    value: Array
+    gradient: Array
+    curvature: Curvature
+    unit: Array  # the decrement at one standard error from the optimum
+    rounding: Array  # the decrement that rounding alone can cause
+
+    @property
+    def value_noise(self) -> Array:
+        """The change in `value` that rounding alone can cause."""
+        eps = float(np.finfo(self.value.dtype).eps)
+        return 100 * eps * abs(self.value) + 10 * (self.rounding * self.unit) ** 0.5
+
+
+class Outcome(NamedTuple):
+    theta: Array
+    local: Local
+    status: Array
+    steps: Array
+    kept: Any  # what `linearise` returned beside `local`, at `theta`
+    polished: Array | None = None  # whether quasi-Newton steps found it, where they were allowed
+
+
+# Called with a point, and a mask of the parameters whose derivatives are to be taken as zero.
+Linearise = Callable[[Array, Array], tuple[Local, Any]]
+
+
+def generic_direction(like: Array) -> Array:
+    """A fixed vector with distinct entries in (0.5, 1.5), which no symmetry of a model preserves."""
+    golden_ratio = (1 + 5**0.5) / 2
+    return jnp.asarray(0.5 + np.arange(1, len(like) + 1) * golden_ratio % 1, like.dtype)

@@ -1,0 +1,186 @@
+"""BFGS steps from where Gauss–Newton has stalled.
+
+Gauss–Newton never sees that it has reached a minimum at a kink, where the slope is not zero, nor
+one where two terms merge, and the Jacobian misses the curvature that holds them together. BFGS
+with a weak Wolfe line search learns the curvature in both cases (Lewis and Overton, *Nonsmooth
+optimization via quasi-Newton methods*, 2013).
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcal.core import callers
+from jaxcal.core.status import Status
+from jaxcal.numerics.curvature import Curvature, add_up, damped_root, times, with_rank
+from jaxcal.numerics.lanes import any_lane, select
+from jaxcal.solve.local import (
+    NEAR,
+    RUNNING,
+    Accuracy,
+    Linearise,
+    Local,
+    Search,
+    generic_direction,
+)
+from jaxcal.solve.trust_region import norm
+
+_DAMPING = 1e-2  # of the first curvature, which may be singular
+_ARMIJO, _WOLFE = 1e-4, 0.5
+_TRIALS = 30  # in one line search
+_STEPS_IN_NOISE = 3  # that the gradient alone guides, once gains are below the value's rounding
+
+
+class Polished(NamedTuple):
+    theta: Array
+    status: Array  # `RUNNING` if it gained something, but did not arrive
+    steps: Array
+
+
+class _Point(NamedTuple):
+    theta: Array
+    value: Array
+    gradient: Array
+
+
+class _LineSearch(NamedTuple):
+    length: Array
+    too_short: Array
+    too_long: Array
+    trials: Array
+
+
+class _Loop(NamedTuple):
+    point: _Point
+    root: Array  # of the inverse Hessian
+    line: _LineSearch
+    steps: Array
+    steps_in_noise: Array
+    running: Array
+
+
+def polish(
+    linearise: Linearise,
+    search: Search,
+    accuracy: Accuracy,
+    local: Local,
+    dead: Array,
+    wanted: Array,
+) -> Polished:
+    """Minimise from `search.start`, where the objective is `local`. Does nothing unless `wanted`."""
+    start, bounds = search.start, search.bounds
+    scale, error = local.curvature.scale, jnp.sqrt(local.unit)
+    held = dead if bounds is None else dead | (bounds[0] == bounds[1])
+    root = damped_root(local.curvature, _DAMPING * scale, held, accuracy.cutoff).basis
+    limit = jnp.minimum(search.max_steps, 100 + 50 * len(start))
+    noise, tolerated = local.value_noise, accuracy.tolerance**2 * local.unit + local.rounding
+
+    def evaluate(theta: Array) -> _Point:
+        inside = theta if bounds is None else jnp.clip(theta, *bounds)
+        found, _ = linearise(inside, dead)
+        # Beyond a bound the objective rises in a straight line, which makes the bound a kink.
+        slope = jnp.sign(theta - inside) * scale * error
+        value = found.value + add_up(slope * (theta - inside))
+        return _Point(theta, value, jnp.where(theta == inside, found.gradient, slope))
+
+    def advance(old: _Loop) -> _Loop:
+        first = old.steps == 0
+        half = -old.line.length * times(old.root.T, old.point.gradient)
+        move = times(old.root, half)
+        tried = evaluate(old.point.theta + move)
+        slope = add_up(old.point.gradient * move)
+        finite = jnp.isfinite(tried.value + add_up(tried.gradient))
+        falls = finite & (tried.value <= old.point.value + _ARMIJO * slope + noise)
+        flattens = add_up(tried.gradient * move) >= _WOLFE * slope
+        accept = falls & flattens & ~first
+
+        point = select(accept | first, tried, old.point)
+        updated = _updated(old.root, half, move, tried.gradient - old.point.gradient)
+        root = jnp.where(accept & jnp.isfinite(updated).all(), updated, old.root)
+        line = select(accept | first, _new_line(noise), _next_trial(old.line, falls))
+        decrement = add_up(times(root.T, point.gradient) ** 2)
+        steps_in_noise = jnp.where(decrement < noise, old.steps_in_noise + accept, 0)
+        running = (
+            (decrement > tolerated)
+            & (steps_in_noise <= _STEPS_IN_NOISE)
+            & (line.trials < _TRIALS)
+            & (old.steps + 1 < limit)
+            & jnp.logical_not(callers.has_left(old.steps))
+        )
+        new = _Loop(point, root, line, old.steps + 1, steps_in_noise, running)
+        return select(old.running, new, old)
+
+    # From the kink itself, the first line search would find no point that is lower.
+    aside = start + NEAR * error * times(root, generic_direction(start))
+    point = _Point(aside, local.value, jnp.zeros_like(start))
+    first = _Loop(point, root, _new_line(noise), jnp.int32(0), jnp.int32(0), wanted & (limit > 0))
+    last = lax.while_loop(lambda loop: any_lane(loop.running), advance, first)
+
+    gain, slight = local.value - last.point.value, NEAR**2 * local.unit + noise
+    decrement = add_up(times(last.root.T, last.point.gradient) ** 2)
+    cut_short = last.steps >= limit
+    arrived = (decrement <= slight) & (gain >= -slight) & ~(cut_short & (gain > slight))
+    status = jnp.where(gain > slight, RUNNING, Status.STALLED)
+    status = jnp.where(arrived, Status.CONVERGED, status)
+    status = jnp.where(last.steps >= search.max_steps, Status.MAX_STEPS, status)
+    theta = _settled(last.point, local, held, bounds, accuracy)
+    return Polished(jnp.where(arrived | (gain > 0), theta, start), jnp.int32(status), last.steps)
+
+
+def at_merged_terms(theta: Array, local: Local, bounds: tuple[Array, Array] | None) -> Curvature:
+    """The curvature at a polished minimum, without the directions that vanish exactly there.
+
+    The minimum is located only so closely, which leaves them small singular values. They show by a
+    Gauss–Newton step that is long, although the slope is zero.
+    """
+    curvature, error = local.curvature, jnp.sqrt(local.unit)
+    gradient = jnp.where(_on_bound(theta, bounds), 0, local.gradient)
+    long = jnp.abs(curvature.root.half_solve(gradient)) > NEAR * error
+    flat = norm(gradient / curvature.scale) < NEAR / 10 * error
+    rank = jnp.where(flat & long.any(), jnp.argmax(long), len(theta))
+    return with_rank(curvature, rank)
+
+
+def _updated(root: Array, half: Array, move: Array, gradient_change: Array) -> Array:
+    """The BFGS update in product form, for `move = root @ half`. It stays positive definite."""
+    curvature = add_up(move * gradient_change)
+    row = half / jnp.sqrt(curvature * add_up(half**2)) - times(root.T, gradient_change) / curvature
+    return root + move[:, None] * row
+
+
+def _new_line(like: Array) -> _LineSearch:
+    one = jnp.ones_like(like)
+    return _LineSearch(one, 0 * one, jnp.inf * one, jnp.int32(0))
+
+
+def _next_trial(line: _LineSearch, too_short: Array) -> _LineSearch:
+    low = jnp.where(too_short, line.length, line.too_short)
+    high = jnp.where(too_short, line.too_long, line.length)
+    length = jnp.where(jnp.isinf(high), 2 * low, (low + high) / 2)
+    return _LineSearch(length, low, high, line.trials + 1)
+
+
+def _settled(
+    point: _Point, local: Local, held: Array, bounds: tuple[Array, Array] | None, accuracy: Accuracy
+) -> Array:
+    """The point, put on any bound that it all but touches, and on a definite side of any kink.
+
+    The errors differ between the sides of a kink, and rounding must not choose between them.
+    """
+    slack = accuracy.tolerance * jnp.sqrt(local.unit) / local.curvature.scale
+    nudge = slack * generic_direction(slack)
+    theta = point.theta + jnp.where(held, 0, nudge)
+    if bounds is None:
+        return theta
+    low, high = bounds
+    theta = jnp.where(point.theta <= low + 2 * slack, low, theta)
+    return jnp.where(point.theta >= high - 2 * slack, high, theta)
+
+
+def _on_bound(theta: Array, bounds: tuple[Array, Array] | None) -> Array:
+    if bounds is None:
+        return jnp.zeros(len(theta), bool)
+    return (theta <= bounds[0]) | (theta >= bounds[1])

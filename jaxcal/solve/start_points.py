@@ -1,0 +1,71 @@
+"""Where to start again: spread round the user's start, or beside a point that will not do."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcal.core.protocol import Solution, standard_errors
+from jaxcal.core.status import Status
+from jaxcal.numerics.curvature import times
+from jaxcal.solve.local import generic_direction
+
+_PROBE = 0.3  # of a parameter's size
+
+
+def latin_hypercube(count: int, size: int, seed: int) -> np.ndarray:
+    random = np.random.default_rng(seed)
+    strata = random.permuted(np.tile(np.arange(count), (size, 1)), axis=1).T
+    return (strata + random.random((count, size))) / count
+
+
+def probe(solution: Solution, start: Array, bounds: Any, second: Array) -> Array:
+    """The first or `second` point from which a search may get past `solution`.
+
+    Where rank is lost, the point may be a saddle, such as two equal terms: so step either way along
+    the null space. A valley that runs to infinity often comes back with the signs of its
+    parameters reversed, as a decay passes through a straight line into a growth.
+    """
+    theta, scale = solution.theta, solution.scale
+    size = jnp.maximum(jnp.abs(theta), jnp.abs(start))
+    size = jnp.where(size > 0, size, 1)
+    generic = generic_direction(theta)
+    # A projection does not depend on which basis of the null space the solve happened to find.
+    null_space = jnp.where(solution.determined, 0, solution.basis)
+    along = times(null_space, times(null_space.T, scale**2 * size * generic))
+    step = _PROBE * along / jnp.max(jnp.abs(along) / size)
+    aside = theta + jnp.where(second, -step, step)
+
+    reflected = jnp.where(standard_errors(solution) > 3 * jnp.abs(theta), -theta, theta)
+    shaken = start + jnp.where(start == 0, 1, start) * (generic - 1)
+    again = jnp.where(second, shaken, reflected)
+    point = jnp.where(solution.status == Status.CONVERGED, aside, again)
+    point = jnp.where(jnp.isfinite(point), point, shaken)
+    return point if bounds is None else jnp.clip(point, *bounds)
+
+
+def spread(cube: Array, start: Array, bounds: Any) -> Array:
+    """Spread the cube over the bounds or, on an open side, over two decades round the start."""
+    low, high = bounds or (jnp.full_like(start, -jnp.inf), jnp.full_like(start, jnp.inf))
+
+    def around(distance: Array, unit: Array) -> Array:
+        return jnp.where(distance == 0, 1, distance) * 10 ** (2 * unit - 1)
+
+    # With no bounds, a fifth of the points try the other sign; from zero, half do.
+    flipped = jnp.where(start == 0, 0.5, 0.2)
+    unbounded = jnp.where(
+        cube < flipped,
+        -around(start, cube / flipped),
+        around(start, (cube - flipped) / (1 - flipped)),
+    )
+    decades = (low > 0) & (high > 1e3 * low)
+    inside = jnp.where(decades, low * (high / low) ** cube, low + cube * (high - low))
+    has_low, has_high = jnp.isfinite(low), jnp.isfinite(high)
+    return jnp.select(
+        [has_low & has_high, has_low, has_high],
+        [inside, low + around(start - low, cube), high - around(high - start, cube)],
+        unbounded,
+    )
