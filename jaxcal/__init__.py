@@ -15,6 +15,7 @@ from jaxcal.core.status import (
     ConvergenceWarning,
     IdentifiabilityWarning,
     JaxcalWarning,
+    MisfitWarning,
     OutOfReachWarning,
     Status,
 )
@@ -44,6 +45,7 @@ __all__ = [
     "Fits",
     "IdentifiabilityWarning",
     "JaxcalWarning",
+    "MisfitWarning",
     "OutOfReachWarning",
     "Prediction",
     "Status",

@@ -13,7 +13,7 @@ from jaxcal.api.fit import solve_least_squares
 from jaxcal.contrasts import LogDensity, Mean, Regression
 from jaxcal.core.model import in_use
 from jaxcal.core.options import check_common
-from jaxcal.core.status import OutOfReachWarning, Status, warn
+from jaxcal.core.status import MisfitWarning, OutOfReachWarning, Status, warn
 from jaxcal.fitting.build import FitOptions, build_fit
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.results.calibration import Calibration
@@ -30,15 +30,18 @@ from jaxcal.simulation.build import (
     read_sample,
     simulate_under,
 )
-from jaxcal.simulation.check import check_fit
+from jaxcal.simulation.check import FitCheck, check_fit
 from jaxcal.simulation.contrasts.density import Density
 from jaxcal.simulation.draws.inputs import Inputs, read_inputs
 from jaxcal.simulation.jumps.detection import solve_calibration
 from jaxcal.simulation.planning import with_draws
 from jaxcal.simulation.problem import ContrastProblem
+from jaxcal.simulation.resolution import given_steps, read_steps
 from jaxcal.simulation.simulation import Simulation
 from jaxcal.solve.starts import scatter
 
+_MISFIT_PVALUE = 0.001
+_MISFIT_DISTANCE = 0.05  # with enough data, even a slight misfit has a small p-value
 _ADVICE = (
     "A contrast that matches fewer features than there are parameters leaves the rest near the "
     "start, though its own features are still predicted well. Otherwise a parameter may be "
@@ -56,6 +59,7 @@ def calibrate(
     m: int | None = None,
     contrast: Any = LogDensity(),  # noqa: B008 (it is immutable)
     conditions: Any = None,
+    resolution: Any = None,
     optimizer: Any = None,
     bounds: Any = None,
     fixed: Any = (),
@@ -83,6 +87,9 @@ def calibrate(
         contrast: What to match, from `jc.contrasts`.
         conditions: A dict of the inputs that were recorded, with a row for each observation. It is
             merged into `x`.
+        resolution: The step to which `y` was rounded, or one for each output; 0 means exact. The
+            simulation is then matched as if rounded alike. By default, a density contrast reads it
+            from data that lie on a coarse lattice.
         optimizer: An optax optimizer to use in place of Gauss–Newton, for very many parameters.
         bounds: As in `fit`.
         fixed: As in `fit`.
@@ -95,6 +102,9 @@ def calibrate(
 
     Raises:
         ConvergenceError: If no stationary point is reached. Its `result` holds the last point.
+
+    Warns:
+        MisfitWarning: Under a density contrast, if the result clearly fails the check of fit.
 
     Examples:
         >>> import numpy as np, jaxcal as jc
@@ -109,6 +119,7 @@ def calibrate(
         m,
         contrast,
         conditions,
+        resolution,
         optimizer,
         bounds,
         fixed,
@@ -125,14 +136,27 @@ def calibrate(
             simulator, y, start, options, max_steps
         )
     result._vouch(_ADVICE)
-    if isinstance(contrast, Density) and result.check.out_of_reach:
+    if isinstance(contrast, Density):  # the others are meant for imperfect simulators
+        _warn_of_misfit(result.check)
+    return result
+
+
+def _warn_of_misfit(check: FitCheck) -> None:
+    if check.pvalue < _MISFIT_PVALUE and check.distance > _MISFIT_DISTANCE:
         warn(
-            f"{result.check.out_of_reach} of the {result.n} observations lie far beyond anything that "
+            "The calibrated simulator does not reproduce the data: their distribution functions "
+            f"differ by up to {check.distance:.2g} (p = {check.pvalue:.1g}), so its parameters and "
+            "predictions may be biased. See plot() for where. Improve the simulator, try starts=20, "
+            "or calibrate with the contrast of the quantity that you will predict.",
+            MisfitWarning,
+        )
+    if check.out_of_reach:
+        warn(
+            f"{check.out_of_reach} of the {len(check.ranks)} observations lie far beyond anything that "
             "the calibrated simulator produces, and have almost no say in the estimate. Check them, "
             "or give the simulator heavier tails.",
             OutOfReachWarning,
         )
-    return result
 
 
 def _by_contrast(
@@ -142,13 +166,15 @@ def _by_contrast(
     if len(data) > 1:
         read_contrast(options.contrast).check(data.reshape(len(data), -1))  # type: ignore[union-attr]
     problem, inputs = build_calibration(simulator, data, recorded, start, options)
-    problem = dataclasses.replace(problem, simulation=with_draws(problem.simulation, inputs))
+    steps = read_steps(options.resolution, options.contrast, problem.y, problem.group)
+    simulation = with_draws(problem.simulation, inputs)
+    problem = dataclasses.replace(problem, simulation=simulation, resolution=steps)
     cube = scatter(options.starts, len(problem.model.parameters.free), options.seed)
     problem, solution = solve_calibration(problem, inputs, cube, max_steps)
     if solution.status == Status.NOT_FINITE:
         raise ValueError(_not_finite(problem))
     details = solution.details
-    check = check_fit(problem.y, problem.group, details.probe, details.extremes)
+    check = check_fit(problem.y, problem.group, details.probe, details.extremes, steps)
     solution = solution._replace(details=details._replace(probe=None, extremes=None))
     return Calibration(
         problem, solution, max_steps, options.contrast, check, problem.simulation, inputs
@@ -182,6 +208,7 @@ def build_regression(
     problem = dataclasses.replace(
         problem, optimizer=pin_optimizer(options.optimizer, options.dtype)
     )
+    given_steps(options.resolution, options.contrast, problem.y[0].size)
     if options.inputs is None:
         rows = slice(None) if lost is None else ~lost.reshape(len(lost), -1).any(axis=1)
         inputs = Inputs(None, jax.tree.map(lambda leaf: leaf[rows], problem.x))

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxcal.api.calibrate import build_regression
-from jaxcal.api.replications import Design, Generated, host_draws, read_generate, replication
+from jaxcal.api.replications import Design, Generated, first_generated, host_draws, read_generate, replication
 from jaxcal.api.running import Prepared
 from jaxcal.contrasts import Exceedance, Regression
 from jaxcal.core.arrays import as_array, as_count, as_tree
@@ -29,7 +29,6 @@ from jaxcal.runtime.batches import Batch
 from jaxcal.runtime.binding import bind
 from jaxcal.runtime.columns import Span
 from jaxcal.simulation import features
-from jaxcal.simulation import problem as contrast_problem
 from jaxcal.simulation.build import (
     CalibrateOptions,
     bind_simulator,
@@ -42,6 +41,9 @@ from jaxcal.simulation.draws.inputs import Inputs, read_inputs
 from jaxcal.simulation.features import Feature, check_reach, pin_quantity, recorded_in_turn
 from jaxcal.simulation.jumps.detection import suited_to_study
 from jaxcal.simulation.planning import for_any_m
+from jaxcal.simulation.resolution import given_steps, read_steps
+from jaxcal.runtime.fingerprint import Pinned
+from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Simulation
 from jaxcal.solve.starts import scatter
 
@@ -122,6 +124,7 @@ def prepare_calibration(
             contrast.check_shape(n, y[0].size)
             apart = x is not None
             problem, inputs = build_calibration(simulator, y, recorded, start, settings, apart)
+            problem = dataclasses.replace(problem, resolution=_steps(problem, pinned, settings))
             simulation = problem.simulation
         true = _true_vector(truth, simulator, problem.model.parameters)
         design = Design(pinned, true, None, np.uint32(settings.seed))
@@ -132,7 +135,7 @@ def prepare_calibration(
     if not isinstance(contrast, Regression):
         overrides = recorded_in_turn(problem) if recorded else None
         if settings.optimizer is None:
-            probe = features.PILOT_DRAWS if quantities else contrast_problem.PILOT_DRAWS
+            probe = max(problem.pilot_draws, features.PILOT_DRAWS if quantities else 0)
             size = contrast.summary_size(*problem.y.shape)
             problem = problem.with_draws(for_any_m(simulation, probe, size))
     elif not quantities:
@@ -200,7 +203,7 @@ class _Run:
             "n": shape,
             **{
                 name: getattr(self.options, name, None)
-                for name in ("seed", "starts", "dtype", "nan_policy", "loss", "m")
+                for name in ("seed", "starts", "dtype", "nan_policy", "loss", "m", "resolution")
             },
         }
         # As text, NaN equals itself and infinity is valid JSON.
@@ -272,6 +275,18 @@ def _observations(
         )
     model = bind_simulator(simulator, parameters, vector, settings.inputs, recorded, settings.dtype)
     return None, None, np.zeros((n, *model.traits.shape))
+
+
+def _steps(problem: ContrastProblem, generate: Pinned | None, settings: CalibrateOptions) -> np.ndarray | None:
+    """The rounding of every replication's data. If they are generated, the first stands for all."""
+    steps = given_steps(settings.resolution, settings.contrast, problem.y.shape[1])
+    if generate is None:
+        return steps
+    y = first_generated(generate, settings.seed, settings.dtype).y.reshape(problem.y.shape)
+    kept = np.isfinite(y).all(axis=1)
+    if kept.sum() < 2:
+        return steps
+    return read_steps(settings.resolution, settings.contrast, y[kept], problem.group[kept])
 
 
 def _read_predict(predict: Any, simulation: Simulation) -> tuple[list[Any], tuple[Predicted, ...]]:

@@ -21,7 +21,9 @@ from jaxcal.runtime.programs import run
 from jaxcal.runtime.tracing import with_trace
 from jaxcal.simulation.draws.blocks import Draws, Plan, make_draws
 from jaxcal.simulation.draws.inputs import Inputs
+from jaxcal.simulation.draws.keys import check_generate
 from jaxcal.simulation.problem import ContrastProblem
+from jaxcal.simulation.resolution import rounded
 from jaxcal.simulation.simulation import Simulation
 from jaxcal.solve.starts import solve_from_starts
 
@@ -55,6 +57,7 @@ def read_generate(generate: Callable[[Array], Any], dtype: str) -> tuple[Pinned,
     try:
         pinned = pin(generate, probe, (np.uint32(0),), dtype)
         shapes = with_trace(probe, (np.uint32(0),), dtype, lambda traced: traced.out_info)
+        check_generate(lambda seed: probe(seed).y, dtype)
     except TypeError as error:
         explain(error, "function generate")
         raise
@@ -62,14 +65,23 @@ def read_generate(generate: Callable[[Array], Any], dtype: str) -> tuple[Pinned,
     if made.x is None:
         return pinned, made
     # A model may index by its inputs, which only real ones can check.
-    x = run(_generated_x, dtype, pinned, np.uint32(0))
+    x = first_generated(pinned, 0, dtype).x
     return pinned, made._replace(
         x=jax.tree.map(lambda leaf: np.where(np.isfinite(leaf), leaf, True), x)
     )
 
 
-def _generated_x(generate: Pinned, seed: Array) -> Any:
-    return _generated(generate.code, jax.random.key(seed)).x
+def first_generated(generate: Pinned, seed: int, dtype: str) -> Generated:
+    """The data of replication 0."""
+    return run(_first_generated, dtype, generate, np.uint32(seed))
+
+
+def _first_generated(generate: Pinned, seed: Array) -> Generated:
+    return _generated(generate.code, _data_key(seed, 0))
+
+
+def _data_key(seed: Array, index: Array | int) -> Array:
+    return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), index + 1), 2**31)
 
 
 def host_draws(inputs: Inputs, plan: Plan, seed: int, n: int, span: Span) -> Any:
@@ -89,7 +101,7 @@ def replication(
     problem: Any, shared: Any, item: Any, max_steps: Array
 ) -> tuple[Array, dict[str, Array]]:
     (design, cube, targets), (index, from_host) = shared, item
-    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(design.seed), index + 1), 2**31)
+    key = _data_key(design.seed, index)
     made = _generated(design.generate.code, key) if design.generate else Generated(None)
     stored, chosen, observed = from_host or (None, None, None)
 
@@ -174,7 +186,8 @@ def _simulated_sample(problem: ContrastProblem, design: Design, x: Any) -> Array
     simulation = problem.simulation
     if simulation.conditions:
         x = {**x, **jax.tree.map(lambda rows: rows[problem.group], simulation.conditions)}
-    return simulation.outputs(x, design.truth)
+    y = simulation.outputs(x, design.truth)
+    return y if problem.resolution is None else rounded(y, problem.resolution)
 
 
 def _with_conditions(problem: ContrastProblem, x: Any) -> tuple[ContrastProblem, Any]:

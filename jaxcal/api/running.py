@@ -52,10 +52,11 @@ def check_progress(study: Prepared, labels: Labels, checkpoint: Checkpoint | Non
         if stored != value and json.loads(stored) != json.loads(value):
             raise checkpoint.refusal(f"it differs in {name}")
     if not _comes_out_again(study.batch, cell):
-        reason = "its results are not those of this model, these inputs and these options"
-        if cell.setup is None:
-            reason += ", or they have changed since jaxcal 0.1 wrote it, as the changelog explains"
-        raise checkpoint.refusal(reason)
+        raise checkpoint.refusal(
+            "its results are not those of this model, these inputs and these options, or today's "
+            "estimator no longer reproduces them. It has changed since jaxcal 0.1, as the changelog "
+            "explains"
+        )
     if cell.setup is None:
         checkpoint.cells[labels] = cell._replace(setup=write_setup(study.setup))
 

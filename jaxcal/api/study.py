@@ -86,7 +86,8 @@ def study_calibration(
         level: As in `study_fit`.
         checkpoint: As in `study_fit`.
         progress: As in `study_fit`.
-        **options: Any option of `calibrate`. `inputs` cannot hold ready arrays.
+        **options: Any option of `calibrate`. `inputs` cannot hold ready arrays. Without
+            `generate`, each sample is rounded to any `resolution`.
     """
     study = prepare_calibration(
         simulator, truth, n, replications, predict, generate, start, level, options

@@ -40,10 +40,20 @@ class Prediction(Presentable):
 
     @property
     def coverage(self) -> Any:
-        """In a study, the share of replications whose interval holds `truth`."""
+        """In a study, the share of replications whose interval holds `truth`, with a finite error."""
         if self.truth is None:
             return None
-        return np.mean((self.low <= self.truth) & (self.truth <= self.high), axis=0)
+        return share_covering(self.low, self.high, self.stderr, self.truth)
+
+    @property
+    def undetermined(self) -> Any:
+        """In a study, the number of replications whose error is infinite."""
+        return np.isinf(self.stderr).sum(axis=0)
+
+
+def share_covering(low: Any, high: Any, stderr: Any, truth: Any) -> Any:
+    """An interval from an infinite error holds any value, and so does not count."""
+    return np.mean((low <= truth) & (truth <= high) & ~np.isinf(stderr), axis=0)
 
 
 def prediction(

@@ -13,7 +13,7 @@ from jaxcal.core.arrays import read_only
 from jaxcal.core.parameters import Parameters
 from jaxcal.core.status import Status
 from jaxcal.inference.wald import inside, wald_interval
-from jaxcal.results.prediction import Prediction
+from jaxcal.results.prediction import Prediction, share_covering
 from jaxcal.results.presentation import Presentable
 from jaxcal.simulation.features import from_logits
 
@@ -23,7 +23,8 @@ class Study(Presentable):
     """Many estimates, each from its own simulated data, on the first axis of every array.
 
     A replication that failed has NaN for its estimate and errors. It counts as not covering, and
-    is left out of `bias` and `rmse`. Those three are None where there is no `truth`.
+    is left out of `bias` and `rmse`. Those three are None where there is no `truth`. An infinite
+    error does not cover either, and is counted in `undetermined`.
 
     Attributes:
         level: The level of the intervals.
@@ -79,6 +80,11 @@ class Study(Presentable):
         return int(np.sum(~self.converged))
 
     @property
+    def undetermined(self) -> Any:
+        """The number of replications whose error is infinite, shaped like `start`."""
+        return self._shaped(np.isinf(self._stderr).sum(axis=0))
+
+    @property
     def coverage(self) -> Any:
         """The share of replications whose Wald interval holds the truth, shaped like `truth`."""
         return self._shaped(self._coverage)
@@ -108,7 +114,7 @@ class Study(Presentable):
     def _coverage(self) -> np.ndarray | None:
         if self._truth is None:
             return None
-        return np.mean((self._low <= self._truth) & (self._truth <= self._high), axis=0)
+        return share_covering(self._low, self._high, self._stderr, self._truth)
 
     def _mean_error(self, power: int) -> np.ndarray | None:
         if self._truth is None:

@@ -26,6 +26,7 @@ from jaxcal.simulation.contrasts.protocol import Builtin
 from jaxcal.simulation.contrasts.regression import Regression
 from jaxcal.simulation.draws.blocks import sample, unmade_draws
 from jaxcal.simulation.draws.inputs import Inputs, read_inputs
+from jaxcal.simulation.draws.keys import check_sampler
 from jaxcal.simulation.indices import check_simulator
 from jaxcal.simulation.planning import plan_draws
 from jaxcal.simulation.problem import ContrastProblem
@@ -42,6 +43,7 @@ class CalibrateOptions(NamedTuple):
     m: int | None = None
     contrast: Any = LogDensity()
     conditions: Any = None
+    resolution: Any = None
     optimizer: Any = None
     bounds: Any = None
     fixed: Any = ()
@@ -265,6 +267,7 @@ def _sampler_example(sampler: Callable[..., Any], dtype: str, real: bool) -> Any
     try:
         key = pin(sampler, first, (np.uint32(0),), dtype).key, dtype, real
         if key not in _EXAMPLES:
+            check_sampler(sampler, dtype)
             if len(_EXAMPLES) >= 256:
                 _EXAMPLES.clear()
             _EXAMPLES[key] = with_trace(first, (np.uint32(0),), dtype, example)

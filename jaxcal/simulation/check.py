@@ -7,6 +7,8 @@ import dataclasses
 import numpy as np
 import scipy
 
+from jaxcal.simulation.resolution import rounded
+
 _KEPT = 2**14
 
 
@@ -37,11 +39,18 @@ class FitCheck:
 
 
 def check_fit(
-    y: np.ndarray, group: np.ndarray, probe: np.ndarray, extremes: np.ndarray | None = None
+    y: np.ndarray, group: np.ndarray, probe: np.ndarray, extremes: np.ndarray | None = None, steps: np.ndarray | None = None
 ) -> FitCheck:
-    """From the observations (n, d), and outputs (groups, draws, d) with their extremes over all."""
+    """From the observations (n, d), and outputs (groups, draws, d) with their extremes over all.
+
+    The outputs are compared after rounding to any `steps`, and kept as they are.
+    """
     (n, d), draws = y.shape, probe.shape[1]
     random, ordered = np.random.default_rng(0), np.sort(probe, axis=1)
+    y = y.astype(probe.dtype)  # or a point mass would miss its own ties
+    if steps is not None:
+        y, ordered, extremes = (rounded(part, steps, y[0]) for part in (y, ordered, extremes))
+    ordered = _onto_point_masses(ordered, y)
     ranks, order = np.empty((n, d)), np.argsort(group, kind="stable")
     for rows in np.split(order, np.flatnonzero(np.diff(group[order])) + 1):
         for k in range(d):
@@ -68,3 +77,24 @@ def check_fit(
     size = min(_KEPT, draws * len(probe))
     outputs = probe[group[random.integers(n, size=size)], np.arange(size) % draws]
     return FitCheck(distance, pvalue, int(beyond.any(axis=1).sum()), ranks, outputs)
+
+
+def _onto_point_masses(ordered: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """The sorted outputs, with each point mass moved onto any of the data's that is within error.
+
+    Where a parameter sets its place, as that of a cap, the estimate is never exact. The least miss
+    would open a gap of the whole mass between the distribution functions.
+    """
+    ordered = ordered.copy()
+    for column, outputs in zip(y.T, np.moveaxis(ordered, -1, 0), strict=True):
+        values, counts = np.unique(column, return_counts=True)
+        masses = values[counts > max(1, 0.01 * len(y))]
+        if not len(masses):
+            continue
+        tied = np.pad(np.diff(outputs) == 0, ((0, 0), (1, 1)))
+        tied = tied[:, 1:] | tied[:, :-1]
+        nearest = masses[np.searchsorted((masses[1:] + masses[:-1]) / 2, outputs)]
+        reach = 2 * np.abs(outputs - outputs[:, [outputs.shape[1] // 2]]).mean(axis=1, keepdims=True)
+        moved = tied & (np.abs(nearest - outputs) < reach / np.sqrt(len(y)))
+        outputs[:] = np.sort(np.where(moved, nearest, outputs))
+    return ordered

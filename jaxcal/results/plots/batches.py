@@ -10,7 +10,7 @@ from jaxcal.results.fits import Fits
 from jaxcal.results.plots import canvas
 from jaxcal.results.plots.canvas import ALERT, MODEL, keyed, literal
 from jaxcal.results.plots.distributions import histogram
-from jaxcal.results.reports.batches import Replicated, parameters_of, predictions_of
+from jaxcal.results.reports.batches import Replicated, parameters_of, predictions_of, tally
 from jaxcal.results.study import Study
 
 
@@ -27,7 +27,7 @@ def of_study(study: Study) -> Figure:
     free = set(study._parameters.free)
     rows = [row for i, row in enumerate(parameters_of(study)) if i in free]
     rows += predictions_of(study)
-    title = f"{len(study):,} replications" + f", {study.failures:,} failed" * bool(study.failures)
+    title = f"{len(study):,} replications: {tally([study])}"
     figure, every = canvas.panels(len(rows), title)
     for axes, row in zip(every, rows, strict=False):
         _against_normal(axes, row)
@@ -52,7 +52,8 @@ def _against_normal(axes: Axes, row: Replicated) -> None:
     if judged:
         axes.axvline(row.truth, color=ALERT, linewidth=1, **keyed("truth"))
         axes.set_title(f"coverage {row.coverage:.1%}", size="medium")
-    spread = np.median(row.stderr) if len(row.stderr) else np.nan
+    finite = row.stderr[np.isfinite(row.stderr)]
+    spread = np.median(finite) if len(finite) else np.nan
     if 0 < spread < np.inf:
         z = np.linspace(-5, 5, 201)
         x = (row.truth if judged else np.median(row.values)) + spread * z

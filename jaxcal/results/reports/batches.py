@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,23 @@ class Replicated(NamedTuple):
     stderr: np.ndarray
     truth: float  # NaN if unknown
     coverage: float
+
+    @property
+    def undetermined(self) -> int:
+        return int(np.isinf(self.stderr).sum())
+
+    @property
+    def mean_stderr(self) -> float:
+        """The mean of the finite errors, if there are any."""
+        finite = self.stderr[~np.isinf(self.stderr)]
+        return _over(np.mean, finite if len(finite) else self.stderr)
+
+
+class _Count(Column):
+    """A zero is blank in print, and stays zero in a DataFrame."""
+
+    def cell(self, row: int) -> str:
+        return super().cell(row) if self.values[row] else ""
 
 
 def of_fits(fits: Fits) -> Report:
@@ -53,11 +70,41 @@ def of_study(study: Study) -> Report:
         "Where the errors are right, their mean is near the estimates' sd."
     )
     return Report(
-        f"Study of {len(study):,} replications: {study.failures:,} failed",
+        f"Study of {len(study):,} replications: {tally([study])}",
         [_summary(subject, rows, len(study)) for subject, rows in groups.items() if rows],
-        notes=[note + " A failed replication does not cover." * bool(study.failures)] * judged,
+        notes=[note + not_covering([study])] * judged,
         alerts=failure_alerts(study.status),
     )
+
+
+def tally(studies: Iterable[Study]) -> str:
+    """How many replications gave no interval, and why."""
+    failures, undetermined = _without_intervals(studies)
+    if not undetermined:
+        return f"{failures:,} failed"
+    return f"{failures:,} failed, {undetermined:,} with an infinite error"
+
+
+def not_covering(studies: Iterable[Study]) -> str:
+    failures, undetermined = _without_intervals(studies)
+    note = " A failed replication does not cover." if failures else ""
+    if undetermined:
+        note += " An infinite error does not cover, and is left out of the errors' mean."
+    return note
+
+
+def undetermined_column(counts: Any) -> Column:
+    return _Count("undetermined", counts, form=",d", heading="not determined")
+
+
+def _without_intervals(studies: Iterable[Study]) -> tuple[int, int]:
+    failures = undetermined = 0
+    for study in studies:
+        errors = [study._stderr, *(p.stderr for p in study.predictions.values())]
+        infinite = np.hstack([np.isinf(part).reshape(len(study), -1) for part in errors])
+        failures += study.failures
+        undetermined += int(infinite.any(axis=1).sum())
+    return failures, undetermined
 
 
 def parameters_of(study: Study) -> Iterator[Replicated]:
@@ -88,7 +135,7 @@ def _summary(subject: str, rows: list[Replicated], count: int) -> Table:
     mean = np.array([_over(np.mean, row.values) for row in rows])
     sd = np.array([row.values.std(ddof=1) if len(row.values) > 1 else np.nan for row in rows])
     rmse = np.sqrt([_over(np.mean, (row.values - row.truth) ** 2) for row in rows])
-    stderr = np.array([_over(np.mean, row.stderr) for row in rows])
+    stderr = np.array([row.mean_stderr for row in rows])
     precision = sd / np.sqrt(len(rows[0].values))  # the Monte Carlo error of the mean
 
     def judged(values: np.ndarray) -> np.ndarray:
@@ -108,6 +155,7 @@ def _summary(subject: str, rows: list[Replicated], count: int) -> Table:
             form=".2%",
             heading="+/-",
         ),
+        undetermined_column([row.undetermined for row in rows]),
     ]
     return Table(subject, [row.name for row in rows], columns)
 

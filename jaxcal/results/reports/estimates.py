@@ -47,6 +47,7 @@ def of_calibration(calibration: Calibration) -> Report:
         ("contrast", contrast_name(calibration)),
         ("n", f"{calibration.n:,}"),
         ("m", f"{calibration.m:,}"),
+        *_rounding(calibration),
         *_correlations(calibration),
         ("check of fit", f"{verdict(calibration)} ({evidence})"),
     ]
@@ -115,6 +116,12 @@ def _noise(fit: Fit) -> Iterator[tuple[str, str]]:
         yield "sigma", f"known; the residuals are {fit.sigma:.4g} times as large"
     else:
         yield "sigma", f"{fit.sigma:.4g}"
+
+
+def _rounding(calibration: Calibration) -> Iterator[tuple[str, str]]:
+    if np.any(calibration.resolution):
+        steps = ", ".join(f"{step:g}" for step in np.ravel(calibration.resolution))
+        yield "resolution", f"{steps} (matched as rounded data; resolution=0 takes them as exact)"
 
 
 def _correlations(estimate: Estimate) -> Iterator[tuple[str, str]]:

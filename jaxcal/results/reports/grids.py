@@ -28,11 +28,13 @@ class Figures(NamedTuple):
     rmse: float
     rmse_stderr: float
     sd: float
-    mean_stderr: float  # the mean of the estimates' own errors
+    mean_stderr: float  # the mean of the estimates' own finite errors
     coverage: float
     coverage_stderr: float
     failures: int
     failures_stderr: float
+    undetermined: int  # replications whose error is infinite
+    undetermined_stderr: float
     replications: int
 
 
@@ -63,11 +65,13 @@ def _figures(row: Replicated, study: Study) -> Figures:
         rmse=np.sqrt(square),
         rmse_stderr=square_error / (2 * np.sqrt(square)) if square else 0.0,  # the delta method
         sd=mean_error * np.sqrt(kept),
-        mean_stderr=mean_and_error(row.stderr)[0],
+        mean_stderr=row.mean_stderr,
         coverage=row.coverage,
         coverage_stderr=np.sqrt(row.coverage * (1 - row.coverage) / count),
         failures=failures,
         failures_stderr=np.sqrt(failures * (1 - failures / count)),
+        undetermined=row.undetermined,
+        undetermined_stderr=np.sqrt(row.undetermined * (1 - row.undetermined / count)),
         replications=count,
     )
 
@@ -78,18 +82,17 @@ def of_grid(grid: StudyGrid) -> Report:
     tables = [
         _table(grid, name, [row for row in rows if row[1].parameter == name]) for name in names
     ]
-    total, failures = sum(map(len, grid)), sum(study.failures for study in grid)
+    total = sum(map(len, grid))
     levels = " and ".join(dict.fromkeys(percent(study.level) for study in grid))
     note = f"Coverage is that of {levels} Wald intervals. Each +/- is a Monte Carlo error."
-    if failures:
-        note += " A failed replication does not cover."
+    note += batches.not_covering(grid)
     columns = [
         Column(name, [labels[i] for labels, _ in rows]) for i, name in enumerate(grid.varied)
     ]
     for name in Figures._fields:
         columns.append(Column(name, [getattr(figures, name) for _, figures in rows]))
     return Report(
-        f"Grid of {len(grid):,} studies, {total:,} replications in all: {failures:,} failed",
+        f"Grid of {len(grid):,} studies, {total:,} replications in all: {batches.tally(grid)}",
         tables,
         notes=[note],
         alerts=batches.failure_alerts(
@@ -118,5 +121,6 @@ def _table(grid: StudyGrid, name: str, rows: list[tuple[tuple[Any, ...], Figures
         Column("coverage", values("coverage"), form=".1%"),
         Column("+/-", values("coverage_stderr"), form=".1%"),
         Column("failed", np.ma.masked_equal(values("failures"), 0), form=",d"),
+        batches.undetermined_column(values("undetermined")),
     ]
     return Table("parameter", [name] * len(rows), columns, _MOST_ROWS)
