@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxcal.core.model import Model
 from jaxcal.core.protocol import Solution, standard_errors
@@ -32,7 +32,8 @@ from jaxcal.simulation.jumps.trisection import finds_jump
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Simulation
 
-_MOST_DRAWS = 4096
+_FEW_DRAWS, _MOST_DRAWS = 256, 4096
+_MOST_NUMBERS = 2**20  # in the simulator's largest array, over those draws
 _SUSPECTS, _COSTLY_SUSPECTS = 32, 4
 _SUSPICIONS: dict[Hashable, Suspicion] = {}
 
@@ -113,7 +114,10 @@ def jumps(
     fraction of one pass unless the look is `thorough`.
     """
     model, plan = simulation.model, simulation.draws.plan
-    size = min(plan.m, _MOST_DRAWS, plan.m if thorough else max(64, plan.m // 32))
+    size = min(plan.m, _MOST_DRAWS if thorough else _FEW_DRAWS)
+    size = min(size, max(64, _MOST_NUMBERS // model.traits.width))
+    if model.is_black_box and not thorough:
+        size = min(size, max(64, plan.m // 32))
 
     @functools.cache
     def few() -> Simulation:
@@ -221,7 +225,7 @@ class Check:
                 found |= self._in_features(simulation.outputs(x, ends[1]), model.traits.shape)
             return found
 
-        return lax.map(on_path, ends).any()
+        return jax.vmap(on_path)(ends).any()
 
     def _in_features(self, outputs: Array, shape: tuple[int, ...]) -> Array:
         """On paths from each output away from another, which also reach beyond the extremes."""

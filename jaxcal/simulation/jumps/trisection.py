@@ -30,7 +30,7 @@ def finds_jump(
     continuous, the part that stands out from the others soon ceases to.
     """
     cuts = jnp.array(_CUTS, float)
-    values = lax.map(lambda t: along(paths, t), cuts)
+    values = jax.vmap(along, (None, 0))(paths, cuts)
     eps = jnp.finfo(values.dtype).eps
     spread = _spread(values.reshape(-1, values.shape[-1]))
     least = max(_LEAST[kind], float(eps) ** 0.5) * spread
@@ -54,7 +54,7 @@ def finds_jump(
         part = jnp.nan_to_num(excess(values) / spread).max(axis=2).argmax(axis=0)
         low, high = places[part, each], places[part + 1, each]
         inner = low + (high - low) * cuts[1:3, None]
-        within = lax.map(lambda t: along(paths, t), inner)
+        within = jax.vmap(along, (None, 0))(paths, inner)
         values = jnp.stack([values[part, each], *within, values[part + 1, each]])
         return count + 1, jnp.stack([low, *inner, high]), values
 
@@ -66,7 +66,8 @@ def finds_jump(
 
 
 def _spread(values: Array) -> Array:
-    """Each column's geometric mean distance between unequal neighbours, which tails barely sway."""
+    """Each column's usual distance between unequal neighbours: a mean that tails barely sway."""
     gaps = jnp.abs(jnp.diff(values, axis=0))
-    counted = jnp.isfinite(gaps) & (gaps > 0)
-    return jnp.exp(jnp.log(jnp.where(counted, gaps, 1)).sum(0) / jnp.maximum(counted.sum(0), 1))
+    gaps = jnp.where(jnp.isfinite(gaps), gaps, 0)
+    count = jnp.maximum(jnp.sum(gaps > 0, axis=0), 1)
+    return (jnp.sqrt(jnp.sqrt(gaps)).sum(axis=0) / count) ** 4
