@@ -34,6 +34,7 @@ from jaxcal.solve.trust_region import (
 
 FAR = 30  # a start is far if the first step would be this many times its own size
 _CLOSE = 1  # standard errors from a stationary point, within which steps are extrapolated
+_CLOSER = 0.999  # the factor by which the decrement must fall, for steps not to count as idle
 _ROUGH_STEPS = 200  # after which a solve that is not careful gives up on an ill-conditioned path
 
 
@@ -99,7 +100,7 @@ def minimise(
         steps += end.steps
         stalled = ~judged & (end.status == jnp.where(skip, Status.MAX_STEPS, Status.STALLED))
         rest = Search(end.theta, search.bounds, search.max_steps - steps)
-        polished = polish(linearise, rest, accuracy, end.local, end.dead, stalled)
+        polished = polish(linearise, rest, accuracy, end.local, end.dead, stalled, enough)
         status = jnp.where(judged, old.verdict, jnp.where(stalled, RUNNING, end.status))
         outcome = Outcome(end.theta, end.local, status, steps + polished.steps, end.kept, judged)
         theta, verdict = select(stalled, polished[:2], (end.theta, status))
@@ -161,7 +162,8 @@ def _descend(
         gain = predicted_gain(local.gradient, local.curvature, trial - theta)
 
         near = decrement <= NEAR**2 * local.unit + 1e4 * local.rounding
-        idle = jnp.where(near & (decrement >= old.best), old.idle + 1, 0)
+        closer = decrement < _CLOSER * old.best
+        idle = jnp.where(near & ~closer, old.idle + 1, 0)
         patience = jnp.where(decrement <= 1e-12 * local.unit + 10 * local.rounding, 2, 8)
         goal = jnp.where(old.steps < 0, enough * decrement, old.goal)
         tolerated = accuracy.tolerance**2 * local.unit + 0.01 * local.rounding
@@ -222,7 +224,7 @@ def _descend(
             length=length,
             gain=gain,
             near=near,
-            best=jnp.where(near, jnp.minimum(old.best, decrement), jnp.inf),
+            best=jnp.where(near, jnp.where(closer, decrement, old.best), jnp.inf),
             idle=idle,
             goal=goal,
             dead=dead,

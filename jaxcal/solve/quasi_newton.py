@@ -30,6 +30,7 @@ from jaxcal.solve.trust_region import norm
 
 _DAMPING = 1e-2  # of the first curvature, which may be singular
 _ARMIJO, _WOLFE = 1e-4, 0.5
+_ROUGH = 1e-4  # standard errors
 _TRIALS = 30  # in one line search
 _STEPS_IN_NOISE = 3  # that the gradient alone guides, once gains are below the value's rounding
 
@@ -69,14 +70,19 @@ def polish(
     local: Local,
     dead: Array,
     wanted: Array,
+    enough: Array | float,
 ) -> Polished:
-    """Minimise from `search.start`, where the objective is `local`. Does nothing unless `wanted`."""
+    """Minimise from `search.start`, where the objective is `local`. Does nothing unless `wanted`.
+
+    If `enough` is positive, the objective will change again, and a rougher minimum will do.
+    """
     start, bounds = search.start, search.bounds
     scale, error = local.curvature.scale, jnp.sqrt(local.unit)
     held = dead if bounds is None else dead | (bounds[0] == bounds[1])
     root = damped_root(local.curvature, _DAMPING * scale, held, accuracy.cutoff).basis
     limit = jnp.minimum(search.max_steps, 100 + 50 * len(start))
-    noise, tolerated = local.value_noise, accuracy.tolerance**2 * local.unit + local.rounding
+    tolerance = jnp.where(enough > 0, max(accuracy.tolerance, _ROUGH), accuracy.tolerance)
+    noise, tolerated = local.value_noise, tolerance**2 * local.unit + local.rounding
 
     def evaluate(theta: Array) -> _Point:
         inside = theta if bounds is None else jnp.clip(theta, *bounds)
