@@ -143,8 +143,8 @@ def solve_least_squares(problem: LeastSquares, starts: int, seed: int, max_steps
     solution = solve_one(problem, cube, max_steps)
     _check_start(problem, solution)
     if _may_have_faded(problem, solution):
-        return run(LeastSquares.revisit, problem.model.dtype, problem, solution)
-    return solution
+        solution = run(LeastSquares.revisit, problem.model.dtype, problem, solution)
+    return problem.with_components(solution)
 
 
 def _may_have_faded(problem: LeastSquares, solution: Solution) -> bool:

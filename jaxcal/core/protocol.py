@@ -13,6 +13,13 @@ from jaxcal.numerics.curvature import add_up
 from jaxcal.numerics.namespace import every, namespace
 
 
+class Components(NamedTuple):
+    """The parts of a covariance whose sizes were estimated apart, such as those of noise groups."""
+
+    roots: Any  # (parts, p, any): each part is proportional to its root times the transpose
+    dof: Any  # (parts,)
+
+
 class Solution(NamedTuple):
     """What a solve returns, over the free parameters.
 
@@ -29,9 +36,10 @@ class Solution(NamedTuple):
     scale: Any  # the effect of each parameter on the data, by which directions are compared
     slack: Any  # how far a direction may lean into the open ones and still count as determined
     noise: Any
-    dof: Any  # of Student's t; infinite for the normal law
+    dof: Any  # of Student's t, unless there are `components`; infinite for the normal law
     rise: Any  # twice the rise of the objective at one standard error, for each parameter
     details: Any  # whatever else this kind of problem reports
+    components: Components | None = None
 
 
 class Problem(Protocol):
@@ -136,6 +144,25 @@ def standard_errors(solution: Solution, gradients: Any = None) -> Any:
     noise, slack = (xp.asarray(part)[..., None] for part in (solution.noise, solution.slack))
     unknown = (open_ > slack**2 * size) | (~xp.isfinite(noise) & (size > 0))
     return xp.where(unknown, np.inf, xp.sqrt(closed) * xp.where(xp.isfinite(noise), noise, 0))
+
+
+def degrees_of_freedom(solution: Solution, gradients: Any = None) -> Any:
+    """Those of Student's t, for what `standard_errors` gives: one for all, or one for each.
+
+    With `s` a component's share of a variance and `ν` its degrees of freedom, the estimated
+    variance scatters by `Σ s²/ν` (Satterthwaite, 1946). The weights' errors inflate the true one by
+    `4 Σ s(1 - s)/ν` (Meier, 1953), which widens a 95% interval as `1.65 Σ s(1 - s)/ν` would.
+    """
+    if solution.components is None:
+        return solution.dof
+    roots, dof = solution.components.roots, solution.components.dof
+    xp = namespace(roots, gradients)
+    along = roots if gradients is None else gradients @ roots
+    variances = (along**2).sum(axis=-1)
+    total = variances.sum(axis=-2, keepdims=True)
+    shares = variances / xp.where(total > 0, total, 1)
+    scatter = shares * (shares + 1.65 * (1 - shares)) / xp.where(dof > 0, dof, 1e-9)[..., None]
+    return 1 / xp.maximum(scatter.sum(axis=-2), 1 / xp.maximum(solution.dof, 1e-9)[..., None])
 
 
 def _sum_of_squares(rows: Any, mask: Any) -> Any:

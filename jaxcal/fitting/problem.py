@@ -21,6 +21,7 @@ from jaxcal.fitting.reweighting import Curve, Weighting
 from jaxcal.numerics import layout
 from jaxcal.numerics.curvature import (
     UNROLLED,
+    Root,
     add_up,
     curvature_of,
     diagonal,
@@ -171,6 +172,16 @@ class LeastSquares:
         return self._conclude(
             Outcome(theta, local, solution.status, solution.steps, curve), weighting
         )
+
+    def with_components(self, solution: Solution) -> Solution:
+        """A detailed `solution` on the host, with each noise group's part of its covariance."""
+        if not self.noise.form.groups:
+            return solution
+        details, root = solution.details, Root(solution.basis, solution.determined)
+        components = reweighting.components_of(
+            self, details.curve, details.weighting, root, details.group_dof
+        )
+        return solution._replace(components=components)
 
     def resample(self, solution: Solution, key: Array) -> LeastSquares:
         """The fitted values plus resampled residuals, each given its observation's own noise."""
@@ -340,15 +351,16 @@ class LeastSquares:
                 least = 1 / math.sqrt(EFFICIENCY)
                 t_dof = jnp.where(noise > least, dof, math.inf)
                 noise = jnp.fmax(noise, least)
+        components = None
         if weighting is not None and weighting.levels is not None:
             if form.groups:
                 sigma, group_dof = (
                     weighting.levels,
                     reweighting.group_dof_of(self, curve, weighting),
                 )
-                t_dof = jnp.minimum(
-                    dof, reweighting.interval_dof(self, curve, white, curvature.root, group_dof)
-                )
+                if not self.detailed:  # else the host has the curve, and `with_components`
+                    root = curvature.root
+                    components = reweighting.components_of(self, curve, weighting, root, group_dof)
             else:
                 sigma, rss = weighting.levels[0], rss * weighting.levels[0] ** 2
                 white = self.whitener(weighting._replace(levels=None))
@@ -375,6 +387,7 @@ class LeastSquares:
             dof=t_dof,
             rise=jnp.full_like(outcome.theta, noise**2 * bend),
             details=details,
+            components=components,
         )
 
     def _log_det(self, white: Whitener) -> Array:

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxcal.core.protocol import Solution
+from jaxcal.core.protocol import Components, Solution
 from jaxcal.fitting.losses import ROBUST
 from jaxcal.fitting.noise import Whitener
 from jaxcal.numerics.curvature import Root
@@ -117,22 +118,24 @@ def group_dof_of(problem: LeastSquares, curve: Curve, weighting: Weighting) -> A
     return jnp.sum(jnp.where(_members(problem, white), spare, 0), axis=1)
 
 
-def interval_dof(
-    problem: LeastSquares, curve: Curve, white: Whitener, root: Root, group_dof: Array
-) -> Array:
-    """The degrees of freedom of t when each group's weight is itself estimated.
-
-    With `s` a group's share of a parameter's variance and `ν` its degrees of freedom, the
-    estimated variance scatters by `Σ s²/ν` (Satterthwaite), and the weights' errors inflate the
-    true one by `4 Σ s(1 - s)/ν` (Meier), which widens a 95% interval as 1.65 `Σ s(1 - s)/ν`
-    would. The parameter that fares worst decides.
-    """
-    basis = root.basis * root.determined
-    influence = basis @ (basis.T @ white(curve.columns))
-    shares = influence**2 @ _members(problem, white).T.astype(basis.dtype)
-    shares = shares / shares.sum(axis=1, keepdims=True)
-    terms = jnp.where(shares > 0, shares * (shares + 1.65 * (1 - shares)) / group_dof, 0)
-    return 1 / jnp.max(terms.sum(axis=1))
+def components_of(
+    problem: LeastSquares, curve: Curve, weighting: Weighting, root: Root, group_dof: Any
+) -> Components:
+    """Each noise group's part of the covariance, in JAX or NumPy."""
+    white, basis = problem.whitener(weighting), root.basis * root.determined
+    rows = white(curve.columns).T @ basis
+    groups = problem.noise.groups.ravel()
+    if isinstance(rows, jax.Array):
+        members = _members(problem, white)
+        factors = jax.lax.map(lambda own: jnp.linalg.qr(rows * own[:, None], mode="r"), members)
+        return Components(basis @ factors.mT, group_dof)
+    # Here the groups' sizes are known, so many small ones take little time and memory.
+    groups = np.tile(groups, len(rows) // len(groups))
+    parts = np.split(rows[np.argsort(groups)], np.cumsum(np.bincount(groups))[:-1])
+    roots = np.zeros((len(parts), len(basis), min(len(basis), max(map(len, parts)))))
+    for own, part in zip(roots, parts, strict=True):
+        own[:, : len(part)] = basis @ np.transpose(np.linalg.qr(part, mode="r"))
+    return Components(roots, group_dof)
 
 
 def _members(problem: LeastSquares, white: Whitener) -> Array:

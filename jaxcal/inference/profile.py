@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxcal.core.bounds import Box
-from jaxcal.core.protocol import Problem, Solution, standard_errors
+from jaxcal.core.protocol import Problem, Solution, degrees_of_freedom, standard_errors
 from jaxcal.core.status import ConvergenceWarning, Status, warn
 from jaxcal.inference.wald import critical_value
 from jaxcal.runtime.batches import Batch, solve_to_host
@@ -42,7 +42,7 @@ class Profiles:
         self.slope = np.nan_to_num(slope) * self.sign[:, None]
         self.anchor, self.reached = np.tile(solution.theta, (2 * p, 1)), np.zeros(2 * p)
 
-    def height(self, distance: np.ndarray, active: np.ndarray, below: float) -> np.ndarray:
+    def height(self, distance: np.ndarray, active: np.ndarray, below: Any) -> np.ndarray:
         """The root of the scaled rise at `distance`, or NaN. The path follows heights `below`."""
         along = self.anchor + (distance - self.reached)[:, None] * self.slope
         # Of the two starts, the plain one is safer where the path bends.
@@ -74,9 +74,9 @@ def profile_interval(
     problem: Problem, solution: Solution, max_steps: int, level: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Where each profile has risen by t² times its rise at one standard error."""
-    critical = critical_value(level, solution.dof)
     walk = Profiles(problem, solution, max_steps)
     size = len(walk.index)
+    critical = np.resize(critical_value(level, degrees_of_freedom(solution)), size)
     active = walk.known & (walk.room > 0)
     limit = np.where(walk.stderr == 0, 0.0, walk.room)
     inner, outer = np.zeros(size), np.full(size, np.inf)

@@ -13,7 +13,7 @@ from jax import Array
 from jaxcal.core.black_box import BlackBox
 from jaxcal.core.derived import as_model
 from jaxcal.core.model import Model
-from jaxcal.core.protocol import Problem, Solution, standard_errors
+from jaxcal.core.protocol import Problem, Solution, degrees_of_freedom, standard_errors
 from jaxcal.runtime.binding import bind
 from jaxcal.runtime.indices import check_indices
 
@@ -32,13 +32,20 @@ class Output(NamedTuple):
     x: Any
 
     def measure(self, problem: Problem | Start, solution: Solution) -> tuple[Array, Array]:
+        return self.measure_with_dof(problem, solution)[:2]
+
+    def measure_with_dof(
+        self, problem: Problem | Start, solution: Solution
+    ) -> tuple[Array, Array, Array]:
+        """The output, its errors, and their degrees of freedom: one for all, or one for each."""
         vector = self.model.merged(problem.start, solution.theta)
         value, columns = self.model.linearised_safely(self.x, vector, problem.bounds)
         if jnp.iscomplexobj(value):
             value = jnp.stack([value.real, value.imag])
             columns = jnp.stack([columns.real, columns.imag], axis=1)
-        errors = standard_errors(solution, columns.reshape(len(columns), -1).T)
-        return value, errors.reshape(value.shape)
+        gradients = columns.reshape(len(columns), -1).T
+        errors, dof = standard_errors(solution, gradients), degrees_of_freedom(solution, gradients)
+        return value, errors.reshape(value.shape), dof.reshape(value.shape) if dof.ndim else dof
 
 
 def derived(g: Callable[..., Any], model: Model, vector: np.ndarray) -> Output:

@@ -28,7 +28,7 @@ def critical_value(level: float, dof: Any) -> Any:
 
 
 def wald_interval(value: Any, stderr: Any, level: float, dof: Any) -> tuple[Any, Any]:
-    """`dof` has the batch axes, which lead those of `value`."""
+    """`dof` has the leading axes of `value`: those of a batch, or all."""
     critical = critical_value(level, dof)
     critical = np.reshape(critical, np.shape(dof) + (1,) * (np.ndim(value) - np.ndim(dof)))
     with np.errstate(invalid="ignore"):

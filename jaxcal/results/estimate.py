@@ -12,7 +12,7 @@ import numpy as np
 from jaxcal.core.arrays import check_choice, read_only
 from jaxcal.core.model import in_use
 from jaxcal.core.parameters import Parameters
-from jaxcal.core.protocol import Solution, standard_errors
+from jaxcal.core.protocol import Solution, degrees_of_freedom, standard_errors
 from jaxcal.core.status import ConvergenceError, IdentifiabilityWarning, Status, warn
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.inference import targets
@@ -96,10 +96,8 @@ class Solved(Presentable):
         return read_only(self._parameters.widen((theta <= limits[0]) | (theta >= limits[1]), False))
 
     def _wald(self, level: float) -> tuple[np.ndarray, np.ndarray]:
-        solution = self._solution
-        return wald_interval(
-            solution.theta, self._problem.model.free_part(self._stderr), level, solution.dof
-        )
+        solution, errors = self._solution, self._problem.model.free_part(self._stderr)
+        return wald_interval(solution.theta, errors, level, degrees_of_freedom(solution))
 
     def _widened(self, limits: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """Limits for all parameters, inside the bounds, from those of the free ones."""
@@ -211,8 +209,8 @@ class Estimate(Solved):
     ) -> Prediction:
         """The target's prediction; with `noise`, that of a new observation of it."""
         with target.model.in_use():
-            value, stderr = run(
-                targets.measure,
+            value, stderr, dof = run(
+                targets.Output.measure_with_dof,
                 target.model.dtype,
                 target,
                 targets.Start(self._start, self._problem.bounds),
@@ -220,7 +218,7 @@ class Estimate(Solved):
             )
             stderr = np.hypot(stderr, noise)
             if method == "wald":
-                limits = wald_interval(value, stderr, level, self._solution.dof)
+                limits = wald_interval(value, stderr, level, dof)
             else:
                 values, errors = self._replicate(target, *bootstrap)
                 if np.any(noise):

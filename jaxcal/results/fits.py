@@ -128,9 +128,9 @@ class Fits(Solved):
 
         problem = dataclasses.replace(self._problem, model=target.model, x=None)
         batch = Batch(_measure, problem, target, items, len(self), 0, one_solve=False)
-        value, stderr = read(solve_many(batch).results)
+        value, stderr, dof = read(solve_many(batch).results)
         stderr[~self.converged] = np.nan
-        limits = wald_interval(value, stderr, level, self._solution.dof)
+        limits = wald_interval(value, stderr, level, dof)
         return prediction(
             (value, stderr, *limits), level, 1 if target.model.traits.is_complex else None
         )
@@ -167,4 +167,4 @@ def _measure(problem: LeastSquares, target: Any, item: tuple[Any, Solution], _: 
     start, solution = item
     if start is not None:
         problem = dataclasses.replace(problem, start=start)
-    return solution.status * 0, target.measure(problem, solution)
+    return solution.status * 0, target.measure_with_dof(problem, solution)

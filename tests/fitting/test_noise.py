@@ -144,6 +144,25 @@ def test_each_group_gets_its_own_noise_level():
         assert_allclose(dof * (level / [high, low]) ** 2, stats.chi2.interval(0.95, dof), 1e-7)
 
 
+def test_a_small_group_widens_only_the_intervals_that_rest_on_it():
+    small = (np.arange(25) < 3).astype(float)
+    y = np.where(small, 5 + 0.001 * wiggle(25), 1 + wiggle(25))
+    # The mean of the small group is the sum of two parameters, which both rest on the large one.
+    design = np.column_stack([np.ones(25), small])
+    wanted = [stats.ttest_1samp(y[small == own], 0).confidence_interval() for own in (0, 1)]
+    fit = jc.fit(linear, design, y, np.zeros(2), noise_groups=small)
+    assert_allclose(np.array(fit.interval())[:, 0], wanted[0], rtol=1e-8)
+    assert_allclose(np.array(fit.interval(method="profile"))[:, 0], wanted[0], rtol=1e-5)
+    band = fit.predict(design)
+    assert_allclose(np.transpose([band.low, band.high])[[-1, 0]], wanted, rtol=1e-8)
+
+    fits = jc.fit_many(linear, design, [y, y], np.zeros(2), noise_groups=small)
+    total = fits.derive(lambda theta: theta.sum())
+    assert_allclose(np.array(fits.interval())[:, 1], fit.interval(), rtol=1e-8)
+    assert_allclose(fits[1].interval(), fit.interval(), rtol=1e-8)
+    assert_allclose([total.low[1], total.high[1]], wanted[1], rtol=1e-8)
+
+
 def test_a_redundant_parameter_does_not_change_the_groups_levels():
     def redundant(x, a, b, k, c):
         return decay(x, a + b, k, c)
