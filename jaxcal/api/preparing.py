@@ -12,7 +12,14 @@ import jax
 import numpy as np
 
 from jaxcal.api.calibrate import build_regression
-from jaxcal.api.replications import Design, Generated, first_generated, host_draws, read_generate, replication
+from jaxcal.api.replications import (
+    Design,
+    Generated,
+    first_generated,
+    host_draws,
+    read_generate,
+    replication,
+)
 from jaxcal.api.running import Prepared
 from jaxcal.contrasts import Exceedance, Regression
 from jaxcal.core.arrays import as_array, as_count, as_tree
@@ -28,6 +35,7 @@ from jaxcal.results.study import Predicted, Setup
 from jaxcal.runtime.batches import Batch
 from jaxcal.runtime.binding import bind
 from jaxcal.runtime.columns import Span
+from jaxcal.runtime.fingerprint import Pinned
 from jaxcal.simulation import features
 from jaxcal.simulation.build import (
     CalibrateOptions,
@@ -41,9 +49,8 @@ from jaxcal.simulation.draws.inputs import Inputs, read_inputs
 from jaxcal.simulation.features import Feature, check_reach, pin_quantity, recorded_in_turn
 from jaxcal.simulation.jumps.detection import suited_to_study
 from jaxcal.simulation.planning import for_any_m
-from jaxcal.simulation.resolution import given_steps, read_steps
-from jaxcal.runtime.fingerprint import Pinned
 from jaxcal.simulation.problem import ContrastProblem
+from jaxcal.simulation.resolution import given_steps, read_steps
 from jaxcal.simulation.simulation import Simulation
 from jaxcal.solve.starts import scatter
 
@@ -277,7 +284,9 @@ def _observations(
     return None, None, np.zeros((n, *model.traits.shape))
 
 
-def _steps(problem: ContrastProblem, generate: Pinned | None, settings: CalibrateOptions) -> np.ndarray | None:
+def _steps(
+    problem: ContrastProblem, generate: Pinned | None, settings: CalibrateOptions
+) -> np.ndarray | None:
     """The rounding of every replication's data. If they are generated, the first stands for all."""
     steps = given_steps(settings.resolution, settings.contrast, problem.y.shape[1])
     if generate is None:

@@ -39,7 +39,11 @@ class FitCheck:
 
 
 def check_fit(
-    y: np.ndarray, group: np.ndarray, probe: np.ndarray, extremes: np.ndarray | None = None, steps: np.ndarray | None = None
+    y: np.ndarray,
+    group: np.ndarray,
+    probe: np.ndarray,
+    extremes: np.ndarray | None = None,
+    steps: np.ndarray | None = None,
 ) -> FitCheck:
     """From the observations (n, d), and outputs (groups, draws, d) with their extremes over all.
 
@@ -94,7 +98,9 @@ def _onto_point_masses(ordered: np.ndarray, y: np.ndarray) -> np.ndarray:
         tied = np.pad(np.diff(outputs) == 0, ((0, 0), (1, 1)))
         tied = tied[:, 1:] | tied[:, :-1]
         nearest = masses[np.searchsorted((masses[1:] + masses[:-1]) / 2, outputs)]
-        reach = 2 * np.abs(outputs - outputs[:, [outputs.shape[1] // 2]]).mean(axis=1, keepdims=True)
+        reach = 2 * np.abs(outputs - outputs[:, [outputs.shape[1] // 2]]).mean(
+            axis=1, keepdims=True
+        )
         moved = tied & (np.abs(nearest - outputs) < reach / np.sqrt(len(y)))
         outputs[:] = np.sort(np.where(moved, nearest, outputs))
     return ordered

@@ -99,7 +99,8 @@ class _OnGrid(Matcher):
         elif published:
             width = jnp.full_like(scale, silverman(1.0, sample.m, d))
         elif d == 1 and isinstance(warp, Spline):
-            width = jnp.full_like(scale, usual)
+            # Nothing lies between the points of a lattice, so a narrower kernel adds no noise.
+            width = jnp.full_like(scale, usual if sample.resolution is None else usual / 2)
         else:
             ordered = jnp.sort(z, axis=0)
             width = usual * jnp.minimum(1, 4 * finest_scale(ordered))

@@ -5,20 +5,21 @@ Each holds arrays (groups, d, ...). One group's part of it takes outputs (draws,
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxcal.numerics import kernels
 from jaxcal.numerics.elementary import asinh
 
-_TAIL = 4.0  # how far the map rises beyond its last knot, where the sample's tail is light
 _REACH = 1e6  # in the last knot's scale: the map is level from there on
-_GAP = 2.0  # the most that a gap in the sample adds on each of its sides
-_CHANCE = 1.0  # a rise in the log of the spacings that is too small to mark a gap
+_WIDEST_GAP = 4.0  # the most that a gap in the sample adds to the map's rise
+_MOST_PIECES = 12  # between quantiles; each costs every draw a comparison
 _TIES = 3  # a tied value counts for at most this many times its neighbour
 _FEWEST = 8  # values that it takes to tell a sample's shape
 
@@ -92,12 +93,10 @@ def _spline_jvp(
 @jax.jit  # a calibration traces it some ten times
 def _value_and_slope(spline: Spline, y: Array) -> tuple[Array, Array]:
     # A chain of choices vectorises, and a lookup does not.
-    piece = Spline(*(part[..., 0] for part in spline))
+    piece = _piece(spline, 0)
     for k in range(1, spline.left.shape[-1]):
         reached = y >= spline.left[..., k]
-        piece = Spline(
-            *(jnp.where(reached, new[..., k], old) for new, old in zip(spline, piece, strict=True))
-        )
+        piece = jax.tree.map(functools.partial(jnp.where, reached), _piece(spline, k), piece)
     y = jnp.clip(y, spline.left[..., 0], spline.right[..., -1])
     inverse = 1 / (piece.right - piece.left)
     u = (y - piece.left) * inverse
@@ -106,6 +105,10 @@ def _value_and_slope(spline: Spline, y: Array) -> tuple[Array, Array]:
     share = 1 / (below + v * (v + piece.right_slope * u))
     slope = piece.left_slope * v**2 + 2 * u * v + piece.right_slope * u**2
     return piece.base + piece.rise * below * share, piece.rise * inverse * (slope * share) * share
+
+
+def _piece(spline: Spline, k: int) -> Spline:
+    return Spline(*(part[..., k] for part in spline))
 
 
 def through_quantiles(ordered: Array, n: int, m: Array, finest: Array, spread: Array) -> Spline:
@@ -121,34 +124,26 @@ def through_quantiles(ordered: Array, n: int, m: Array, finest: Array, spread: A
         spread: The scale of a sample that has too few distinct values to tell its own.
     """
     knots, step, counts = _quantiles(ordered, n, m, spread)
-    logs = jnp.log(jnp.maximum(jnp.diff(knots) / step, finest))
-    logs = jnp.maximum(_steadied(logs, counts), jnp.log(finest))
-    from_left = _gaps(logs)
-    from_right = _gaps(logs[::-1])[::-1]
-
-    # Two more pieces on each side follow the trend of a tail whose spacings grow.
-    growth = jnp.stack(
-        [logs[0] - logs[2] - from_right[:2].sum(), logs[-1] - logs[-3] - from_left[-2:].sum()]
-    )
-    trends = jnp.maximum(growth / 2, 0)
-    outer = jnp.stack([logs[0], logs[-1]])[:, None] + trends[:, None] * jnp.array([1.0, 2.0])
-    beyond = jnp.cumsum(step * jnp.exp(outer), axis=1)
-    logs = jnp.concatenate([outer[0, ::-1], logs, outer[1]])
-    knots = jnp.concatenate([knots[0] - beyond[0, ::-1], knots, knots[-1] + beyond[1]])
-    from_left = jnp.pad(from_left, 2)
-    from_right = jnp.pad(from_right, 2)
-
-    # Beside a gap, a knot keeps the scale of the side that has data.
-    inner = ((logs - from_right)[:-1] + (logs - from_left)[1:]) / 2
-    ends = 2 * logs[:1] - inner[:1], 2 * logs[-1:] - inner[-1:]
-    scales = jnp.exp(jnp.concatenate([ends[0], inner, ends[1]]))
+    lengths, middle = jnp.diff(knots), len(knots) // 2
+    spacings = jnp.log(jnp.maximum(lengths / step, finest))
+    logs = jnp.maximum(_steadied(spacings, counts), jnp.log(finest))
+    at_knots = _at_knots(logs)
 
     # The scores are drawn in, so that sparse tails get a wider kernel.
-    scores = _from_middle(jnp.diff(knots) / jnp.exp(logs))
-    scales = scales * jnp.sqrt(1 + scores**2 / 4)
-    rises = jnp.diff(2 * asinh(scores / 2))
-    rises = rises + jnp.minimum(from_left, _GAP) + jnp.minimum(from_right, _GAP)
-    return _with_tails(knots, scales, rises, _TAIL / (1 + 2 * trends / step))
+    scores = _from_middle(lengths / jnp.exp(logs))
+    scales = jnp.exp(at_knots) * jnp.hypot(1, scores / 2)
+    # A piece that is coarser than both its ends holds a gap, which ranks alone would close.
+    gaps = jnp.clip(0.7 * (2 * logs - at_knots[1:] - at_knots[:-1]) - 0.2, 0, _WIDEST_GAP)
+    rises = jnp.diff(2 * asinh(scores / 2)) + gaps
+
+    # The map is nowhere flatter than an asinh, which keeps outliers apart and resolves a small mode.
+    rates = _rates(spacings, step)
+    rate = jnp.where(knots > knots[middle], rates[1], rates[0])
+    unit = jnp.maximum((knots[middle + 1] - knots[middle - 1]) / (2 * step), finest)
+    places = rate * (knots - knots[middle]) / unit
+    rises = jnp.maximum(rises, jnp.diff(asinh(places) / rate))
+    scales = jnp.minimum(scales, unit * jnp.hypot(1, places))
+    return _with_tails(knots, scales, rises, 2 / rates + 0.3)
 
 
 def _quantiles(ordered: Array, n: int, m: Array, spread: Array) -> tuple[Array, Array, Array]:
@@ -160,12 +155,10 @@ def _quantiles(ordered: Array, n: int, m: Array, spread: Array) -> tuple[Array, 
     share = count / len(ordered)
     level = jnp.maximum(0.3 / jnp.sqrt(n * share), 20 / (m * share))
     level = jnp.minimum(jnp.maximum(level, 2 / count), 0.2)
-    pieces = 2 * min(max(round(math.log2(min(len(ordered), n))) - 3, 2), 4)
-    scores = (
-        math.sqrt(2)
-        * lax.erf_inv(2 * level - 1)
-        * jnp.linspace(1, -1, pieces + 1, dtype=ordered.dtype)
-    )
+    doublings = round(math.log2(min(len(ordered), n)))
+    pieces = min(max(2 * doublings - 6, 4), _MOST_PIECES)
+    lowest = math.sqrt(2) * lax.erf_inv(2 * level - 1)
+    scores = lowest * np.linspace(1, -1, pieces + 1, dtype=ordered.dtype)
     levels = (1 + lax.erf(scores / math.sqrt(2))) / 2
     knots = jnp.interp(levels * ranks[-1], ranks, ordered)
     knots = jnp.where(count > _FEWEST, knots, ordered[len(ordered) // 2] + spread * scores)
@@ -189,7 +182,7 @@ def _steadied(logs: Array, counts: Array) -> Array:
     A map that follows a small sample's own noise biases spreads downwards. But spacings that
     differ tenfold and more are kept, since a line would miss them by more than their noise.
     """
-    places = jnp.linspace(-1, 1, len(logs), dtype=logs.dtype)
+    places = np.linspace(-1, 1, len(logs), dtype=logs.dtype)
     mean = counts @ logs / counts.sum()
     line = mean + places * (counts @ (places * logs)) / (counts @ places**2)
     chi_square = jnp.mean(counts * (logs - line) ** 2)
@@ -197,14 +190,26 @@ def _steadied(logs: Array, counts: Array) -> Array:
     return line + jnp.clip(kept, 0, 1) * (logs - line)
 
 
-def _gaps(logs: Array) -> Array:
-    """By how much each spacing exceeds the trend of the two before it.
+def _at_knots(logs: Array) -> Array:
+    """From the log scale of each piece, that at each knot: the finer of its two sides'."""
+    growth = jnp.pad(jnp.diff(logs), 1, mode="reflect")
+    # Within a piece the scale changes as it does towards the gentler neighbour, if both agree.
+    before, after = growth[:-1], growth[1:]
+    lean = jnp.clip(0, jnp.minimum(before, after), jnp.maximum(before, after)) / 2
+    return jnp.minimum(jnp.append(logs - lean, jnp.inf), jnp.append(jnp.inf, logs + lean))
 
-    That marks a gap, before outliers or between modes. Ranks alone would close it.
+
+def _rates(logs: Array, step: Array) -> Array:
+    """How fast the scale may grow with distance, below and above the middle.
+
+    That is a half, unless the spacings grow steadily, as they do in a sample of many decades.
     """
-    growth = jnp.diff(logs)
-    excess = growth[1:] - jnp.maximum(growth[:-1], 0)
-    return jnp.pad(jnp.maximum(excess - _CHANCE, 0), (2, 0))
+    growth, middle = jnp.diff(logs) / step, len(logs) // 2
+    count = middle // 2
+    below, above = growth[middle - 1 - count : middle - 1], growth[middle : middle + count]
+    downward = -jnp.minimum(below.max(), above.max())
+    upward = jnp.maximum(below.min(), above.min())
+    return 0.5 + 1.5 * jnp.maximum(jnp.stack([downward, upward]), 0)
 
 
 def _from_middle(rises: Array) -> Array:
