@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxcal.core.arrays import inexact
-from jaxcal.core.protocol import standard_errors
+from jaxcal.core.protocol import degrees_of_freedom, standard_errors
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.runtime.binding import explain
 from jaxcal.runtime.columns import Span
@@ -125,7 +125,8 @@ def replication(
         problem = dataclasses.replace(problem, y=y.reshape(problem.y.shape))
 
     solution = solve_from_starts(problem, cube, max_steps)
-    results = {"value": solution.theta, "stderr": standard_errors(solution), "dof": solution.dof}
+    results = {"value": solution.theta, "stderr": standard_errors(solution)}
+    results["dof"] = degrees_of_freedom(solution)
     for i, target in enumerate(targets):
         results[f"value{i}"], results[f"stderr{i}"] = target.measure(problem, solution)
     return solution.status, jax.tree.map(jnp.asarray, results)

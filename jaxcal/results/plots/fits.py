@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jaxcal.core.protocol import standard_errors
+from jaxcal.core.protocol import degrees_of_freedom, standard_errors
 from jaxcal.inference.wald import wald_interval
 from jaxcal.results.fit import Fit
 from jaxcal.results.plots import canvas
@@ -108,8 +108,9 @@ def _root_weights(fit: Fit) -> np.ndarray:
 def _from_sensitivities(fit: Fit, x: np.ndarray, elements: np.ndarray, part: _Part) -> _Curve:
     solution = fit._solution
     value = part(fit.fitted.ravel()[elements])
-    stderr = standard_errors(solution, part(solution.details.curve.columns[:, elements].T))
-    return _Curve(x, value, *wald_interval(value, stderr, LEVEL, solution.dof))
+    gradients = part(solution.details.curve.columns[:, elements].T)
+    stderr, dof = standard_errors(solution, gradients), degrees_of_freedom(solution, gradients)
+    return _Curve(x, value, *wald_interval(value, stderr, LEVEL, dof))
 
 
 def _on_finer_grid(fit: Fit, layout: Layout) -> _Curve | None:

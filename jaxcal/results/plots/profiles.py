@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 from matplotlib.figure import Figure
 
+from jaxcal.core.protocol import degrees_of_freedom
 from jaxcal.inference.wald import critical_value
 from jaxcal.results.estimate import Estimate
 from jaxcal.results.plots import canvas
@@ -15,10 +16,10 @@ from jaxcal.views.digits import percent
 
 def of_estimate(estimate: Estimate) -> Figure:
     curves = estimate.profile(LEVEL)
-    limit = critical_value(LEVEL, estimate._solution.dof)
+    limits = np.resize(critical_value(LEVEL, degrees_of_freedom(estimate._solution)), len(curves))
     figure, every = canvas.panels(len(curves), "Profiles")
     figure.supylabel("height, in standard errors", size="medium")
-    for axes, (name, (values, heights)) in zip(every, curves.items(), strict=False):
+    for axes, limit, (name, (values, heights)) in zip(every, limits, curves.items(), strict=False):
         axes.set_xlabel(literal(name))
         if not np.isfinite(heights).any():
             canvas.remark(axes, "no profile: the error is zero or infinite")
