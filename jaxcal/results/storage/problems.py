@@ -24,6 +24,7 @@ from jaxcal.results.storage.values import (
 from jaxcal.runtime.devices import on_host
 from jaxcal.runtime.fingerprint import Pinned, pin
 from jaxcal.simulation.build import read_contrast as as_builtin
+from jaxcal.simulation.contrasts.density import Density
 from jaxcal.simulation.contrasts.protocol import Builtin, Sample
 from jaxcal.simulation.draws.blocks import Draws, Plan
 from jaxcal.simulation.problem import ContrastDetails, ContrastProblem
@@ -112,6 +113,20 @@ _CONTRASTS = {
 }
 
 
+class _LogUnderAsinh(contrasts.LogDensity):
+    by_quantiles = False
+
+
+class _L2UnderAsinh(contrasts.L2Density):
+    by_quantiles = False
+
+
+_UNDER_ASINH: dict[type, type[Density]] = {
+    contrasts.LogDensity: _LogUnderAsinh,
+    contrasts.L2Density: _L2UnderAsinh,
+}
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class AbsentContrast(Builtin):
     """Stands for a contrast that is code, in a result that was loaded without it."""
@@ -189,12 +204,17 @@ def write_contrast_problem(problem: ContrastProblem) -> Record:
         "group": problem.group,
         "start": problem.start,
         "bounds": problem.bounds,
+        "resolution": problem.resolution,
+        "warp": "asinh" if type(problem.contrast.code) in _UNDER_ASINH.values() else "quantiles",
     }
 
 
 def read_contrast_problem(
     record: Record, simulation: Simulation, contrast: Builtin
 ) -> ContrastProblem:
+    # Earlier files have neither field. Their profiles and bootstraps need the estimator that made them.
+    if record.get("warp", "asinh") == "asinh" and isinstance(contrast, Density):
+        contrast = _UNDER_ASINH[type(contrast)](contrast.bandwidth, contrast.smoothing)
     return ContrastProblem(
         simulation=simulation,
         contrast=ABSENT if isinstance(contrast, AbsentContrast) else Pinned(contrast, contrast),
@@ -205,6 +225,7 @@ def read_contrast_problem(
         optimizer=None,
         largest_group=int(np.bincount(record["group"]).max()),
         detailed=True,
+        resolution=record.get("resolution"),
     )
 
 

@@ -20,8 +20,7 @@ from jaxcal.numerics.elementary import asinh
 _REACH = 1e6  # in the last knot's scale: the map is level from there on
 _WIDEST_GAP = 4.0  # the most that a gap in the sample adds to the map's rise
 _MOST_PIECES = 12  # between quantiles; each costs every draw a comparison
-_TIES = 3  # a tied value counts for at most this many times its neighbour
-_FEWEST = 8  # values that it takes to tell a sample's shape
+_FEWEST = 12  # values beside a point mass that it takes to tell their shape
 
 
 class Linear(NamedTuple):
@@ -125,8 +124,8 @@ def through_quantiles(ordered: Array, n: int, m: Array, finest: Array, spread: A
     """
     knots, step, counts = _quantiles(ordered, n, m, spread)
     lengths, middle = jnp.diff(knots), len(knots) // 2
-    spacings = jnp.log(jnp.maximum(lengths / step, finest))
-    logs = jnp.maximum(_steadied(spacings, counts), jnp.log(finest))
+    logs = _steadied(jnp.log(jnp.maximum(lengths / step, finest)), counts)
+    logs = jnp.maximum(logs, jnp.log(finest))
     at_knots = _at_knots(logs)
 
     # The scores are drawn in, so that sparse tails get a wider kernel.
@@ -137,9 +136,9 @@ def through_quantiles(ordered: Array, n: int, m: Array, finest: Array, spread: A
     rises = jnp.diff(2 * asinh(scores / 2)) + gaps
 
     # The map is nowhere flatter than an asinh, which keeps outliers apart and resolves a small mode.
-    rates = _rates(spacings, step)
+    rates = _rates(logs, step)
     rate = jnp.where(knots > knots[middle], rates[1], rates[0])
-    unit = jnp.maximum((knots[middle + 1] - knots[middle - 1]) / (2 * step), finest)
+    unit = jnp.exp((logs[middle - 1] + logs[middle]) / 2)
     places = rate * (knots - knots[middle]) / unit
     rises = jnp.maximum(rises, jnp.diff(asinh(places) / rate))
     scales = jnp.minimum(scales, unit * jnp.hypot(1, places))
@@ -154,14 +153,15 @@ def _quantiles(ordered: Array, n: int, m: Array, spread: Array) -> tuple[Array, 
     # outermost quantile for sums over them to be nearly normal.
     share = count / len(ordered)
     level = jnp.maximum(0.3 / jnp.sqrt(n * share), 20 / (m * share))
-    level = jnp.minimum(jnp.maximum(level, 2 / count), 0.2)
+    level = jnp.minimum(jnp.maximum(level, 2.5 / count), 0.2)
     doublings = round(math.log2(min(len(ordered), n)))
     pieces = min(max(2 * doublings - 6, 4), _MOST_PIECES)
     lowest = math.sqrt(2) * lax.erf_inv(2 * level - 1)
     scores = lowest * np.linspace(1, -1, pieces + 1, dtype=ordered.dtype)
     levels = (1 + lax.erf(scores / math.sqrt(2))) / 2
     knots = jnp.interp(levels * ranks[-1], ranks, ordered)
-    knots = jnp.where(count > _FEWEST, knots, ordered[len(ordered) // 2] + spread * scores)
+    enough = count > min(_FEWEST, len(ordered) / 2)
+    knots = jnp.where(enough, knots, ordered[len(ordered) // 2] + spread * scores)
     return knots, scores[1] - scores[0], count * jnp.diff(levels)
 
 
@@ -172,7 +172,7 @@ def _ranks(ordered: Array) -> Array:
     first = lax.cummax(jnp.where(jnp.append(True, differs), places, 0))
     last = lax.cummin(jnp.where(jnp.append(differs, True), places, len(ordered)), reverse=True)
     ties = (last - first + 1).astype(ordered.dtype)
-    steps = jnp.minimum((ties[1:] + ties[:-1]) / 2, _TIES * jnp.minimum(ties[1:], ties[:-1]))
+    steps = jnp.minimum((ties[1:] + ties[:-1]) / 2, jnp.minimum(ties[1:], ties[:-1]) ** 2)
     return jnp.cumsum(jnp.append(0, jnp.where(differs, steps, 0)))
 
 
@@ -186,7 +186,8 @@ def _steadied(logs: Array, counts: Array) -> Array:
     mean = counts @ logs / counts.sum()
     line = mean + places * (counts @ (places * logs)) / (counts @ places**2)
     chi_square = jnp.mean(counts * (logs - line) ** 2)
-    kept = jnp.maximum(1 - 3 / chi_square, jnp.abs(logs - mean).max() - 1.5)
+    kept = jnp.maximum(1 - 3 / chi_square, (jnp.abs(logs - mean) - 2 / jnp.sqrt(counts)).max() - 1)
+    kept = jnp.minimum(kept, counts.min() - 1.5)  # a spacing of one or two values may be anything
     return line + jnp.clip(kept, 0, 1) * (logs - line)
 
 
