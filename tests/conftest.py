@@ -4,6 +4,7 @@ import jax
 import pytest
 
 from jaxcal.numerics import layout
+from jaxcal.runtime import compiling
 from tests.nist import DATA
 
 
@@ -25,6 +26,14 @@ def chosen_layout(request):
 @pytest.fixture(scope="module")
 def on_cpu():
     with layout.using(layout.CPU), jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture(scope="module")
+def unoptimised():
+    """Compile in two thirds of the time, for tests that run little and are not about the compiler."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(compiling._CPU_OPTIONS, "xla_backend_optimization_level", 0)
         yield
 
 

@@ -44,7 +44,8 @@ def compile_traced(traced: Any, arguments: list[Any], small: bool, on_cpu: bool)
         options["xla_cpu_experimental_ynn_fusion_type"] = ""
         skipped.append("tree_reduction_rewriter")
     if not small:
-        options["xla_backend_optimization_level"] = 1  # long loops run as fast, and compile sooner
+        # Long loops run as fast, and compile sooner.
+        options.setdefault("xla_backend_optimization_level", 1)
     if small or max(output.size for output in traced.out_info) < _WORTH_THREADS:
         # The work is in blocks that fit the cache, and handing half of one to a thread costs more.
         skipped.append("cpu-parallel-task-assigner")

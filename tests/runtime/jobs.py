@@ -11,6 +11,7 @@ import numpy as np
 from scipy import stats
 
 import jaxcal as jc
+from jaxcal.runtime import compiling
 from jaxcal.storage.archive import read_archive, write_archive
 from jaxcal.storage.checkpoint import Checkpoint
 
@@ -58,7 +59,7 @@ def fits(folder):
         return decay(x, p) * jax.jit(lambda: ones.mean())()
 
     return {
-        "fit_many": table(jc.fit_many(decay, X, ys, start)),
+        "fit_many": table(jc.fit_many(tied, X, ys, start)),
         "sharded": table(jc.fit_many(tied, X, sharded, start)),
     }
 
@@ -123,6 +124,8 @@ def killed(folder):
 
 if __name__ == "__main__":
     job, folder, *cluster = sys.argv[1:]
+    if job == "everything":  # which runs little, so compiling is all its cost
+        compiling._CPU_OPTIONS["xla_backend_optimization_level"] = 0
     if cluster:
         address = f"127.0.0.1:{cluster[0]}"
         jax.distributed.initialize(

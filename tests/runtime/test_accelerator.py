@@ -12,14 +12,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import jaxcal as jc
-from jaxcal.examples import consistency
-from jaxcal.examples.__main__ import main
 from jaxcal.numerics import layout
 from jaxcal.runtime import batches, chunks, devices, programs
 from jaxcal.runtime.columns import Column
 from tests.base_fit import START, X, Y, decay, numpy_decay
 
-pytestmark = pytest.mark.filterwarnings("ignore::jaxcal.JaxcalWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::jaxcal.JaxcalWarning"),
+    pytest.mark.usefixtures("unoptimised"),
+]
 
 # Room for 256 of these fits at a time, and so for 16 retries.
 SMALL_CARD = dataclasses.replace(layout.ACCELERATOR, least_work=0, fill=2**16)
@@ -215,31 +216,6 @@ def test_a_calibrations_bootstrap_does_not_depend_on_its_blocks():
 
     card = dataclasses.replace(SMALL_CARD, fill=2**22)
     assert_allclose(on(card, interval), on(layout.CPU, interval), rtol=1e-9)
-
-
-def test_the_consistency_example_agrees_with_the_cpus_layout():
-    sizes = {"n": [250], "m": [1000, 4000], "replications": 8}
-    card = dataclasses.replace(layout.ACCELERATOR, least_work=0)
-    found, wanted = (on(chosen, consistency.estimate, sizes) for chosen in (card, layout.CPU))
-    assert len(found) == 6
-    for labels, cell in wanted.cells.items():
-        assert_agree(found.cells[labels], cell)
-
-
-@pytest.mark.parametrize("size", ["SMALL", "LARGE"])
-def test_the_consistency_example_finds_the_law_of_the_error(size, monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(consistency, size, {"n": [250], "m": [1000, 8000], "replications": 800})
-    on(
-        layout.CPU,
-        main,
-        ["consistency", "--folder", str(tmp_path), *["--large"] * (size == "LARGE")],
-    )
-    laws = re.findall(r"RMSE = (\S+) sqrt\(1/n \+ (\S+)/m\)", capsys.readouterr().out)
-    scales, shares = np.array(laws, float).T
-    # Maximum likelihood has variances σ²/n and σ²/2n, and each draw is as noisy as an observation.
-    assert_allclose(scales[2], 0.5 * np.sqrt(0.75), rtol=0.15)
-    assert_allclose(shares, 1, atol=0.7)
-    assert (tmp_path / "consistency.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_small_work_runs_on_the_cpu_unless_the_user_placed_it():

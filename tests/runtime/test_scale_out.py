@@ -29,7 +29,7 @@ def home(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def alone(home):
+def alone(home, unoptimised):
     return jobs.everything(home)
 
 

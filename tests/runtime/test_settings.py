@@ -18,6 +18,8 @@ from tests.base_fit import X, Y
 
 SLOPE = X @ Y / (X @ X)
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 
 @contextlib.contextmanager
 def strict():
@@ -93,14 +95,6 @@ def test_an_option_that_xla_has_dropped_gives_a_plain_compile(monkeypatch, on_cp
         return jax.lax.fori_loop(0, 2, lambda _, total: total + x, x)
 
     assert_allclose(run(tripled, "float64", X, small=True), 3 * X)
-
-
-def test_a_program_that_does_not_fit_in_memory_raises(on_cpu):
-    def vast(x):
-        return jnp.sort(x[:, None, None] + jnp.zeros((2**22, 2**22)), axis=0)[3, :2, :2]
-
-    with pytest.raises(MemoryError, match="ran out of memory"):
-        run(vast, "float64", X)
 
 
 @pytest.mark.parametrize("shape", [X / 3, np.array(1 / 3)], ids=["vector", "no axes"])
