@@ -16,7 +16,7 @@ from jaxcal.core.bounds import constrain
 from jaxcal.core.observations import filled, on_y
 from jaxcal.core.options import check_common, read_options
 from jaxcal.core.parameters import read_start, read_traced
-from jaxcal.fitting import reweighting
+from jaxcal.fitting import kinks, reweighting
 from jaxcal.fitting.build import FitOptions, check_labels, check_output
 from jaxcal.fitting.noise import read_noise
 from jaxcal.fitting.problem import Curve, LeastSquares, Weighting
@@ -119,6 +119,8 @@ def _equations(problem: LeastSquares, point: Array) -> Array:
     if problem.noise.form.loss != "squares":
         residuals = residuals * reweighting.robust_terms(problem, residuals, weighting)[1]
     gradient = white(curve.columns) @ residuals
+    if _has_forward_mode(problem) and kinks.may_have_kinks(problem):
+        gradient = kinks.along_kinks(problem, white, theta, curve, gradient)
     if problem.bounds is not None:
         low, high = problem.bounds
         gradient = jnp.where(
