@@ -61,7 +61,7 @@ def progress_bar(count: int | None, progress: bool | None, label: str, **style: 
     # A notebook's stream is no terminal, but writes over a line as one does.
     in_notebook = type(stream).__module__.startswith("ipykernel")
     if in_notebook or (hasattr(stream, "isatty") and stream.isatty()):
-        return tqdm(total=count, desc=label, delay=delay, leave=False, **style)
+        return tqdm(total=count, desc=label, delay=delay, leave=False, disable=False, **style)
     return _Lines(count, label, delay)
 
 
