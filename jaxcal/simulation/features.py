@@ -16,7 +16,7 @@ from jaxcal.core.protocol import Problem, Solution, standard_errors
 from jaxcal.runtime.fingerprint import Pinned
 from jaxcal.simulation.build import pin_contrast
 from jaxcal.simulation.contrasts.exceedance import Exceedance
-from jaxcal.simulation.contrasts.protocol import Estimator, Quantity, Sample
+from jaxcal.simulation.contrasts.protocol import Quantity, Sample, Summary
 from jaxcal.simulation.contrasts.quantile import Quantile
 from jaxcal.simulation.draws.blocks import Block
 from jaxcal.simulation.influence import pulls_on
@@ -35,11 +35,8 @@ class Feature(NamedTuple):
 
     def measure(self, problem: Any, solution: Solution) -> tuple[Array, Array]:
         own = self.simulation or problem.simulation
-        plain = Simulation(own.model, own.draws, None, self.overrides, bounds=problem.bounds)
+        plain, pilot = self.setting(problem, solution)
         vector = own.model.merged(problem.start, solution.theta)
-        pilot = plain.on_probe(
-            lambda x: plain.outputs(x, vector), max(PILOT_DRAWS, own.draws.plan.m // 256)
-        )
         shape = own.model.traits.shape
         sample = Sample(pilot[0], jnp.zeros(0, int), pilot, own.draws.m, 0, False, not shape)
         estimator = self.quantity.code.estimator(sample)
@@ -48,7 +45,8 @@ class Feature(NamedTuple):
         if finer is not None:
             frame, estimator.frames = finer, jax.tree.map(lambda leaf: leaf[None], finer)
 
-        totals = self.totals(plain, estimator, problem, solution)
+        exact = estimator.exact()
+        totals = self.totals(plain, estimator, exact, problem, solution)
         value, pullback = jax.vjp(
             lambda summary: estimator.estimate(frame, summary), totals.summaries[0]
         )
@@ -56,7 +54,7 @@ class Feature(NamedTuple):
         gradients = (
             cotangents.reshape(len(value), -1) @ totals.tangents.reshape(len(solution.theta), -1).T
         )
-        if (exact := estimator.exact()) is not None:
+        if exact is not None:
             value = plain.summarise(exact, vector, False).summaries[0]
 
         # The same draws made the estimate, so their two effects are correlated, and may cancel.
@@ -79,12 +77,27 @@ class Feature(NamedTuple):
         shape = self.quantity.code.shape(shape)
         return value.reshape(shape), stderr.reshape(shape)
 
+    def setting(self, problem: Any, solution: Solution) -> tuple[Simulation, Array]:
+        """The simulation as one group, and a few of its outputs at the estimate."""
+        own = self.simulation or problem.simulation
+        plain = Simulation(own.model, own.draws, None, self.overrides, bounds=problem.bounds)
+        vector = own.model.merged(problem.start, solution.theta)
+        pilot = plain.on_probe(
+            lambda x: plain.outputs(x, vector), max(PILOT_DRAWS, own.draws.plan.m // 256)
+        )
+        return plain, pilot
+
     def totals(
-        self, simulation: Simulation, estimator: Estimator, problem: Problem, solution: Solution
+        self,
+        simulation: Simulation,
+        smooth: Summary,
+        exact: Summary | None,
+        problem: Problem,
+        solution: Solution,
     ) -> Totals:
-        """The feature's summaries at the estimate, with their derivatives."""
+        """Summaries at the estimate, with their derivatives. Only differences can use `exact`."""
         vector = simulation.model.merged(problem.start, solution.theta)
-        return simulation.summarise(estimator, vector, derivatives=True)
+        return simulation.summarise(smooth, vector, derivatives=True)
 
 
 def pin_quantity(quantity: Any, model: Model) -> Pinned:

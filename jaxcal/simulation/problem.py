@@ -163,8 +163,9 @@ class ContrastProblem:
 
         sample, vector = self.sample_with(pilot), self.vector(theta)
         matcher = match(sample)
+        value = matcher.risk(totals.summaries, None) + totals.failed
+        failed, totals = failures.astype(value.dtype), self.for_errors(theta, totals)
         slopes = self._slopes(matcher, totals, sample)
-        value, failed = slopes.value, failures.astype(slopes.value.dtype)
         respond = self.response(matcher, theta, totals)
         influences = measure_influences(self.bounded, matcher, sample, totals, respond)
         spread = sandwich(
@@ -237,6 +238,9 @@ class ContrastProblem:
     def misfits(self, solution: Solution) -> Array:
         return jnp.bool_(False)  # the check of fit runs on the host, after the solve
 
+    def is_singular_at_start(self) -> Array:
+        return jnp.bool_(False)  # it matters only where a solution `misfits`
+
     def vector(self, theta: Array) -> Array:
         return self.model.merged(self.start, theta)
 
@@ -274,6 +278,10 @@ class ContrastProblem:
     def totals_at(self, matcher: Matcher, solution: Solution) -> Totals:
         """The summaries at the estimate, with their derivatives."""
         return self.bounded.summarise(matcher, self.vector(solution.theta), derivatives=True)
+
+    def for_errors(self, theta: Array, totals: Totals) -> Totals:
+        """The totals from which the covariance follows."""
+        return totals
 
     def response(self, matcher: Matcher, theta: Array, totals: Totals) -> Respond:
         return exact_response(self.bounded, matcher, self.vector(theta))

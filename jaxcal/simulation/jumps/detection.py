@@ -25,7 +25,8 @@ from jaxcal.runtime.tracing import with_trace
 from jaxcal.simulation.draws.blocks import make_draws
 from jaxcal.simulation.draws.inputs import Inputs
 from jaxcal.simulation.features import Feature
-from jaxcal.simulation.jumps.problem import JumpFeature, JumpProblem
+from jaxcal.simulation.jumps.feature import JumpFeature
+from jaxcal.simulation.jumps.problem import JumpProblem
 from jaxcal.simulation.jumps.stencil import Bounds
 from jaxcal.simulation.jumps.tracing import Suspicion, suspicion
 from jaxcal.simulation.jumps.trisection import finds_jump
@@ -55,7 +56,8 @@ def solve_calibration(
         # A parameter that acts only through a rare jump seems to have no effect.
         doubtful = solution.status != Status.CONVERGED or not solution.determined.all()
         near = [near_estimate(problem, solution)]
-        if not jumps(problem.bounded, inputs, problem.contrast, near, thorough=doubtful):
+        found = jumps(problem.bounded, inputs, problem.contrast, near, thorough=doubtful)
+        if not found and not _may_hide_jump(problem, inputs, solution):
             return problem, solution
     problem = JumpProblem.of(problem)
     return problem, solve_one(problem, cube, max_steps)
@@ -114,36 +116,22 @@ def jumps(
     fraction of one pass unless the look is `thorough`.
     """
     model, plan = simulation.model, simulation.draws.plan
+    check = _from_traces(simulation, inputs, contrast, places[0].vector)
+    if check is None:
+        return False
     size = min(plan.m, _MOST_DRAWS if thorough else _FEW_DRAWS)
     size = min(size, max(64, _MOST_NUMBERS // model.traits.width))
     if model.is_black_box and not thorough:
         size = min(size, max(64, plan.m // 32))
 
-    @functools.cache
-    def few() -> Simulation:
-        draws = make_draws(inputs, plan._replace(m=size, block=size, probe=size, mesh=None), 0)
-        overrides = simulation.overrides or simulation.conditions
-        return Simulation(model, dataclasses.replace(draws, stored=None), None, overrides)
-
-    of_model = Suspicion.BRANCHES
-    if not model.is_black_box:
-        of_model = _traced(model, _outputs, lambda: (few(), places[0].vector), model.dtype)
-    of_features = Suspicion.NONE
-    if (features := features_of(contrast.code)) is not None:
-        shape = model.traits.shape
-        of_features = _traced(
-            (contrast.key, shape), features, lambda: (np.zeros(shape),), model.dtype
-        )
-    if not of_model and not of_features:
-        return False
     # Far from its start, a loop or an external program might not return.
     wide = not (model.is_black_box or model.traits.loops)
-    check = Check(of_model, of_features, contrast if of_features else None)
+    few = _with_few_draws(simulation, inputs, size)
 
     def look(reach: float) -> bool:
         ends = [paths_near(model, *place, simulation.bounds, wide, reach) for place in places]
         with model.in_use():
-            return bool(run(Check.finds_jump, model.dtype, check, few(), np.concatenate(ends)))
+            return bool(run(Check.finds_jump, model.dtype, check, few, np.concatenate(ends)))
 
     if not model.is_black_box:
         return look(1)
@@ -239,6 +227,40 @@ class Check:
 
         paths = outputs, jnp.roll(outputs, 1, axis=0)
         return finds_jump(along, paths, _SUSPECTS, self.of_features)
+
+
+def _may_hide_jump(problem: ContrastProblem, inputs: Inputs, solution: Solution) -> bool:
+    """Whether a parameter has no derivative at all, in code that could jump further off."""
+    if solution.status != Status.CONVERGED or solution.determined.all():
+        return False
+    without_effect = solution.scale == 1  # which stands in for zero
+    if not (without_effect & np.isinf(standard_errors(solution))).any():
+        return False
+    return _from_traces(problem.simulation, inputs, problem.contrast, problem.start) is not None
+
+
+def _from_traces(
+    simulation: Simulation, inputs: Inputs, contrast: Pinned, vector: np.ndarray
+) -> Check | None:
+    model, shape = simulation.model, simulation.model.traits.shape
+    of_model, of_features = Suspicion.BRANCHES, Suspicion.NONE
+    if not model.is_black_box:
+        of_model = _traced(
+            model, _outputs, lambda: (_with_few_draws(simulation, inputs, 1), vector), model.dtype
+        )
+    if (features := features_of(contrast.code)) is not None:
+        key = contrast.key, shape
+        of_features = _traced(key, features, lambda: (np.zeros(shape),), model.dtype)
+    if not of_model and not of_features:
+        return None
+    return Check(of_model, of_features, contrast if of_features else None)
+
+
+def _with_few_draws(simulation: Simulation, inputs: Inputs, size: int) -> Simulation:
+    """One group with only a probe of draws, which take any conditions in turn."""
+    plan = simulation.draws.plan._replace(m=size, block=size, probe=size, mesh=None)
+    draws = dataclasses.replace(make_draws(inputs, plan, seed=0), stored=None)
+    return Simulation(simulation.model, draws, None, simulation.overrides or simulation.conditions)
 
 
 def _outputs(simulation: Simulation, vector: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Contrast estimation, and prediction, by differences."""
+"""Contrast estimation by differences."""
 
 from __future__ import annotations
 
@@ -10,12 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcal.core.protocol import Problem, Solution
+from jaxcal.core.protocol import Solution
 from jaxcal.numerics.lanes import replace_if
 from jaxcal.simulation.contrasts import rounding
 from jaxcal.simulation.contrasts.exceedance import Exceedance
-from jaxcal.simulation.contrasts.protocol import Estimator, Matcher, Sample
-from jaxcal.simulation.features import Feature
+from jaxcal.simulation.contrasts.protocol import Matcher, Sample
 from jaxcal.simulation.influence import Respond
 from jaxcal.simulation.jumps import differences
 from jaxcal.simulation.jumps.expectiles import Expectiles
@@ -28,11 +27,12 @@ from jaxcal.simulation.jumps.stencil import (
     take_differences,
 )
 from jaxcal.simulation.problem import ContrastProblem, Stage
-from jaxcal.simulation.simulation import Simulation, Totals
+from jaxcal.simulation.simulation import Totals
 from jaxcal.solve.gauss_newton import Accuracy, Search
 
 _TOLERANCE = 0.03  # standard errors
 _PILOT_TOLERANCE = 0.1  # of the pilot's own steps
+_MIRROR_NOISE = 8  # in the pilot's risk, since the draws are not quite symmetric
 _WIDEST = 0.3  # the most that a step may shift the law, in spreads of the output
 
 
@@ -81,6 +81,12 @@ class JumpProblem(ContrastProblem):
         vector = self.vector(theta)
         return differences.differenced_response(self.bounded, matcher, vector, totals.stencil)
 
+    def for_errors(self, theta: Array, totals: Totals) -> Totals:
+        """On a bound the differences have one side, and their curvature is that at their middle."""
+        shift = jnp.sum((totals.stencil.up + totals.stencil.down) / 2 - theta, axis=0)
+        summaries = totals.summaries + jnp.tensordot(shift, totals.tangents, 1)
+        return totals._replace(summaries=summaries)
+
     def tangents_at_start(self, matcher: Matcher) -> Array:
         """The derivatives of the summaries, where no estimate tells how long a step should be."""
         theta = self.model.free_part(self.start)
@@ -101,10 +107,11 @@ class JumpProblem(ContrastProblem):
         """The risk near `theta`. `law_effects` are those of the steps in `_of_pilot`."""
         totals, found = differences.summarise(self.bounded, matcher, self.vector(theta), steps)
         length = self._step_length
+        # At the centre alone, a step into cells that no draw has reached would look endless.
         local, _ = differences.quadratic(
             found,
             lambda summaries: matcher.risk(summaries, None) / length**2,
-            lambda change: matcher.rows(found.centre, change, expected=False) / length,
+            lambda change: matcher.rows(found.mean, change, expected=False) / length,
             law_effects / _WIDEST,
         )
         return local, totals._replace(effect=length * jnp.sqrt(jnp.diag(local.metric)))
@@ -135,7 +142,7 @@ class JumpProblem(ContrastProblem):
     def _better(self, matcher: Matcher, sample: Sample, start: Array, piloted: Array) -> Array:
         """Also give back the start's sign to each parameter, such as a scale, that ignores it."""
         pilot = Expectiles(sample)
-        limit = pilot.risk(pilot.summarise(sample.pilot)) + 1
+        limit = pilot.risk(pilot.summarise(sample.pilot)) + _MIRROR_NOISE
 
         def restore(index: Array, theta: Array) -> Array:
             mirrored = theta.at[index].multiply(-1)
@@ -205,14 +212,3 @@ class JumpProblem(ContrastProblem):
         if piloting is not None:
             tolerance = jnp.where(piloting, _PILOT_TOLERANCE, tolerance)
         return minimise(expand, search, blank.stencil.steps, tolerance, blank)
-
-
-class JumpFeature(Feature):
-    """A feature of a simulator that jumps, or one that jumps itself."""
-
-    def totals(
-        self, simulation: Simulation, estimator: Estimator, problem: Problem, solution: Solution
-    ) -> Totals:
-        vector = simulation.model.merged(problem.start, solution.theta)
-        steps = steps_of_estimate(solution, len(problem.y))
-        return differences.summarise(simulation, estimator.exact() or estimator, vector, steps)[0]

@@ -20,6 +20,7 @@ _FIRST_RADIUS = 2.0
 _FIRST_REACH, _LAST_REACH = 0.5, 500
 _RIDGE = 0.02  # keeps the search from following noise where the objective is level
 _ROUGHEST = 0.25  # a larger error in the gain that gradients imply is no longer noise
+_SLIGHT, _PATIENCE = 0.01, 12
 _RENEWALS = 12  # the most times that the search stands still to renew its steps
 
 
@@ -57,6 +58,8 @@ class _Loop(NamedTuple):
     fresh: Array  # the trial is the start, or the same point with other steps
     radius: Array
     renewals: Array
+    best: Array  # the value when it last fell by more than a slight amount
+    idle: Array  # trials since then
 
 
 def minimise(
@@ -97,7 +100,10 @@ def minimise(
         distance = _length(newton, local.gram + _RIDGE * local.metric)
         # Where the gradient turns round within so short a move, its noise hides any better point.
         cornered = radius < tolerance
-        done = (distance < tolerance) | cornered
+        # Along a direction that the data leave open, noise would lead the search on and on.
+        gained = old.fresh | (local.value < old.best - _SLIGHT)
+        idle = jnp.where(gained, 0, old.idle + 1)
+        done = (distance < tolerance) | cornered | ((idle >= _PATIENCE) & (distance < 1))
         extend = done & limited & (old.reach < _LAST_REACH)
         renew = extend | (may_renew & (done | (~accept & finite)))
         stalled = cornered & (distance > 1) & ~(finite & settled)
@@ -129,6 +135,8 @@ def minimise(
             fresh=renew,
             radius=jnp.where(renew, jnp.maximum(radius, 1), radius),
             renewals=old.renewals + renew,
+            best=jnp.where(gained, local.value, old.best),
+            idle=idle,
         )
         return select(old.status == RUNNING, new, old)
 
@@ -148,6 +156,8 @@ def minimise(
         fresh=jnp.bool_(True),
         radius=zero + _FIRST_RADIUS,
         renewals=jnp.int32(0),
+        best=zero,
+        idle=jnp.int32(0),
     )
     return End(*lax.while_loop(lambda loop: any_lane(loop.status == RUNNING), advance, first)[:4])
 

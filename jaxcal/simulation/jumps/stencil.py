@@ -52,6 +52,10 @@ class Differences(NamedTuple):
     failed: Array  # zero, or NaN if the function fails at the centre
 
     @property
+    def mean(self) -> Array:
+        return (self.up + self.down).mean(axis=0) / 2
+
+    @property
     def derivatives(self) -> Array:
         return self.stencil.derivatives(self.up, self.down)
 
