@@ -56,7 +56,23 @@ def sparsity(ordered: Any, level: Any) -> Any:
     level = xp.clip(level, 2 / (size + 4), 1 - 2 / (size + 4))
     tail = xp.minimum(level, 1 - level)
     reach = xp.minimum(0.9 * tail, 0.6 * xp.sqrt(tail) * size**-0.25)
-    return (quantile(ordered, level + reach) - quantile(ordered, level - reach)) / (2 * reach)
+    low, high = quantile(ordered, level - reach), quantile(ordered, level + reach)
+    # Over many decades, the chord of the quantiles is far steeper than that of their logs implies.
+    logged = spans_decades(ordered)
+    ratio = xp.where(logged, high, 1) / xp.where(logged, low, 1)
+    return xp.where(logged, quantile(ordered, level) * xp.log(ratio), high - low) / (2 * reach)
+
+
+def scale_at(ordered: Any, level: Any) -> Any:
+    """The sample's scale or, over many decades, the smaller size of its quantile."""
+    xp = namespace(ordered, level)
+    scale, size = centre_and_scale(ordered)[1], xp.abs(quantile(ordered, level))
+    return xp.where(size > 0, xp.minimum(scale, size), scale)
+
+
+def spans_decades(ordered: Any) -> Any:
+    """Whether the sample is positive, with its deciles more than thirty times apart."""
+    return (ordered[0] > 0) & (quantile(ordered, 0.9) > 30 * quantile(ordered, 0.1))
 
 
 def smoothing_width(ordered: Any, level: Any, m: float) -> Any:
@@ -64,7 +80,11 @@ def smoothing_width(ordered: Any, level: Any, m: float) -> Any:
     xp = namespace(ordered, level)
     tail = xp.clip(xp.minimum(level, 1 - level), 2 / (len(ordered) + 4), 0.5)
     width = 0.4 * sparsity(ordered, level) * tail * (2 * m * tail) ** -0.25
-    floor = 1e-4 * centre_and_scale(ordered)[1]
+    # In a very long tail, the bulk of the sample is close beside such a width. It must stay out.
+    own = quantile(ordered, level)
+    bulk = xp.maximum(own - quantile(ordered, 0.25), quantile(ordered, 0.75) - own)
+    width = xp.where(bulk > 0, xp.minimum(width, (0.02 + tail) * bulk), width)
+    floor = 1e-4 * scale_at(ordered, level)
     return xp.maximum(width, xp.where(floor > 0, floor, 1e-6 * xp.abs(ordered[0]) + 1e-30))
 
 
