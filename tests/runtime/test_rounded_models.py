@@ -30,7 +30,7 @@ def peak_slopes(x, a, m, w):
     return np.array([values / a, values * u / w, values * u**2 / w])
 
 
-@pytest.fixture(scope="module", params=ROUNDINGS)
+@pytest.fixture(scope="module", params=["none", "float32", "six digits"])
 def box(request):
     return jc.black_box(lambda x, p: ROUNDINGS[request.param](peak(x, *p)))
 
