@@ -110,6 +110,9 @@ class Problem(Protocol):
     def misfits(self, solution: Solution) -> Array:
         """Whether the data hold structure that `solution` misses, and a far start might find."""
 
+    def is_singular_at_start(self) -> Array:
+        """Whether the Jacobian has lost rank there."""
+
 
 class Target(Protocol):
     """Something to predict from an estimate. A pytree."""

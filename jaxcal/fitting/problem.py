@@ -226,6 +226,12 @@ class LeastSquares:
         scattered = adequacy.exceeds_scatter(sigma, self.x, self.y, white)
         return scattered & ~self.is_exact(solution)
 
+    def is_singular_at_start(self) -> Array:
+        columns = self.flat(self.model.linearised(self.x, self.start, self.bounds)[1], 1)
+        columns = jnp.nan_to_num(self.whitener(None)(columns), posinf=0, neginf=0)
+        gram = columns @ columns.T
+        return ~curvature_of(lambda: columns, gram, self.accuracy.cutoff).root.determined.all()
+
     def _noise_level(self, solution: Solution) -> tuple[Array, Whitener]:
         """The residuals' size, and the whitening under which they have it."""
         weights = reweighting.weights_at(self, self.y.ravel())  # y stands for the fitted values

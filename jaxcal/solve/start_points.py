@@ -39,7 +39,11 @@ def probe(solution: Solution, start: Array, bounds: Any, second: Array) -> Array
     step = _PROBE * along / jnp.max(jnp.abs(along) / size)
     aside = theta + jnp.where(second, -step, step)
 
-    reflected = jnp.where(standard_errors(solution) > 3 * jnp.abs(theta), -theta, theta)
+    # Near infinity the way back is slow, so go about one standard error beyond it.
+    vagueness = standard_errors(solution) / jnp.abs(theta)
+    factor = jnp.clip(jnp.min(jnp.where(vagueness > 1, vagueness, jnp.inf)), 1, 1e3)
+    reflected = -theta * jnp.where(jnp.abs(theta) > jnp.abs(start), 1 / factor, factor)
+    reflected = jnp.where(vagueness > 1, reflected, theta)
     shaken = start + jnp.where(start == 0, 1, start) * (generic - 1)
     again = jnp.where(second, shaken, reflected)
     point = jnp.where(solution.status == Status.CONVERGED, aside, again)

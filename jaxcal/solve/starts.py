@@ -129,7 +129,10 @@ def search_starts(problem: Problem, cube: Any, max_steps: Array) -> Found:
         retry = is_doubtful(best) & wants_retry(problem, best)
         gained = first | (best_score < old.score - _SLIGHT)
         probes = jnp.where(gained, _PROBES * retry, old.probes - probing)
-        restarts = jnp.where(first, _RESTARTS * retry, old.restarts - restarting)
+        # From a start with equal terms, rounding alone has chosen the way.
+        misfits = problem.misfits(best)
+        by_chance = replace_if(first & misfits, problem.is_singular_at_start, jnp.bool_(False))
+        restarts = jnp.where(first, _RESTARTS * (retry | by_chance), old.restarts - restarting)
         return _Loop(
             best=best._replace(steps=jnp.where(unasked, steps, best.steps)),
             score=best_score,
@@ -138,7 +141,7 @@ def search_starts(problem: Problem, cube: Any, max_steps: Array) -> Found:
             begun=jnp.bool_(True),
             steps=steps,
             probes=jnp.int32(jnp.where(going_on, probes, 0)),
-            restarts=jnp.int32(jnp.where(going_on & problem.misfits(best), restarts, 0)),
+            restarts=jnp.int32(jnp.where(going_on & misfits, restarts, 0)),
             asked=old.asked + ~unasked,
         )
 
@@ -164,6 +167,9 @@ def _is_better(
     now, was = new.status == Status.CONVERGED, old.status == Status.CONVERGED
     # Equal optima, such as mirror images, go to the earlier start.
     lower = new_score < old_score - jnp.where(now & was, _SLIGHT, 0)
-    arrives = now & ~was & (~unasked | (new_score < old_score + _CLEAR))
+    # Far enough along a valley to infinity, rounding makes a point look like a minimum.
+    same_valley = (old.status == Status.DIVERGED) & ~new.determined.all()
+    margin = jnp.where(same_valley, -_CLEAR, _CLEAR)
+    arrives = now & ~was & (~unasked | (new_score < old_score + margin))
     departs = was & ~now & unasked & (new_score < old_score - 4 * _CLEAR)
     return ((now == was) & lower) | arrives | departs
