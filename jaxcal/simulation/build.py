@@ -200,11 +200,6 @@ def bind_simulator(
     """Check the simulator on one draw."""
     if inputs.sampler is None:
         draw = jax.tree.map(lambda leaf: np.array(leaf[0]), inputs.draw(1, (0,)))
-        for path, leaf in jax.tree.leaves_with_path(draw):
-            if np.isnan(leaf).any():
-                raise ValueError(
-                    f"inputs{jax.tree_util.keystr(path)} draws NaN. Check its parameters."
-                )
     else:
         draw = _sampler_example(inputs.sampler, dtype, real=isinstance(simulator, BlackBox))
     if recorded:

@@ -84,6 +84,7 @@ def smoothing_width(ordered: Any, level: Any, m: float) -> Any:
     own = quantile(ordered, level)
     bulk = xp.maximum(own - quantile(ordered, 0.25), quantile(ordered, 0.75) - own)
     width = xp.where(bulk > 0, xp.minimum(width, (0.02 + tail) * bulk), width)
+    width = xp.where(spans_decades(ordered), xp.minimum(width, 0.1 * own), width)
     floor = 1e-4 * scale_at(ordered, level)
     return xp.maximum(width, xp.where(floor > 0, floor, 1e-6 * xp.abs(ordered[0]) + 1e-30))
 

@@ -13,6 +13,7 @@ import numpy as np
 from jaxcal.core.arrays import as_count, as_tree, first_position, is_rectangular
 from jaxcal.core.labels import check_indexes
 from jaxcal.core.units import check_unitless
+from jaxcal.simulation.draws.host import check_law, draw_law, is_law, law_name
 from jaxcal.simulation.draws.laws import Constant, Law, Laws, tabulate
 
 MAX_DRAWS = 2 * 10**9
@@ -39,7 +40,7 @@ class Inputs:
         leaves, structure = jax.tree.flatten(self.tree)
         each: list[Any] = [Constant(leaf) if _is_constant(leaf) else None for leaf in leaves]
         for index, leaf in enumerate(leaves):
-            if _is_law(leaf) and (self.allowed is None or index in self.allowed):
+            if is_law(leaf) and (self.allowed is None or index in self.allowed):
                 each[index] = tabulate(leaf)
         return Laws(tuple(each), structure) if any(isinstance(law, Law) for law in each) else None
 
@@ -96,17 +97,7 @@ class Inputs:
                     else leaf[slice(size) if rows is None else rows]
                 )
             random = np.random.default_rng([*entropy, index])
-            # A law with array parameters draws that many numbers at a time.
-            own = np.broadcast_shapes(
-                *map(np.shape, (*getattr(leaf, "args", ()), *getattr(leaf, "kwds", {}).values()))
-            )
-            if hasattr(leaf, "rvs"):
-                values = leaf.rvs(
-                    size=(max(size, 2), *own) if own else max(size, 2), random_state=random
-                )
-            else:
-                values = leaf.sample((size,), rng=random)
-            return np.asarray(values, float)[:size]
+            return np.asarray(draw_law(leaf, max(size, 2), random), float)[:size]
 
         return [one(index, leaves[index]) for index in indices]
 
@@ -119,7 +110,7 @@ def read_inputs(inputs: Any) -> Inputs:
             "inputs is missing. Give the law of the simulator's inputs: scipy.stats distributions, "
             "arrays of draws, or a function sampler(key, size)."
         )
-    if callable(inputs) and not _is_law(inputs):
+    if callable(inputs) and not is_law(inputs):
         return Inputs(inputs, None)
     check_indexes(inputs=inputs)
     tree = _read(inputs, "inputs")
@@ -130,7 +121,7 @@ def read_inputs(inputs: Any) -> Inputs:
             f"The arrays in inputs have lengths {sorted(lengths)}. They need the same number of "
             "draws, two or more, on their first axis."
         )
-    if not lengths and not any(map(_is_law, leaves)):
+    if not lengths and not any(map(is_law, leaves)):
         raise ValueError("inputs holds nothing random. Give distributions or arrays of draws.")
     for path, leaf in jax.tree.leaves_with_path(tree):
         if isinstance(leaf, np.ndarray) and not np.isfinite(leaf).all():
@@ -143,8 +134,14 @@ def read_inputs(inputs: Any) -> Inputs:
 
 
 def _read(value: Any, name: str) -> Any:
-    if _is_law(value):
+    if is_law(value):
+        check_law(value, name)
         return value
+    if type(value).__module__.startswith("scipy.stats"):
+        raise TypeError(
+            f"{name} is SciPy's {law_name(value)}, which has no rvs or sample to draw with. Pass an "
+            "array of draws in its place."
+        )
     if callable(value):
         raise TypeError(f"{name} is a function. A sampler must be the whole of inputs, not a part.")
     if isinstance(value, Mapping):
@@ -157,10 +154,6 @@ def _read(value: Any, name: str) -> Any:
     return jax.tree.unflatten(
         structure, [_read(part, f"{name}[{i}]") for i, part in enumerate(parts)]
     )
-
-
-def _is_law(value: Any) -> bool:
-    return hasattr(value, "rvs") or (hasattr(value, "sample") and hasattr(value, "icdf"))
 
 
 def _is_constant(leaf: Any) -> bool:

@@ -78,7 +78,7 @@ def tabulate(law: Any) -> Law | None:
     """None unless SciPy draws `law`, and has a quantile function that a table can follow."""
     from scipy import stats  # slow to import, and a fit does not need it
 
-    method = getattr(law, "rvs", None) or law.sample
+    method = getattr(law, "rvs", None) or getattr(law, "sample", None)
     if not getattr(method, "__module__", "").startswith("scipy.stats"):
         return None  # whatever else the object has, its draws are the user's own code
     family, kind = getattr(law, "dist", law), type(law).__name__
