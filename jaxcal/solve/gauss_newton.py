@@ -168,7 +168,8 @@ def _descend(
         goal = jnp.where(old.steps < 0, enough * decrement, old.goal)
         tolerated = accuracy.tolerance**2 * local.unit + 0.01 * local.rounding
         length = norm(metric * (trial - theta))
-        stuck = running & ((~accept & ~near & (gain / local.unit <= eps)) | (length == 0))
+        promising = gain / local.unit > eps  # which it is not if the step has overflowed
+        stuck = running & ((~accept & ~near & ~promising) | (length == 0))
         arrived = (decrement <= jnp.maximum(tolerated, goal)) | (idle >= patience) | (stuck & near)
 
         predicted = jnp.where(near, 0, decrement)

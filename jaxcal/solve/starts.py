@@ -27,6 +27,7 @@ MAX_STARTS = 100_000
 _PROBES = 2  # beside each point that will not do
 _RESTARTS = 10  # spread round the start, while the best point misfits
 _FAR = 10  # the factor by which a parameter that has run off differs from its start
+_FEW_STEPS = 200
 # Differences of `Problem.score`, which rises by a half at one standard error.
 _SLIGHT, _CLEAR = 1e-4, 0.5
 
@@ -111,7 +112,9 @@ def search_starts(problem: Problem, cube: Any, max_steps: Array) -> Found:
         unasked = first | probing | restarting
         point = points[jnp.where(restarting, _RESTARTS - old.restarts, _RESTARTS + old.asked)]
         point = jnp.where(probing, probe(old.best, start, bounds, old.probes < _PROBES), point)
-        limit = jnp.where(unasked, max_steps - old.steps, max_steps)
+        # One slow search must leave steps for the others.
+        share = jnp.minimum(max_steps - old.steps, jnp.maximum(max_steps // 5, _FEW_STEPS))
+        limit = jnp.where(probing | restarting, share, max_steps)
         # In a batch, a lane that has ended takes no steps while the others go on.
         new, score = solve(jnp.where(first, start, point), jnp.where(unfinished(old), limit, 0))
 
