@@ -54,7 +54,7 @@ STUDIES = {
     "plateau": lambda: of_curve("plateau"),
     "lag then rise": lambda: of_curve("lag then rise"),
     "groups of 30 and 3": with_a_small_group,
-    "Huber, no outliers": lambda: with_outliers(0),
+    "Huber, no outliers": lambda: with_outliers(0.0),
     "Huber, 10% outliers": lambda: with_outliers(0.1),
 }
 
