@@ -1,6 +1,6 @@
 """How often 95% intervals hold the truth: `python -m benchmarks.coverage [TABLE ...]`."""
 
-import sys
+import argparse
 import warnings
 
 import jax
@@ -9,9 +9,10 @@ import numpy as np
 from scipy import stats
 
 import jaxcal as jc
+from benchmarks.hard_simulators import HARD, N
 from benchmarks.harness import print_header, print_row
 from benchmarks.simulators import KNOWN, LEVELS
-from jaxcal.contrasts import Exceedance, L2Density, LogDensity, Mean, Quantile, Regression
+from jaxcal.contrasts import Exceedance, L2Density, LogDensity, Mean, Moments, Quantile, Regression
 
 REPLICATIONS = 1000
 SIZES = ((50, 10_000), (1000, 20_000), (1000, 1000))
@@ -30,22 +31,81 @@ def percent(shares):
     return ", ".join(f"{100 * share:.1f}" for share in np.atleast_1d(shares))
 
 
-def wald():
+def numbers(values):
+    return ", ".join(f"{value:#.3g}" for value in np.atleast_1d(values))
+
+
+def by_size(contrasts_for):
     print_header("Simulator", "Contrast", *(f"n = {n:,}, m = {m:,}" for n, m in SIZES), "Failures")
     for name, known in KNOWN.items():
-        levels = LEVELS if len(known.truth) > 2 else LEVELS[::2]
-        contrasts = [
-            LogDensity(),
-            L2Density(),
-            Quantile(levels),
-            Exceedance(known.quantiles(levels)),
-        ]
-        for contrast in contrasts + [Mean()] * (len(known.truth) == 1):
+        for contrast in contrasts_for(known):
             results = [study(known, n=n, m=m, contrast=contrast) for n, m in SIZES]
             failures = str(sum(result.failures for result in results))
             print_row(
                 name, type(contrast).__name__, *(percent(r.coverage) for r in results), failures
             )
+
+
+def densities():
+    by_size(lambda _: [LogDensity(), L2Density()])
+
+
+def matching():
+    def contrasts_for(known):
+        levels = LEVELS if len(known.truth) > 2 else LEVELS[::2]
+        contrasts = [Quantile(levels), Exceedance(known.quantiles(levels))]
+        return [*contrasts, Mean()] if len(known.truth) == 1 else contrasts
+
+    by_size(contrasts_for)
+
+
+def hard_study(case, **options):
+    return study(case, n=N, m=20_000, replications=500, **(case.options or {}), **options)
+
+
+def errors_and_spread(result):
+    converged = result.status == jc.Status.CONVERGED
+    return np.median(result.stderr[converged], axis=0), result.theta[converged].std(axis=0)
+
+
+def hard():
+    starts = "From the truth", "From ten errors away", "From the naive start"
+    print_header("Simulator", *starts, "Failures", "Error", "Spread", "Maximum likelihood")
+    for name, case in HARD.items():
+        best = case.likelihood_errors()
+        away = case.truth + 10 * best * (-1) ** np.arange(len(best))
+        results = [hard_study(case, start=start) for start in (case.truth, away, case.naive)]
+        print_row(
+            name,
+            *(percent(result.coverage) for result in results),
+            str(sum(result.failures for result in results)),
+            *map(numbers, (*errors_and_spread(results[0]), best)),
+        )
+
+
+def hard_contrasts():
+    """From the naive start."""
+    print_header("Simulator", "Contrast", "Coverage", "Failures", "Error", "Spread")
+    for name, case in HARD.items():
+        for contrast in (L2Density(), case.matching):
+            result = hard_study(case, start=case.naive, contrast=contrast)
+            label = "L2Density" if isinstance(contrast, L2Density) else f"`{contrast!r}`"
+            cells = percent(result.coverage), str(result.failures)
+            print_row(name, label, *cells, *map(numbers, errors_and_spread(result)))
+
+
+def indicator():
+    print_header("Simulator", "Prediction of P(Y ≥ 1)", "Coverage", "Error", "Spread")
+    cases = {"normal": (KNOWN["normal"], 0.5), "threshold": (HARD["threshold"], stats.norm.sf(1.5))}
+    for name, (known, truth) in cases.items():
+        predict = {
+            "Moments": (Moments(lambda y: y >= 1), truth),
+            "Exceedance": (Exceedance(1), truth),
+        }
+        result = study(known, n=N, m=20_000, replications=500, predict=predict)
+        for label, own in result.predictions.items():
+            figures = np.median(own.stderr), np.std(own.value)
+            print_row(name, label, percent(own.coverage), *map(numbers, figures))
 
 
 def bootstrap(samples=500):
@@ -163,9 +223,21 @@ def contrasts():
         print_row(type(contrast).__name__, f"{risk:.2f}", f"{error:.2f}")
 
 
+TABLES = {
+    table.__name__: table
+    for table in (
+        *(densities, matching, bootstrap, tail, wrong, efficiency, contrasts),
+        *(hard, hard_contrasts, indicator),
+    )
+}
+
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", nargs="*", metavar="TABLE", help=", ".join(TABLES))
+    names = parser.parse_args().tables or list(TABLES)
+    if unknown := set(names) - set(TABLES):
+        parser.error(f"no table {', '.join(sorted(unknown))}; choose from {', '.join(TABLES)}")
     warnings.simplefilter("ignore", jc.JaxcalWarning)  # failures count as not covering
-    for table in (wald, bootstrap, tail, wrong, efficiency, contrasts):
-        if len(sys.argv) == 1 or table.__name__ in sys.argv:
-            table()
-            print()
+    for name in names:
+        TABLES[name]()
+        print()

@@ -17,7 +17,12 @@ from jaxcal.core.units import check_unitless
 from jaxcal.inference.targets import Output, Start
 from jaxcal.runtime.programs import run
 from jaxcal.runtime.tracing import precision
-from jaxcal.simulation.contrasts.scales import centre_and_scale, finest_scale, silverman
+from jaxcal.simulation.contrasts.scales import (
+    centre_and_scale,
+    finest_scale,
+    silverman,
+    spans_decades,
+)
 from jaxcal.simulation.draws.blocks import Draws
 from jaxcal.simulation.draws.inputs import Inputs
 from jaxcal.simulation.problem import ContrastProblem
@@ -93,11 +98,18 @@ def density(
         outputs = simulate(simulation, inputs, vector, size, seed=0).reshape(size, -1)
     if not np.isfinite(outputs).all():
         raise ValueError("The simulator is not finite for some draws at these values of at=.")
+    # One bandwidth cannot serve many decades, so those outputs' density comes from their logs'.
+    logged = spans_decades(np.sort(outputs, axis=0))
+    inside = ((points > 0) | ~logged).all(axis=1)
+    points, outputs = (
+        np.where(logged, np.log(np.where(part > 0, part, 1)), part) for part in (points, outputs)
+    )
     ordered = np.sort(outputs, axis=0)
     scale = np.minimum(centre_and_scale(ordered)[1], 1.5 * finest_scale(ordered))
     if not scale.all():
         raise ValueError("The simulator's output is the same for every draw, so it has no density.")
-    return np.exp(run(kde.logpdf, dtype, points, outputs, silverman(scale, *outputs.shape))).ravel()
+    logs = run(kde.logpdf, dtype, points, outputs, silverman(scale, *outputs.shape)).ravel()
+    return np.where(inside, np.exp(logs - points[:, logged].sum(axis=1)), 0)
 
 
 def published_risk(problem: ContrastProblem) -> Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcal.simulation.contrasts.protocol import Sample
-from jaxcal.simulation.contrasts.scales import centre_and_scale, quantile
+from jaxcal.simulation.contrasts.scales import centre_and_scale, quantile, spans_decades
 
 # From outputs (groups, draws, d) and their derivatives (groups, p, draws, d): the objective, its
 # gradient, and the columns of a Jacobian.
@@ -19,6 +19,15 @@ def quantile_pilot(sample: Sample, levels: Array) -> Pilot:
     """Least squares on quantiles or, where each observation has its own, quantile regression."""
     y, draws = sample.y, sample.pilot.shape[1]
     ordered = jnp.sort(y, axis=0)
+    if not sample.conditional:
+        # Over many decades, only the logs of quantiles have a useful slope from far below.
+        logged, least = spans_decades(ordered), quantile(ordered, 0.01) / 100
+        least = jnp.where(logged, least, 1)
+
+        def scaled(values: Array) -> Array:
+            return jnp.where(logged, jnp.arcsinh(values / least), values)
+
+        ordered = scaled(ordered)
     noise = jnp.sqrt(levels * (1 - levels) * (1 / len(y) + 1 / draws))
     # Averaging over nearby ranks steadies the derivatives.
     ranks = (jnp.arange(draws, dtype=y.dtype)[:, None, None] + 0.5) / draws
@@ -40,7 +49,8 @@ def quantile_pilot(sample: Sample, levels: Array) -> Pilot:
         # A quantile in a gap between modes is barely known, and gets a weight to match.
         error = (quantile(ordered, levels + 3 * noise) - quantile(ordered, levels - 3 * noise)) / 6
         error = jnp.maximum(error, floor)
-        values, slopes = quantiles(outputs, columns)
+        slope = jnp.where(logged, 1 / jnp.hypot(outputs, least), 1)
+        values, slopes = quantiles(scaled(outputs), columns * slope[:, None])
         gaps = ((values - quantile(ordered, levels)) / error).ravel()
         slopes = (slopes / error).reshape(len(slopes), -1)
         return gaps @ gaps / 2, slopes @ gaps, slopes

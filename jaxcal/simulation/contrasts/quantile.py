@@ -25,7 +25,7 @@ from jaxcal.simulation.contrasts.protocol import (
     as_numbers,
     total,
 )
-from jaxcal.simulation.contrasts.scales import centre_and_scale, quantile, smoothing_width, sparsity
+from jaxcal.simulation.contrasts.scales import quantile, scale_at, smoothing_width, sparsity
 
 _CELLS, _STEP = 128, 0.2
 _LOGISTIC = math.pi / math.sqrt(3)  # the slope that gives a logistic law a variance of one cell
@@ -156,7 +156,7 @@ class Quantile(Quantity):
         # Each observation stands in as the quantile plus its own influence on it.
         ordered = jnp.sort(y, axis=0)
         quantiles = quantile(ordered, levels)
-        slopes = jnp.maximum(sparsity(ordered, levels), 1e-3 * centre_and_scale(ordered)[1])
+        slopes = jnp.maximum(sparsity(ordered, levels), 1e-3 * scale_at(ordered, levels))
 
         def features(y: Array) -> Array:
             below = (y[:, None] <= quantiles).astype(y.dtype)
