@@ -63,7 +63,8 @@ def check_fit(
                 for side in ("left", "right")
             )
             # Ties are broken at random, so that a discrete output can be uniform too.
-            ranks[rows, k] = (below + random.random(len(rows)) * (upto - below + 1)) / (draws + 1)
+            shares = _tie_breaks(y[rows, k], random)
+            ranks[rows, k] = (below + shares * (upto - below + 1)) / (draws + 1)
     gaps = np.abs(np.sort(ranks, axis=0) - (np.arange(n)[:, None] + 0.5) / n)
     distance = float(gaps.max() + 0.5 / n)
     root = (1 / n + 1 / draws) ** -0.5
@@ -81,6 +82,16 @@ def check_fit(
     size = min(_KEPT, draws * len(probe))
     outputs = probe[group[random.integers(n, size=size)], np.arange(size) % draws]
     return FitCheck(distance, pvalue, int(beyond.any(axis=1).sum()), ranks, outputs)
+
+
+def _tie_breaks(values: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Uniforms that are spread evenly among equal values, so that they add no misfit by chance."""
+    uniforms = random.random(len(values))
+    if len(np.unique(values)) == len(values):
+        return uniforms
+    order = np.lexsort((random.random(len(values)), values))
+    first, end = (np.searchsorted(values[order], values, side) for side in ("left", "right"))
+    return (np.argsort(order) - first + uniforms) / (end - first)
 
 
 def _onto_point_masses(ordered: np.ndarray, y: np.ndarray) -> np.ndarray:

@@ -12,7 +12,9 @@ from jaxcal.solve.local import Local, Search
 
 _WINDOW = 4  # accepted steps
 _CRAWL = 1e-4  # of the predicted gain in one window: at that rate no limit on steps is enough
-_SLIGHT = 0.5  # of the decrement at one standard error: the gain while a parameter grows by a factor of e
+_SLIGHT = (
+    0.5  # of the decrement at one standard error: the gain while a parameter grows by a factor of e
+)
 _GROWTH = 0.1  # in the logarithm of a parameter
 _SIGNS_TO_DIVERGE = 2
 

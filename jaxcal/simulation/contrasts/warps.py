@@ -126,6 +126,8 @@ def through_quantiles(ordered: Array, n: int, m: Array, finest: Array, spread: A
     lengths, middle = jnp.diff(knots), len(knots) // 2
     logs = _steadied(jnp.log(jnp.maximum(lengths / step, finest)), counts)
     logs = jnp.maximum(logs, jnp.log(finest))
+    rates = 0.5 + 1.5 * _steady_growth(logs, step)
+    logs = logs + _easing(logs, step, n, m)
     at_knots = _at_knots(logs)
 
     # The scores are drawn in, so that sparse tails get a wider kernel.
@@ -136,7 +138,6 @@ def through_quantiles(ordered: Array, n: int, m: Array, finest: Array, spread: A
     rises = jnp.diff(2 * asinh(scores / 2)) + gaps
 
     # The map is nowhere flatter than an asinh, which keeps outliers apart and resolves a small mode.
-    rates = _rates(logs, step)
     rate = jnp.where(knots > knots[middle], rates[1], rates[0])
     unit = jnp.exp((logs[middle - 1] + logs[middle]) / 2)
     places = rate * (knots - knots[middle]) / unit
@@ -149,8 +150,7 @@ def _quantiles(ordered: Array, n: int, m: Array, spread: Array) -> tuple[Array, 
     """Quantiles at evenly spaced normal scores, the scores' step, and the values between them."""
     ranks = _ranks(ordered)
     count = ranks[-1] + 1
-    # The map is steep at an edge of the density. Enough observations and draws must lie beyond the
-    # outermost quantile for sums over them to be nearly normal.
+    # Enough observations and draws must lie beyond the outermost quantile to tell where it is.
     share = count / len(ordered)
     level = jnp.maximum(0.3 / jnp.sqrt(n * share), 20 / (m * share))
     level = jnp.minimum(jnp.maximum(level, 2.5 / count), 0.2)
@@ -200,17 +200,32 @@ def _at_knots(logs: Array) -> Array:
     return jnp.minimum(jnp.append(logs - lean, jnp.inf), jnp.append(jnp.inf, logs + lean))
 
 
-def _rates(logs: Array, step: Array) -> Array:
-    """How fast the scale may grow with distance, below and above the middle.
+def _steady_growth(logs: Array, step: Array) -> Array:
+    """How fast the log scale keeps growing with the score, downwards and upwards.
 
-    That is a half, unless the spacings grow steadily, as they do in a sample of many decades.
+    Upwards it is σ for a lognormal. A gap, which lengthens one piece alone, does not count.
     """
     growth, middle = jnp.diff(logs) / step, len(logs) // 2
     count = middle // 2
     below, above = growth[middle - 1 - count : middle - 1], growth[middle : middle + count]
     downward = -jnp.minimum(below.max(), above.max())
     upward = jnp.maximum(below.min(), above.min())
-    return 0.5 + 1.5 * jnp.maximum(jnp.stack([downward, upward]), 0)
+    return jnp.maximum(jnp.stack([downward, upward]), 0)
+
+
+def _easing(logs: Array, step: Array, n: int, m: Array) -> Array:
+    """What to add to each log scale, to undo the crowding of quantiles at an edge of the density.
+
+    A simulator may send draws across the edge, whose noise would hide the parameters. It grows
+    with the square of the map's slope there, which is as exp(score² / 2).
+    """
+    half = len(logs) // 2
+    scores = step * (np.arange(half, dtype=logs.dtype) + 0.5)
+    allowed = jnp.maximum(0.9 + jnp.log(m / 1e4) / 2 - 0.3 * math.log(n / 1000), 0.4)
+    excess = jnp.diff(jnp.maximum(scores**2 / 2, allowed))
+    outwards = jnp.stack([logs[:half][::-1], logs[half:]])
+    added = jnp.cumsum(jnp.clip(-jnp.diff(outwards), 0, excess), axis=1)
+    return jnp.concatenate([added[0, ::-1], jnp.zeros(2, logs.dtype), added[1]])
 
 
 def _from_middle(rises: Array) -> Array:
