@@ -23,6 +23,7 @@ from jaxcal.simulation.build import read_contrast, read_sample
 from jaxcal.simulation.contrasts import rounding
 from jaxcal.simulation.draws.blocks import unmade_draws
 from jaxcal.simulation.draws.inputs import read_inputs
+from jaxcal.simulation.draws.keys import check_sampler
 from jaxcal.simulation.jumps.gradient import differentiable_totals
 from jaxcal.simulation.planning import plan_draws, with_draws
 from jaxcal.simulation.problem import ContrastProblem
@@ -70,6 +71,8 @@ def objective(
     law = read_inputs(inputs)
     size, seed = law.count(m, len(table)), as_count(seed, "seed", least=0, most=2**32 - 1)
     law.check_size(size)
+    if law.sampler is not None:
+        check_sampler(law.sampler, str(jnp.result_type(float)))
     made: dict[Any, Any] = {}
 
     @in_users_trace()

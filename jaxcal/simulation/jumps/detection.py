@@ -22,6 +22,7 @@ from jaxcal.runtime.fingerprint import Pinned
 from jaxcal.runtime.programs import run
 from jaxcal.runtime.single import solve_one
 from jaxcal.runtime.tracing import with_trace
+from jaxcal.simulation.build import DEFAULT_STEPS
 from jaxcal.simulation.draws.blocks import make_draws
 from jaxcal.simulation.draws.inputs import Inputs
 from jaxcal.simulation.features import Feature
@@ -30,6 +31,7 @@ from jaxcal.simulation.jumps.problem import JumpProblem
 from jaxcal.simulation.jumps.stencil import Bounds
 from jaxcal.simulation.jumps.tracing import Suspicion, suspicion
 from jaxcal.simulation.jumps.trisection import finds_jump
+from jaxcal.simulation.planning import with_draws
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Simulation
 
@@ -79,6 +81,7 @@ def suited_to_study(
     inputs: Inputs,
     quantities: Sequence[Pinned],
     truth: np.ndarray | None,
+    first_sample: Callable[[], np.ndarray] | None = None,
 ) -> tuple[Any, list[type[Feature]]]:
     """The problem that serves every replication, and the kind of each quantity's prediction."""
     places = [Near(problem.start)]
@@ -86,6 +89,8 @@ def suited_to_study(
         places.append(Near(truth))
     if isinstance(problem, ContrastProblem):
         problem = suited(problem, inputs, places)
+        if truth is None and first_sample is not None:
+            problem = _suited_to_sample(problem, inputs, first_sample)
     return problem, [feature_kind(problem, simulation, inputs, own, places) for own in quantities]
 
 
@@ -227,6 +232,19 @@ class Check:
 
         paths = outputs, jnp.roll(outputs, 1, axis=0)
         return finds_jump(along, paths, _SUSPECTS, self.of_features)
+
+
+def _suited_to_sample(
+    problem: ContrastProblem, inputs: Inputs, sample: Callable[[], np.ndarray]
+) -> ContrastProblem:
+    """Without a truth, only a calibration tells where a study's estimates will lie."""
+    check = _from_traces(problem.simulation, inputs, problem.contrast, problem.start)
+    if check is None or isinstance(problem, JumpProblem):
+        return problem
+    simulation = with_draws(problem.simulation, inputs)
+    trial = dataclasses.replace(problem, simulation=simulation, y=sample().reshape(problem.y.shape))
+    trial, _ = solve_calibration(trial, inputs, None, DEFAULT_STEPS)
+    return JumpProblem.of(problem) if isinstance(trial, JumpProblem) else problem
 
 
 def _may_hide_jump(problem: ContrastProblem, inputs: Inputs, solution: Solution) -> bool:
