@@ -192,7 +192,7 @@ def _describe(value: Any, name: str, leaves: list[np.ndarray], lead: int) -> Nod
 def _check_unconstrained(value: Any, name: str) -> None:
     """Refuse lmfit's and astropy's parameters where to take just their values would drop something."""
     for element in elements(value):
-        if hasattr(element, "vary"):
+        if hasattr(element, "vary") and hasattr(element, "expr"):
             held, tied, limits = not element.vary, element.expr, (element.min, element.max)
         elif hasattr(type(element), "tied"):
             held, tied, limits = element.fixed, element.tied, element.bounds

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxcal.core.frames import is_pandas, is_xarray
 
 _PLAIN = frozenset({float, int, bool, complex, np.float64, type(None)})
+_FIELDS = (numbers.Number, list, tuple, dict, jax.Array)
 
 
 def check_unitless(value: Any, name: str) -> None:
@@ -59,5 +62,6 @@ def _unit_of(value: Any) -> str:
         return max(map(_unit_of, dtypes), default="")
     unit = getattr(value, "units", None)
     unit = getattr(value, "unit", None) if unit is None else unit
-    # Text is a mere note, as in a netCDF file, and an array is a field that has this name.
-    return "" if unit is None or isinstance(unit, str) or type(unit) is np.ndarray else str(unit)
+    # Text is a mere note, as in a netCDF file, and numbers are a field that has this name.
+    is_field = type(unit) is np.ndarray or isinstance(unit, _FIELDS)
+    return "" if unit is None or isinstance(unit, str) or is_field else str(unit)

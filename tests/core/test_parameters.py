@@ -1,5 +1,6 @@
 """The structure and names of parameters, and the signatures of models."""
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -185,3 +186,15 @@ def test_experiments_of_different_lengths_share_a_slope_and_keep_their_own_offse
 
 def test_a_scalar_output_is_the_mean():
     assert_same(jc.fit(lambda x, mean: mean, None, Y, 0), jc.fit_linear(np.ones(25), Y))
+
+
+def test_fields_named_as_in_other_libraries_are_plain_parameters():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Stock:
+        units: float
+        vary: float
+
+    parameters, vector = read_start(Stock(2.0, 3.0), None)
+    assert parameters.names == ("units", "vary")
+    assert vector.tolist() == [2, 3]
