@@ -74,9 +74,9 @@ def solver(
         check_output(bound, y.shape, jnp.iscomplexobj(y))
         if omit:
             x, y = _omit_inputs(x, y, bound.traits.reads)
-        vector = guarded(bound, x, vector, y)
         noise, _ = read_noise(y, None, None, *settings[:4])
         noise, limits = jax.tree.map(jnp.array, (noise, box))
+        vector = guarded(bound, x, vector, noise.kept(y))
         problem = LeastSquares(bound, x, y, noise, vector, limits, omit, detailed=False)
         theta, status = _implicit(problem, cube, max_steps)
         return parameters.unpack(bound.merged(vector, theta)), status

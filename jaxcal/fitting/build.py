@@ -60,10 +60,11 @@ def build_fit(
         gaps = lost if gaps is None else gaps | lost
     if gaps is not None:
         data[gaps] = np.nan
-    check_indices(model, inputs, vector, data)
     present = None if gaps is None else ~gaps
     model = model.measured(inputs, vector, box).labelled(input_labels(x))
     noise, labels = read_noise(data, present, options.dtype, *options[:4])
+    if model.traits.has_lookups:
+        check_indices(model, inputs, vector, noise.kept(data))
     problem = LeastSquares(
         model, inputs, data, noise, vector, box, omit=gaps is not None, detailed=True
     )

@@ -54,6 +54,14 @@ class Noise:
         above = xp.triu(self.values, 1)
         return above + above.T + xp.diag(self.variances)
 
+    def kept(self, y: Any, per_fit: bool = False) -> Any:
+        """`y` with NaN for the observations that a weight of zero drops."""
+        if self.values is None or self.form.known or self.form.matrix:
+            return y
+        xp = namespace(y, self.values)
+        lacking = tuple(range(per_fit, per_fit + y.ndim - self.values.ndim))
+        return xp.where(xp.expand_dims(self.values == 0, lacking), np.nan, y)
+
 
 class Whitener(NamedTuple):
     """Maps the elements of `y` to real numbers with independent, equal noise."""

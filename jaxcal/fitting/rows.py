@@ -185,13 +185,15 @@ def _check_indices(rows: Rows) -> None:
     problem, count = rows.problem, len(rows.ys)
     model, start = problem.model, np.nan_to_num(problem.start)
     if "x" not in rows.own:
-        y = None if rows.lost is None else np.where(rows.lost, np.nan, 0)
-        return check_indices(model, problem.x, start, y)
+        y = np.where(False if rows.lost is None else rows.lost, np.nan, np.zeros(problem.y.shape))
+        kept = y if "noise" in rows.own else problem.noise.kept(y)
+        return check_indices(model, problem.x, start, kept)
     size = min(count, max(1, _CHECKED_AT_ONCE // model.traits.width))
     for begin in range(0, count, size):
         own = rows(Span(begin, min(begin + size, count), size))
         chunk = with_row(problem, jax.tree.map(np.asarray, own))
-        check_indices(model, chunk.x, start, chunk.y, first_row=begin)
+        kept = chunk.noise.kept(chunk.y, per_fit="noise" in rows.own)
+        check_indices(model, chunk.x, start, kept, first_row=begin)
 
 
 def _can_stay(x: Any) -> bool:

@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from jaxcal.numerics.jaxprs import LOOPS
 from jaxcal.numerics.namespace import namespace
 
 READS = frozenset({"gather", "dynamic_slice"})
@@ -40,22 +41,24 @@ _JITTED_INDEXERS = ("_take", "take_along_axis", "dynamic_")
 _LIBRARIES = ("diffrax", "equinox", "lineax", "optimistix", "jaxcal.numerics")
 
 
-def unguarded(program: Any, in_indexer: bool = False) -> Iterator[Any]:
+def unguarded(program: Any, indexer: str = "", in_loop: bool = False) -> Iterator[Any]:
     """The equations, at any depth, whose indices may be out of range without the user's knowing."""
     jaxpr = getattr(program, "jaxpr", program)
     constants = dict(zip(jaxpr.constvars, getattr(program, "consts", ()), strict=False))
     makers = {variable: equation for equation in jaxpr.eqns for variable in equation.outvars}
     for equation in jaxpr.eqns:
         name = equation.primitive.name
-        if name in READS or name in WRITES:
+        # A recurrence often sets `a[i + 1]` once too often. JAX drops that, and nothing is lost.
+        is_recurrence = in_loop and name == "scatter" and equation.invars[1].aval.ndim == 1
+        if (name in READS or name in WRITES) and not is_recurrence:
             is_numeric = getattr(equation.invars[0].aval.dtype, "kind", "V") in "biufc"
-            is_open = _is_left_open(equation) or (in_indexer and _has_usual_mode(equation))
+            is_open = _is_left_open(equation) or (indexer and _has_usual_mode(equation, indexer))
             if is_numeric and is_open and not _is_surely_in_range(equation, constants, makers):
                 yield equation
-        is_indexer = name == "jit" and equation.params["name"].startswith(_JITTED_INDEXERS)
-        is_indexer = is_indexer and _is_left_open(equation)
+        called = equation.params["name"] if name == "jit" else ""
+        is_indexer = called.startswith(_JITTED_INDEXERS) and _is_left_open(equation)
         for inner in programs_of(equation):
-            yield from unguarded(inner, is_indexer)
+            yield from unguarded(inner, called if is_indexer else "", in_loop or name in LOOPS)
 
 
 def programs_of(equation: Any) -> list[Any]:
@@ -89,7 +92,9 @@ def starts_and_limits(equation: Any, operands: Sequence[Any]) -> tuple[Any, np.n
     return operands[1], (lengths - window)[axes], lengths[axes]
 
 
-def _has_usual_mode(equation: Any) -> bool:
+def _has_usual_mode(equation: Any, indexer: str) -> bool:
+    if indexer.startswith("dynamic_"):  # these take no mode, but get one under vmap
+        return True
     return equation.params.get("mode") in (None, lax.GatherScatterMode.FILL_OR_DROP)
 
 

@@ -83,7 +83,9 @@ class _Run(NamedTuple):
         if not np.size(starts):
             return [result], strays
         starts = jnp.asarray(starts, self.factor.dtype)
-        excess = jnp.maximum(-starts, starts - limits).ravel()
+        # A negative label is the usual way to leave an element out of a sum over segments.
+        before = 0 if equation.primitive.name.startswith("scatter") else -starts
+        excess = jnp.maximum(before, starts - limits).ravel()
         excess = jnp.where(excess > 0, excess, np.inf)
         nearest = jnp.argmin(excess)
         start, length = starts.ravel()[nearest], jnp.asarray(lengths)[nearest % len(lengths)]

@@ -170,7 +170,8 @@ class Fit(Estimate):
     def _vouch(self, advice: str) -> None:
         problem = self._problem
         # Indices may depend on the parameters, and have been checked only at the start.
-        check_indices(problem.model, problem.x, self._theta, problem.y)
+        if problem.model.traits.has_lookups:
+            check_indices(problem.model, problem.x, self._theta, problem.noise.kept(problem.y))
         super()._vouch(advice)
 
     def _like_x(self, x: Any) -> Any:

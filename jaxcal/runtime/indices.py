@@ -34,7 +34,7 @@ def check_indices(
     strays = trial(vector, EVERY_LOOKUP, 1)[1]
     missed = np.isfinite(np.atleast_2d(strays.excess)).any(axis=0)
     for lookup in np.flatnonzero(missed).tolist():
-        for point in (vector, _off_zero(vector)):
+        for point in (vector, _nudged(vector)):
             outputs = np.array([trial(point, lookup, factor)[0] for factor in _FACTORS])
             reached = _reached(outputs, y)
             if not reached.any():
@@ -58,8 +58,9 @@ def guarded(model: Model, x: Any, vector: Array, y: Array | None = None) -> Arra
         factors = jnp.array(_FACTORS, vector.dtype)
         return lax.map(lambda factor: function(model, x, point, EVERY_LOOKUP, factor), factors)
 
-    outputs, strays = lax.stop_gradient(lax.map(trials, jnp.stack([point, _off_zero(point)])))
-    reached = _reached(outputs[0], y).any() | _reached(outputs[1], y).any()
+    outputs, strays = lax.stop_gradient(lax.map(trials, jnp.stack([point, _nudged(point)])))
+    missed = jnp.isfinite(strays.excess[0]).any()  # at the start itself
+    reached = missed & (_reached(outputs[0], y).any() | _reached(outputs[1], y).any())
     if not isinstance(reached, jax.core.Tracer) and reached:
         strays = Strays(*(np.asarray(part)[:, 0].ravel() for part in strays))
         raise _out_of_range(strays, int(np.argmin(strays.excess)))
@@ -79,9 +80,10 @@ def _trial_of_rows(
     return jax.vmap(lambda row: _trial(model, row, vector, lookup, factor))(x)
 
 
-def _off_zero(vector: Any) -> Any:
-    """A start of zero would hide whatever it multiplies."""
-    return namespace(vector).where(vector == 0, 1e-3, vector)
+def _nudged(vector: Any) -> Any:
+    """Zeros, ones and equal values in a start would hide whatever they multiply or raise."""
+    shares = 1e-3 * np.sqrt(np.linspace(1, 2, len(vector), dtype=vector.dtype))
+    return vector + shares * namespace(vector).where(vector == 0, 1, vector)
 
 
 def _reached(outputs: Any, y: Any) -> Any:

@@ -50,6 +50,8 @@ REACHING = {
     "sum": lambda i, v: jax.ops.segment_sum(1.0 * i, i, 3) * v,
     "set": lambda i, v: v.at[i].set(1.0),
     "times a start of zero": lambda i, v: v[0] * jnp.arange(3.0)[i],
+    "mapped": lambda i, v: jax.vmap(lambda k: lax.dynamic_index_in_dim(v, k))(i),
+    "a power of one": lambda i, v: (v[1] / 2) ** jnp.arange(3.0)[i],
     "beside one that is masked": lambda i, v: jnp.where(i < 2, v[2 * i], 0) + v[i],
 }
 
@@ -67,6 +69,8 @@ def test_an_index_that_reaches_the_output_is_named(way):
         lambda i, v: (i < 3) * v[i],
         lambda i, v: v.at[i].add(jnp.where(i < 3, 1.0, 0)),
         lambda i, v: jax.vmap(running_sum, (0, None))(i, v),
+        lambda i, v: jax.ops.segment_sum(1.0 * i, i - 2, 3) * v,
+        lambda i, v: lax.fori_loop(0, 3, lambda k, a: a.at[k + 1].set(2 * a[k]), v),
     ],
 )
 def test_one_that_is_masked_is_allowed(indexing):
@@ -95,6 +99,8 @@ def test_a_fit_and_its_predictions_are_checked_but_not_omitted_rows():
     omitted = np.arange(6) == 5
     fit = jc.fit(level, np.where(omitted, -999, SUBJECT), np.ma.array(Y, mask=omitted), START)
     assert_allclose(fit.theta, [1.0, 2.1, 3.1])
+    weighted = jc.fit(level, np.where(omitted, 99, SUBJECT), Y, START, weights=1.0 - omitted)
+    assert_allclose(weighted.theta, fit.theta)
     with pytest.raises(ValueError, match="index -4"):
         fit.predict(SUBJECT - 4)
     with pytest.raises(ValueError, match="index 3"):
