@@ -13,7 +13,7 @@ from jaxcal.fitting.reweighting import Curve, Weighting
 from jaxcal.numerics.curvature import curvature_of, diagonal, products
 from jaxcal.numerics.lanes import replace_if
 from jaxcal.numerics.namespace import namespace
-from jaxcal.solve.gauss_newton import FAR
+from jaxcal.solve.local import FAR
 
 if TYPE_CHECKING:
     from jaxcal.fitting.problem import LeastSquares

@@ -229,8 +229,9 @@ class LeastSquares:
     def is_singular_at_start(self) -> Array:
         columns = self.flat(self.model.linearised(self.x, self.start, self.bounds)[1], 1)
         columns = jnp.nan_to_num(self.whitener(None)(columns), posinf=0, neginf=0)
-        gram = columns @ columns.T
-        return ~curvature_of(lambda: columns, gram, self.accuracy.cutoff).root.determined.all()
+        curvature = curvature_of(None, columns @ columns.T, self.accuracy.cutoff)
+        inflation = jnp.sum((curvature.root.basis * curvature.scale[:, None]) ** 2)
+        return ~(inflation < 0.01 / jnp.finfo(inflation.dtype).eps)
 
     def _noise_level(self, solution: Solution) -> tuple[Array, Whitener]:
         """The residuals' size, and the whitening under which they have it."""

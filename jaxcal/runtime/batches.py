@@ -28,7 +28,7 @@ from jaxcal.runtime.columns import Column, Span
 from jaxcal.runtime.devices import Site
 from jaxcal.runtime.programs import Call
 from jaxcal.runtime.progress import progress_bar
-from jaxcal.solve.gauss_newton import NEEDS_CARE
+from jaxcal.solve.local import NEEDS_CARE
 
 T = TypeVar("T")
 

@@ -13,6 +13,7 @@ from jaxcal.numerics.curvature import Curvature
 
 RUNNING = -1
 NEEDS_CARE = 99  # how a solve that is not `careful` ends when it meets what only such a one handles
+FAR = 30  # a start is far if the first step would be this many times its own size
 NEAR = 1e-2  # within this many standard errors of a stationary point, a stall is not a failure
 
 

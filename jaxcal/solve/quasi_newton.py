@@ -68,7 +68,7 @@ def polish(
     search: Search,
     accuracy: Accuracy,
     local: Local,
-    dead: Array,
+    frozen: Array,
     wanted: Array,
     enough: Array | float,
 ) -> Polished:
@@ -78,15 +78,16 @@ def polish(
     """
     start, bounds = search.start, search.bounds
     scale, error = local.curvature.scale, jnp.sqrt(local.unit)
-    held = dead if bounds is None else dead | (bounds[0] == bounds[1])
-    root = damped_root(local.curvature, _DAMPING * scale, held, accuracy.cutoff).basis
+    held = frozen if bounds is None else frozen | (bounds[0] == bounds[1])
+    plain = local.curvature._replace(triangle=None)  # the damping makes it well conditioned
+    root = damped_root(plain, _DAMPING * scale, held, accuracy.cutoff).basis
     limit = jnp.minimum(search.max_steps, 100 + 50 * len(start))
     tolerance = jnp.where(enough > 0, max(accuracy.tolerance, _ROUGH), accuracy.tolerance)
     noise, tolerated = local.value_noise, tolerance**2 * local.unit + local.rounding
 
     def evaluate(theta: Array) -> _Point:
         inside = theta if bounds is None else jnp.clip(theta, *bounds)
-        found, _ = linearise(inside, dead)
+        found, _ = linearise(inside, frozen)
         # Beyond a bound the objective rises in a straight line, which makes the bound a kink.
         slope = jnp.sign(theta - inside) * scale * error
         value = found.value + add_up(slope * (theta - inside))

@@ -107,8 +107,8 @@ def test_an_optimum_at_infinity_has_its_own_status_and_ends_early():
     assert set(fits.status) == {jc.Status.CONVERGED, jc.Status.DIVERGED}
     assert fits.steps.mean() < 60
     for row in np.flatnonzero(~fits.converged):
-        # The limit of a decay is a straight line.
+        # The limit of a decay is a straight line, and the search ends within an error of it.
         line = jc.fit_linear(np.vander(X, 2), noise[row])
-        assert 0 < fits.rss[row] - line.rss < 0.05 * line.sigma**2
+        assert 0 < fits.rss[row] - line.rss < line.sigma**2
         with pytest.raises(jc.ConvergenceError, match="grows without limit"):
             jc.fit(decay, X, noise[row], START)

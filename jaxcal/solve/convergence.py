@@ -1,0 +1,43 @@
+"""When a search has come close enough to a stationary point."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcal.solve.local import NEAR, Local
+
+_CLOSER = 0.999  # the factor by which the decrement must fall, for a step not to count as idle
+_PATIENCE = 8  # idle steps that end a search which is near
+_PATIENCE_IN_ROUNDING = 2
+
+
+class Approach(NamedTuple):
+    """The decrement is the squared distance to the stationary point, in units of `Local.unit`."""
+
+    near: Array
+    least: Array  # decrement since the search came near
+    idle: Array  # steps since that last fell
+    goal: Array  # a decrement that is enough; NaN before the first is known
+
+    @classmethod
+    def unstarted(cls, zero: Array) -> Approach:
+        return cls(jnp.bool_(False), zero + jnp.inf, jnp.int32(0), zero + jnp.nan)
+
+    def advanced(
+        self, local: Local, decrement: Array, tolerance: float, enough: Array | float
+    ) -> tuple[Approach, Array]:
+        """The approach at a new point, and whether it has arrived."""
+        near = decrement <= NEAR**2 * local.unit + 1e4 * local.rounding
+        closer = decrement < _CLOSER * self.least
+        least = jnp.where(near, jnp.where(closer, decrement, self.least), jnp.inf)
+        idle = jnp.where(near & ~closer, self.idle + 1, 0)
+        goal = jnp.where(jnp.isnan(self.goal), enough * decrement, self.goal)
+
+        tolerated = tolerance**2 * local.unit + 0.01 * local.rounding
+        in_rounding = decrement <= 1e-12 * local.unit + 10 * local.rounding
+        patience = jnp.where(in_rounding, _PATIENCE_IN_ROUNDING, _PATIENCE)
+        arrived = (decrement <= jnp.maximum(tolerated, goal)) | (idle >= patience)
+        return Approach(near, least, idle, goal), arrived

@@ -1,0 +1,235 @@
+"""One Gauss–Newton step: judge the last trial, and choose the next."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcal.core import callers
+from jaxcal.core.status import Status
+from jaxcal.numerics.curvature import Curvature, Root, add_up
+from jaxcal.numerics.lanes import select
+from jaxcal.solve.convergence import Approach
+from jaxcal.solve.local import FAR, NEAR, NEEDS_CARE, RUNNING, Accuracy, Linearise, Local, Search
+from jaxcal.solve.trust_region import (
+    Secant,
+    confine,
+    extrapolated,
+    norm,
+    predicted_gain,
+    trust_step,
+)
+
+# Ratios of the actual gain to the predicted one. All but the last are MINPACK's (Moré, 1978).
+_ACCEPTED, _POOR, _GOOD, _EXACT = 1e-4, 0.25, 0.75, 0.95
+_CLOSE = 1  # standard errors from a stationary point, within which steps are extrapolated
+_FIRST_REACH = 0.9  # of the way to a bound
+_ROUGH_STEPS = 200  # after which a solve that is not careful gives up on an ill-conditioned path
+
+
+class Region(NamedTuple):
+    """The trust region, in which each parameter is scaled by the largest norm of its column."""
+
+    radius: Array
+    column_norms: Array
+
+
+class Trial(NamedTuple):
+    """The next point to evaluate."""
+
+    theta: Array
+    is_start: Array  # or restart, which is taken as it is
+    length: Array  # of the step to it, in the region's metric
+    gain: Array  # that the quadratic model predicts
+    hit_bound: Array  # the parameters whose move was cut short
+    proposed: Array  # the Gauss–Newton move behind it
+    is_close: Array  # whether that was undamped, and short enough to extrapolate from
+
+
+class Iterate(NamedTuple):
+    theta: Array
+    local: Local
+    status: Array
+    steps: Array
+    kept: Any  # what `linearise` returned beside `local`
+    stale: Array  # whether `kept` is that of a refused trial
+    trial: Trial
+    region: Region
+    approach: Approach
+    frozen: Array  # the parameters that have lost all effect, whose derivatives count as zero
+    predicted: Array  # the largest decrement lately, of those that were not near
+
+    @classmethod
+    def unstarted(cls, start: Array, blank: Any, accuracy: Accuracy) -> Iterate:
+        p, zero, no = len(start), jnp.zeros((), start.dtype), jnp.bool_(False)
+        vector, matrix = jnp.zeros_like(start), jnp.zeros((p, p), start.dtype)
+        none = jnp.zeros(p, bool)
+        triangle = matrix if accuracy.careful else None
+        curvature = Curvature(matrix, vector, no, triangle, Root(matrix, none))
+        return cls(
+            theta=start,
+            local=Local(zero, vector, curvature, zero, zero),
+            status=jnp.int32(RUNNING),
+            steps=jnp.int32(0),
+            kept=blank,
+            stale=no,
+            trial=Trial(start, ~no, zero, zero, none, vector, no),
+            region=Region(zero, vector),
+            approach=Approach.unstarted(zero),
+            frozen=none,
+            predicted=zero,
+        )
+
+    def restarted(self, condition: Array, theta: Array) -> Iterate:
+        """Where `condition` holds, running again from `theta` in a new region."""
+        trial = self.trial._replace(
+            theta=jnp.where(condition, theta, self.trial.theta),
+            is_start=self.trial.is_start | condition,
+        )
+        return self._replace(trial=trial, status=jnp.where(condition, RUNNING, self.status))
+
+    def ended(self, condition: Array, status: Array | int) -> Iterate:
+        """Where `condition` holds, ended with `status`. Only what is stale is evaluated again."""
+        trial = self.trial._replace(theta=jnp.where(condition, self.theta, self.trial.theta))
+        return self._replace(trial=trial, status=jnp.where(condition, status, self.status))
+
+
+def step(
+    old: Iterate, linearise: Linearise, search: Search, accuracy: Accuracy, enough: Array | float
+) -> Iterate:
+    """In a batch, a lane that has ended stands still until the others have."""
+    running, is_start = old.status == RUNNING, old.trial.is_start
+    tried, kept = linearise(old.trial.theta, old.frozen)
+    finite = jnp.isfinite(tried.value + add_up(tried.gradient + tried.curvature.scale))
+    ratio = _gain_ratio(old, tried, finite)
+    accept = running & (is_start | (ratio > _ACCEPTED))
+    theta, local = select(accept, (old.trial.theta, tried), (old.theta, old.local))
+
+    region, metric, is_far = _next_region(old, theta, local, ratio, search.start)
+    radius = jnp.where(running, region.radius, jnp.inf)
+    secant = Secant(
+        proposed=old.trial.proposed,
+        taken=old.trial.theta - old.theta,
+        gradient_change=tried.gradient - old.local.gradient,
+        valid=accept & old.trial.is_close & ~is_start,
+    )
+    trial, decrement = _next_trial(
+        theta, local, metric, radius, secant, old.trial.hit_bound, search, accuracy
+    )
+    approach, arrived = old.approach.advanced(local, decrement, accuracy.tolerance, enough)
+    # A step that has overflowed promises nothing either.
+    promising = trial.gain / local.unit > float(jnp.finfo(theta.dtype).eps)
+    stuck = (~accept & ~approach.near & ~promising) | (trial.length == 0)
+    arrived |= stuck & approach.near
+
+    steps = old.steps + (running & ~is_start)
+    endings: list[tuple[Array, int]] = [
+        (stuck, Status.STALLED),
+        ((steps >= search.max_steps) | callers.has_left(steps), Status.MAX_STEPS),
+        (arrived, Status.CONVERGED),
+    ]
+    if accuracy.careful:
+        endings.append((is_start & ~finite, Status.NOT_FINITE))
+    else:
+        broken = (is_start | jnp.isfinite(tried.value)) & ~finite
+        # A Cholesky factor of few digits still shows whether the search runs to infinity.
+        on_the_way = ~is_start & ~approach.near & jnp.isfinite(decrement) & (steps < _ROUGH_STEPS)
+        ill = local.curvature.ill & ~on_the_way
+        endings.append((ill | broken | (is_start & is_far) | (stuck & ~arrived), NEEDS_CARE))
+        endings.append((is_start & ~jnp.isfinite(tried.value), Status.NOT_FINITE))
+    status = jnp.int32(RUNNING)
+    for condition, ending in endings:  # the last that holds decides
+        status = jnp.where(condition, jnp.int32(ending), status)
+    status = jnp.where(running, status, old.status)
+    return Iterate(
+        theta=theta,
+        local=local,
+        status=status,
+        steps=steps,
+        kept=kept,
+        stale=(old.kept is not None) & running & ~accept,
+        trial=trial._replace(theta=jnp.where(status == RUNNING, trial.theta, theta)),
+        region=region,
+        approach=approach,
+        frozen=old.frozen,
+        predicted=jnp.maximum(old.predicted, jnp.where(approach.near, 0, decrement)),
+    )
+
+
+def _gain_ratio(old: Iterate, tried: Local, finite: Array) -> Array:
+    """The actual gain of a step over the predicted one; negative where either is of no use."""
+    local, predicted = old.local, old.trial.gain
+    gain, noise = local.value - tried.value, local.value_noise
+    # A difference of values is mostly rounding long before the gradient is, so small gains are
+    # measured by the trapezoid rule on the gradient. This supplies the last digits.
+    small = (old.approach.near | (predicted < noise)) & (gain > -noise - 10 * NEAR**2 * local.unit)
+    by_gradient = -add_up((local.gradient + tried.gradient) * (old.trial.theta - old.theta)) / 2
+    gain = jnp.where(small, by_gradient, gain)
+    usable = finite & (predicted > 0)
+    return jnp.where(usable, gain, -1) / jnp.where(usable, predicted, 1)
+
+
+def _next_region(
+    old: Iterate, theta: Array, local: Local, ratio: Array, start: Array
+) -> tuple[Region, Array, Array]:
+    """The region, its metric, and whether the way down is far longer than `theta` itself."""
+    scale, is_start = local.curvature.scale, old.trial.is_start
+    norms = jnp.where(local.gradient == 0, 0, scale)
+    norms = jnp.where(is_start, norms, jnp.maximum(old.region.column_norms, norms))
+    extent, descent = norm(theta * norms), norm(local.gradient / scale)
+
+    radius, length = old.region.radius, old.trial.length
+    grown = jnp.maximum(radius, jnp.where(ratio > _EXACT, 3, 2) * length)
+    shrunk = jnp.minimum(radius, length) * jnp.where(ratio > 0, 0.5, 0.25)
+    radius = jnp.where(ratio > _GOOD, grown, jnp.where(ratio > _POOR, radius, shrunk))
+    radius = jnp.where(is_start, jnp.where(extent > 1e-14 * descent, extent, descent), radius)
+
+    # Cap the steps of an insensitive parameter, or it would drift to where its gradient vanishes.
+    size = jnp.maximum(jnp.abs(theta), jnp.abs(start))
+    least_scale = jnp.minimum(radius, extent) / 2 / jnp.where(size > 0, size, jnp.inf)
+    metric = jnp.maximum(jnp.where(norms > 0, norms, scale), least_scale)
+    return Region(radius, norms), metric, (extent > 0) & (FAR * extent < descent)
+
+
+def _next_trial(
+    theta: Array,
+    local: Local,
+    metric: Array,
+    radius: Array,
+    secant: Secant,
+    hit_bound: Array,
+    search: Search,
+    accuracy: Accuracy,
+) -> tuple[Trial, Array]:
+    """The trial, and the decrement at `theta`."""
+    room = search.bounds and (search.bounds[0] - theta, search.bounds[1] - theta)
+    damped = trust_step(local.gradient, local.curvature, metric, radius, room, accuracy.cutoff)
+    move = extrapolated(damped, secant, local.gradient) if accuracy.smooth else damped.move
+    point, hit_bound = _inside(search.bounds, theta, move, local, hit_bound)
+    trial = Trial(
+        theta=point,
+        is_start=jnp.bool_(False),
+        length=norm(metric * (point - theta)),
+        gain=predicted_gain(local.gradient, local.curvature, point - theta),
+        hit_bound=hit_bound,
+        proposed=damped.move,
+        is_close=damped.undamped & (damped.decrement <= _CLOSE**2 * local.unit),
+    )
+    return trial, damped.decrement
+
+
+def _inside(
+    bounds: tuple[Array, Array] | None, theta: Array, wanted: Array, local: Local, hit_bound: Array
+) -> tuple[Array, Array]:
+    """The trial point for the `wanted` move, and the parameters that a bound cut short."""
+    if bounds is None:
+        return theta + wanted, hit_bound
+    low, high = bounds
+    # Models are often degenerate on a bound (a zero width), so only a second push reaches it.
+    reach = jnp.where(hit_bound, 1, _FIRST_REACH).astype(theta.dtype)
+    allowed = (reach * (low - theta), reach * (high - theta))
+    move = confine(wanted, allowed, local.gradient, local.curvature)
+    point = jnp.where(move <= low - theta, low, jnp.where(move >= high - theta, high, theta + move))
+    return jnp.clip(point, low, high), (wanted < allowed[0]) | (wanted > allowed[1])
