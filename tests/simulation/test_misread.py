@@ -56,7 +56,11 @@ def test_a_calibration_is_refused_while_its_closure_differs():
         lambda: jc.study_calibration(level, START, n=12, inputs=sampler, replications=2),
         lambda: jc.study_fit(level, SUBJECT + 1, START, noise=1, replications=2),
         lambda: jc.study_fit(
-            level, None, START, generate=lambda key: (sampler(key, 12), Y), replications=2
+            level,
+            None,
+            START,
+            generate=lambda key: (sampler(key, 12), Y + jax.random.normal(key, (12,))),
+            replications=2,
         ),
         lambda: jc.solver(level, START)(SUBJECT + 1, Y),
         lambda: jc.objective(level, Y, contrast=Regression(SUBJECT + 1))(jnp.ones(3)),
