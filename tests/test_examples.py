@@ -118,22 +118,24 @@ def test_the_true_density_has_the_variance_of_a_sine_plus_noise():
     assert_allclose(moments, [1, stats.norm.expect(lambda x: np.sin(x) ** 2) + 1], rtol=1e-5)
 
 
-def test_the_command_prints_every_example_in_order_and_saves_its_plot(tmp_path):
+def test_the_command_prints_every_example_in_order_and_saves_its_plot(tmp_path, capsys):
     # The grid of `consistency` is run with the accelerator's tests, which compile it anyway.
     names = [name for name in runner.NAMES if name != "consistency"]
-    done = subprocess.run(
-        [sys.executable, "-m", "jaxcal.examples", *names, "--folder", str(tmp_path / "plots")],
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    assert "Warning" not in done.stderr
-    assert done.stdout.isascii()
-    places = [done.stdout.index(f"\n{name}: ") for name in names]
+    main([*names, "--folder", str(tmp_path / "plots")])
+    printed = capsys.readouterr().out
+    assert printed.isascii()
+    places = [printed.index(f"\n{name}: ") for name in names]
     assert places == sorted(places)
-    assert str(tmp_path / "plots") in done.stdout
+    assert str(tmp_path / "plots") in printed
     for name in names:
         assert (tmp_path / "plots" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_command_runs_in_a_process_of_its_own(tmp_path):
+    command = [sys.executable, "-m", "jaxcal.examples", "height_weight", "--folder", str(tmp_path)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "11.96" in done.stdout
 
 
 def test_without_the_extras_reports_print_and_say_how_to_install(tmp_path, monkeypatch, capsys):

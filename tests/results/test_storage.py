@@ -13,7 +13,9 @@ from scipy import special, stats
 
 import jaxcal as jc
 from jaxcal.results.storage import laws, save
+from jaxcal.runtime.programs import run
 from jaxcal.simulation.draws.inputs import read_inputs
+from jaxcal.simulation.outputs import value_at
 from jaxcal.storage.archive import FORMAT_VERSION, read_archive, write_archive
 from tests.fixtures import make
 from tests.fixtures.make import LINE, NOISE, SAMPLE, X, Y, decay, shifted
@@ -438,3 +440,13 @@ def test_a_calibration_whose_laws_the_host_drew_keeps_those_draws(reload):
     wanted = shifted(draws, old.theta).mean()
     for result in (old, reload(old, shifted), reload(old, shifted, inputs=stats.norm())):
         assert_allclose(result.predict(jc.contrasts.Mean()).value, wanted, rtol=1e-12)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_earlier_calibration_keeps_the_objective_that_it_minimised(version, reload):
+    old = jc.load(make.FOLDER / f"format-{version}" / "calibration.jaxcal", shifted)
+    for result in (old, reload(old, shifted)):
+        assert result.contrast == jc.contrasts.LogDensity()
+        assert result.resolution == 0
+        value = run(value_at, "float64", result._live(), result._solution)
+        assert value == pytest.approx(old._solution.value, rel=1e-9)

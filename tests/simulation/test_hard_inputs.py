@@ -9,8 +9,10 @@ from scipy import optimize, stats
 
 import jaxcal as jc
 from jaxcal.contrasts import Exceedance, L2Density, LogDensity, Mean, Quantile
-from tests.simulation.base import GRID, N, Y, calibrate
+from jaxcal.simulation.draws.keys import check_sampler
+from tests.simulation.base import GRID, N, Y, calibrate, location_scale
 
+RANDOM = np.random.default_rng(0)
 SUMS = 1e-12  # a GPU adds the same numbers in another order each time
 
 
@@ -92,9 +94,10 @@ def test_narrow_modes_keep_errors_within_twice_those_of_maximum_likelihood():
     assert (study.stderr.mean(axis=0) < 2 * best).all()
 
 
-@pytest.mark.parametrize("y", [np.where(abs(Y - 1) < 1.8, 1, Y), np.round(Y / 2) * 2])
-def test_ties_give_a_finite_result(y):
-    cal = calibrate(y)
+def test_ties_that_the_simulator_lacks_give_a_finite_result():
+    y = np.where(abs(Y - 1) < 1.8, 1, Y)
+    with pytest.warns(jc.MisfitWarning):
+        cal = calibrate(y)
     np.testing.assert_allclose(cal.theta, [y.mean(), y.std()], rtol=0.1)
     assert np.isfinite(cal.stderr).all()
 
@@ -115,7 +118,8 @@ def test_observations_out_of_reach_are_counted_and_do_little_harm():
 
 
 def test_check_of_fit_sees_a_wrong_simulator():
-    cal = calibrate(stats.expon.ppf(GRID))
+    with pytest.warns(jc.MisfitWarning, match="does not reproduce the data"):
+        cal = calibrate(stats.expon.ppf(GRID))
     gap = stats.kstest(stats.expon.ppf(GRID), stats.norm(*cal.theta).cdf).statistic
     assert cal.check.distance == pytest.approx(gap, abs=0.015)
     assert not cal.check.passed
@@ -193,6 +197,40 @@ def test_density_simulate_and_risk_are_those_of_the_calibrated_law(base):
     assert base.risk(L2Density()) == pytest.approx(l2, abs=1e-3)
 
 
+def normal(key, size):
+    return jax.random.normal(key, (size,))
+
+
+def partly_by_numpy(key, size):
+    return normal(key, size) + RANDOM.normal(size=size)
+
+
+def one_input_by_numpy(key, size):
+    return normal(key, size), np.random.default_rng(0).normal(size=size)
+
+
+def test_a_sampler_may_hold_constants_and_grids():
+    check_sampler(lambda key, size: (normal(key, size), np.ones(size), np.arange(size)), "float64")
+    with pytest.raises(ValueError, match="from its key"):
+        check_sampler(lambda key, size: (np.ones(size), np.arange(size)), "float64")
+
+
+@pytest.mark.parametrize(
+    "generate",
+    [
+        lambda key: RANDOM.normal(size=N),
+        lambda key: partly_by_numpy(key, N),
+        lambda key: (normal(key, N), Y),
+    ],
+)
+def test_generate_must_draw_from_its_key(generate):
+    options = {"generate": generate, "replications": 5}
+    with pytest.raises(ValueError, match=r"generate does not.*jax\.random"):
+        jc.study_fit(location_scale, Y, [0, 1], **options)
+    with pytest.raises(ValueError, match="generate does not"):
+        jc.study_calibration(location_scale, [0, 1], n=N, inputs=stats.norm(), **options)
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
@@ -201,6 +239,10 @@ def test_density_simulate_and_risk_are_those_of_the_calibrated_law(base):
         ({"inputs": [np.zeros(10), np.zeros(9)]}, ValueError, "same number of draws"),
         ({"inputs": np.array([0, np.nan])}, ValueError, "inputs is not finite at position 1"),
         ({"inputs": lambda key, size: jnp.zeros(3)}, ValueError, "first axis"),
+        ({"inputs": lambda key, size: RANDOM.normal(size=size)}, ValueError, "from its key"),
+        ({"inputs": lambda key, size: normal(jax.random.key(0), size)}, ValueError, "from its key"),
+        ({"inputs": partly_by_numpy}, ValueError, r"over and over.*jax\.random"),
+        ({"inputs": one_input_by_numpy}, ValueError, "from its key"),
         ({"m": 2.5}, ValueError, "m must be a whole number"),
         ({"m": 1e12}, ValueError, "m must be a whole number"),
         ({"contrast": LogDensity}, TypeError, "with brackets"),

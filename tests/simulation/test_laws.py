@@ -124,6 +124,39 @@ def test_the_host_draws_a_law_that_no_table_can_follow(law):
     assert read_inputs({"a": law, "b": stats.norm()}).tabulated == (1,)
 
 
+@pytest.mark.parametrize(
+    ("law", "mean"),
+    [
+        (stats.poisson_binom([0.1, 0.5, 0.9], loc=2), 3.5),
+        (stats.poisson_binom([[0.1, 0.5, 0.9], [0.2, 0.2, 0.2]]), [1.5, 0.6]),
+        (stats.gaussian_kde([1.0, 2, 3]), 2),
+        (stats.gaussian_kde([[1.0, 2, 3, 2], [0, 1, 0, 1]]), [2, 0.5]),
+        (stats.normal_inverse_gamma(5, 1, 4, 3), [5, 1]),
+    ],
+)
+def test_a_law_of_unusual_form_is_drawn_in_its_own_shape(law, mean):
+    values = read_inputs(law).draw(4000, (0,))
+    assert values.shape == (4000, *np.shape(mean))
+    assert_allclose(values.mean(axis=0), mean, atol=4 * values.std() / 4000**0.5)
+
+
+@pytest.mark.parametrize(
+    ("law", "message"),
+    [
+        (stats.Normal(sigma=-1), "Normal, draws NaN"),
+        (stats.gamma(-1), "gamma, cannot be drawn"),
+        (stats.poisson(3, loc=0.5), "poisson, has a loc"),
+        (stats.binom(5, 0.5, 0.5), "binom, has a loc"),
+        (stats.unitary_group(2), "unitary_group, does not give real draws"),
+        (stats.random_correlation([1.5, 0.5]), "random_correlation, cannot be drawn"),
+        (stats.dirichlet_multinomial([1, 2], 5), "dirichlet_multinomial, which has no rvs"),
+    ],
+)
+def test_a_law_that_cannot_serve_is_refused_by_name(law, message):
+    with pytest.raises((ValueError, TypeError), match=rf"inputs\['a'\].*{message}"):
+        read_inputs({"a": law})
+
+
 class Wrapper:
     dist = stats.expon
 
