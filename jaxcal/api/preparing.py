@@ -136,7 +136,8 @@ def prepare_calibration(
         true = _true_vector(truth, simulator, problem.model.parameters)
         design = Design(pinned, true, None, np.uint32(settings.seed))
         quantities, predictions = _read_predict(predict, simulation)
-        problem, kinds = suited_to_study(problem, simulation, inputs, quantities, true)
+        first = pinned and (lambda: first_generated(pinned, settings.seed, settings.dtype).y)
+        problem, kinds = suited_to_study(problem, simulation, inputs, quantities, true, first)
     problem = dataclasses.replace(problem, detailed=False)
     plan, overrides = simulation.draws.plan, None
     if not isinstance(contrast, Regression):
