@@ -16,7 +16,7 @@ from jaxcal.storage.drafts import replacing
 
 Record = dict[str, Any]
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _HEADER = "header.json"
 
 

@@ -1,6 +1,7 @@
 import dataclasses
 import datetime
 import json
+import pickle
 import zipfile
 from collections.abc import Mapping
 
@@ -213,6 +214,20 @@ def test_fits_keep_their_own_inputs_masks_and_failures(reload):
         fits = jc.fit_many(shifted, np.stack([X, X + 1, X + 2]), ys, np.ones((3, 2)), **own)
     assert_same(reload(fits), fits)
     assert_same(reload(fits, shifted)[1], fits[1])
+
+
+def test_a_small_noise_group_keeps_its_degrees_of_freedom(reload):
+    def levels(x, p):
+        return jnp.where(x > 0, p[0], p[1])
+
+    x = (np.arange(25) < 3).astype(float)
+    fit = jc.fit(levels, x, NOISE, [0, 0], noise_groups=x)
+    fits = jc.fit_many(levels, x, np.stack([NOISE, 2 * NOISE]), [0, 0], noise_groups=x)
+    for result in (fit, fits):
+        for restored in (reload(result), pickle.loads(pickle.dumps(result))):
+            assert_same(restored.interval(), result.interval())
+            widths = (restored.interval()[1] - restored.theta) / restored.stderr
+            assert_allclose(widths / stats.t.ppf(0.975, [2, 21]), 1, rtol=1e-6)
 
 
 @jax.tree_util.register_dataclass

@@ -4,14 +4,37 @@ from __future__ import annotations
 
 from typing import Any
 
+from jaxcal.core.new_inputs import NO_LABELS
 from jaxcal.core.protocol import standard_errors
 from jaxcal.results.storage.problems import FIT_SOLUTION
 from jaxcal.storage.archive import Record
 
 
 def migrated(header: dict[str, Any], record: Record) -> Record:
-    if header["version"] == 1 and header["kind"] == "calibration":
-        return {**record, "tabulated": ()}  # the host drew every distribution
-    if header["version"] == 1 and header["kind"] == "fits":
-        return {**record, "stderr": standard_errors(FIT_SOLUTION.read(record["solution"]))}
+    for step in (_to_version_2, _to_version_3)[header["version"] - 1 :]:
+        record = step(header["kind"], record)
     return record
+
+
+def _to_version_2(kind: str, record: Record) -> Record:
+    if kind == "calibration":
+        return {**record, "tabulated": ()}  # the host drew every distribution
+    if kind == "fits":
+        solution = FIT_SOLUTION.read({**record["solution"], "components": None})
+        return {**record, "stderr": standard_errors(solution)}
+    return record
+
+
+def _to_version_3(kind: str, record: Record) -> Record:
+    if kind not in ("fit", "fits", "calibration"):
+        return record
+    record = {**record, "solution": {**record["solution"], "components": None}}
+    if kind == "calibration":
+        record["simulation"] = _without_labels(record["simulation"])
+        if record["contrast"]["kind"] != "regression":
+            return {**record, "problem": {**record["problem"], "resolution": None, "warp": "asinh"}}
+    return {**record, "problem": _without_labels(record["problem"])}
+
+
+def _without_labels(owner: Record) -> Record:
+    return {**owner, "model": {**owner["model"], "labels": NO_LABELS._asdict()}}

@@ -11,7 +11,7 @@ import numpy as np
 from jaxcal import contrasts
 from jaxcal.core.model import Model, Traits
 from jaxcal.core.new_inputs import InputLabels
-from jaxcal.core.protocol import Solution
+from jaxcal.core.protocol import Components, Solution
 from jaxcal.fitting.linear import linear_model
 from jaxcal.fitting.noise import Noise, NoiseForm
 from jaxcal.fitting.problem import Curve, FitDetails, LeastSquares, Weighting
@@ -76,6 +76,7 @@ def _solution(details: Fields) -> Fields:
         t_dof="dof",
         rise="rise",
         details=("details", details),
+        components=("components", Fields(Components, roots="roots", dof="dof")),
     )
 
 
@@ -212,8 +213,8 @@ def write_contrast_problem(problem: ContrastProblem) -> Record:
 def read_contrast_problem(
     record: Record, simulation: Simulation, contrast: Builtin
 ) -> ContrastProblem:
-    # Earlier files have neither field. Their profiles and bootstraps need the estimator that made them.
-    if record.get("warp", "asinh") == "asinh" and isinstance(contrast, Density):
+    # Profiles, bootstraps and predictions need the estimator that made the result.
+    if record["warp"] == "asinh" and isinstance(contrast, Density):
         contrast = _UNDER_ASINH[type(contrast)](contrast.bandwidth, contrast.smoothing)
     return ContrastProblem(
         simulation=simulation,
@@ -225,7 +226,7 @@ def read_contrast_problem(
         optimizer=None,
         largest_group=int(np.bincount(record["group"]).max()),
         detailed=True,
-        resolution=record.get("resolution"),
+        resolution=record["resolution"],
     )
 
 
@@ -283,5 +284,5 @@ def _read_model(record: Record) -> Model:
         dtype=record["dtype"],
         traits=Traits(record["shape"], record["complex"], None, record["reads"]),
         each_draw=record["each_draw"],
-        labels=InputLabels(**record.get("labels", {})),
+        labels=InputLabels(**record["labels"]),
     )
