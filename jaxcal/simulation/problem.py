@@ -328,9 +328,13 @@ class ContrastProblem:
     def _better(self, matcher: Matcher, sample: Sample, start: Array, piloted: Array) -> Array:
         """The pilot's estimate, unless the start is better or some draw fails there."""
         both = jnp.stack([self.sample(start).pilot, sample.pilot])
-        risks = lax.map(lambda outputs: matcher.risk(_on_pilot(matcher, outputs), None), both)
+        risks = lax.map(functools.partial(self._rough_risk, matcher, sample), both)
         failures, _ = self.simulation.failures(self.vector(piloted))
         return jnp.where((risks[1] <= risks[0]) & (failures == 0), piloted, start)
+
+    def _rough_risk(self, matcher: Matcher, sample: Sample, outputs: Array) -> Array:
+        """From a few outputs, to compare starting points by."""
+        return matcher.risk(_on_pilot(matcher, outputs), None)
 
     def _off_the_bounds(self, theta: Array, start: Array) -> Array:
         """Step back from a bound, where a width of zero would leave the contrast no slope."""

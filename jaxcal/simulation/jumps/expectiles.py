@@ -13,8 +13,8 @@ from jaxcal.numerics.elementary import asinh
 from jaxcal.simulation.contrasts.protocol import Sample
 from jaxcal.simulation.contrasts.scales import centre_and_scale
 
-_LEVELS = (0.01, 0.1, 0.5, 0.9, 0.99)
-_ITERATIONS = 6
+_LEVELS = (0.002, 0.06, 0.5, 0.94, 0.998)
+_ITERATIONS = 7
 
 
 class Expectiles:

@@ -160,6 +160,11 @@ class JumpProblem(ContrastProblem):
             matcher, sample, start, lax.fori_loop(0, len(start), restore, piloted)
         )
 
+    def _rough_risk(self, matcher: Matcher, sample: Sample, outputs: Array) -> Array:
+        # A few features may be nearly matched on a plateau, far from the data's law.
+        pilot = Expectiles(sample)
+        return super()._rough_risk(matcher, sample, outputs) + pilot.risk(pilot.summarise(outputs))
+
     def _verdict(self, status: Array) -> Array:
         return status
 
