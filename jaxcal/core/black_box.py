@@ -119,7 +119,7 @@ class BlackBox:
         output = functools.partial(self._output, job, parameters, x, draws)
         axes = axes_of(theta, parameters.free, bounds, jax.tree.leaves(x))
         # Among many draws, rounding never hides all of a parameter's effect.
-        found = Differences(output, theta, axes).take(job.texture, search_flat=not draws)
+        found = Differences(output, theta, axes).take(job.texture, thorough=not draws)
         job.texture = Texture(found.rounding, found.smooth)
         return found
 
@@ -172,7 +172,8 @@ def black_box(function: Callable[..., Any], vectorized: bool = False) -> BlackBo
     """Use NumPy code, or a call to an external program, as a model or simulator.
 
     It is called with NumPy values, once for the value and once for each free parameter's forward
-    difference. Rounded or noisy output gets central differences, at two calls or more for each.
+    difference. Rounded or noisy output gets central differences, at two calls or more for each,
+    and output of three or four digits takes about twenty.
 
     Args:
         function: A deterministic function with the signature of a model or simulator.

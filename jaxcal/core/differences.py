@@ -19,6 +19,7 @@ _FORWARD = math.sqrt(EXACT)  # the relative change that balances that against cu
 _CENTRAL = math.exp(-5)  # likewise for about seven digits. It is not a round number in any base.
 _UNEVEN = (math.sqrt(5) - 1) / 2  # the second step over the first: no period or grid divides both
 _SATURATED = 0.3  # a bend beyond this says only that the step is far off
+_COARSE = 5e-5  # rounding over the output's spread, beyond which three points give a poor slope
 
 
 class Axis(NamedTuple):
@@ -74,13 +75,15 @@ class Differences:
         self.steps = np.zeros(len(axes))
         self.rounding = EXACT  # that the output's digits show
         self.smooth = False  # whether forward differences served for every parameter
+        self.coarse = False  # whether the output has so few digits that slopes need many points
 
     @np.errstate(all="ignore")
-    def take(self, last: Texture, search_flat: bool) -> Differences:
+    def take(self, last: Texture, thorough: bool) -> Differences:
         """Fill `columns`. Forward differences cost a call each, and central ones two or more.
 
         Unless the function was smooth at the `last` point, one more call checks the forward ones.
-        With `search_flat`, a parameter that seems to have no effect is tried with longer steps.
+        If `thorough`, a parameter that seems to have no effect is tried with longer steps, and
+        output of few digits is smoothed over a dozen more.
         """
         if not np.isfinite(self.value).all():
             self.columns[...] = np.nan
@@ -94,11 +97,14 @@ class Differences:
         if self.rounding == EXACT:
             good = [row for row in rows if self._forward(row)]
             if last.smooth or self._add_up(good):
-                left = [r for r in rows if r not in good and (search_flat or self.columns[r].any())]
+                left = [r for r in rows if r not in good and (thorough or self.columns[r].any())]
         self.smooth = not left and bool(self.value.any())
+        self.coarse = bool(left) and thorough and self._noise > _COARSE * self._spread
         for row in left:
             best = self._central(row)
             self.columns[row], self.steps[row] = best.slope, best.step
+            if self.coarse and best.slope.any():
+                self.columns[row] = self._regressed(row, best)
         return self
 
     @np.errstate(all="ignore")
@@ -155,6 +161,15 @@ class Differences:
     def _norm(self, values: np.ndarray) -> float:
         return float(np.linalg.norm(values.ravel() / self.size))
 
+    @property
+    def _noise(self) -> float:
+        return self.rounding * self._norm(self.value)
+
+    @property
+    def _spread(self) -> float:
+        """A baseline adds to the rounding, but not to the change that the function can make."""
+        return self._norm(self.value - self.value.mean()) or self._norm(self.value) or 1.0
+
     def _forward(self, row: int) -> bool:
         """Whether a step was found whose change is far from both rounding and curvature."""
         shortest, longest = self._limits(row, _FORWARD)
@@ -188,10 +203,7 @@ class Differences:
     def _central(self, row: int) -> _Probe:
         """Search both ways for a step that is long against noise, and short against curvature."""
         shortest, longest = self._limits(row, _CENTRAL)
-        # A baseline adds to the rounding, but not to the change that the function can make.
-        spread = self._norm(self.value - self.value.mean()) or self._norm(self.value) or 1.0
-
-        rounding = self.rounding * self._norm(self.value)
+        spread, rounding = self._spread, self._noise
         aim = max(_CENTRAL, (rounding / spread) ** (1 / 3))  # the bend, and the share of the spread
         least = rounding / max(1e-3, 4 * aim**2)
 
@@ -232,6 +244,25 @@ class Differences:
         noise = min(probe.bend * probe.change for probe in moved)  # or less
         return min(moved, key=lambda p: p.bend**2 + max(noise, rounding) / p.change)
 
+    def _regressed(self, row: int, central: _Probe) -> np.ndarray:
+        """The slope of a polynomial through ever longer steps, to one side and the other in turn."""
+        start = abs(self.theta[self.axes[row].place])
+        shortest, longest = self._limits(row, _CENTRAL)
+        changes = {0.0: np.zeros_like(self.value)}
+        slope, least, idle = central.slope, np.inf, 0
+        step = first = max(central.step / 8, shortest)
+        while abs(step) < max(longest, start / 2) and idle < 4:
+            move, step = self._inside(row, step), -1.3 * step
+            change = self._at({row: move}) - self.value
+            if np.isfinite(change).all():
+                changes[move] = change
+            error, found = _polynomial_slope(changes)
+            if error < least:
+                slope, least, idle = found, error, 0
+            elif abs(step) > 8 * first:
+                idle += 1
+        return slope
+
     def _probe(self, row: int, step: float) -> _Probe:
         """The slope of the parabola through three points, on one side if the other is closed."""
         start = self.theta[self.axes[row].place]
@@ -249,7 +280,34 @@ class Differences:
         if not 0 < sizes < np.inf:
             return _Probe(step, slope, np.inf if sizes else 0.0, 1.0)
         bend = max(self._norm((one - other) * step) / sizes, EXACT)
+        if self.coarse and bend < _SATURATED:
+            # So loose a test is met by chance, by steps over many periods. A third point tells.
+            move = self._inside(row, moves[0] / math.sqrt(5))
+            miss = self._at({row: move}) - self.value - move * slope
+            bend = bend if self._norm(miss) < self._norm(move * slope) else 1.0
         return _Probe(step, slope, sizes / 2, bend)
+
+
+def _polynomial_slope(values: dict[float, np.ndarray]) -> tuple[float, np.ndarray]:
+    """The relative error and the slope at zero, for the degree that leaves the least error."""
+    steps, table = np.array(list(values)), np.array(list(values.values()))
+    rows, reach = table.reshape(len(steps), -1), np.abs(steps).max()
+    slopes, noises = [], []
+    for terms in range(2, min(8, len(steps) - 1)):
+        powers = np.vander(steps / reach, terms, increasing=True)
+        inverse = np.linalg.pinv(powers)
+        fitted = inverse @ rows
+        scatter = np.linalg.norm(rows - powers @ fitted) / math.sqrt(len(steps) - terms)
+        slopes.append(fitted[1].reshape(table.shape[1:]))
+        noises.append(scatter * np.linalg.norm(inverse[1]))
+    best = np.inf, table[0]
+    for slope, noise, higher in zip(slopes, noises, slopes[2:], strict=False):
+        # What two more degrees change along the slope is bias. Noise lies mostly across it.
+        size = np.linalg.norm(slope)
+        error = math.hypot(noise / size, 3 * abs(np.vdot(slope, higher - slope)) / size**2)
+        if error < best[0]:
+            best = error, slope / reach
+    return best
 
 
 def visible_rounding(output: np.ndarray) -> float:

@@ -55,9 +55,9 @@ def differences(function, theta, bounds=None):
     return Differences(lambda point: function(*point), theta, axes).take(Texture(), True)
 
 
-def assert_slopes(found, wanted):
+def assert_slopes(found, wanted, allowed=2e-3):
     misses = np.linalg.norm(found.columns - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
-    assert misses.max() < 2e-3
+    assert misses.max() < allowed
 
 
 @pytest.mark.parametrize("rounding", ROUNDINGS)
@@ -69,6 +69,20 @@ def test_steps_are_found_for_peaks_and_waves_anywhere(rounding, origin, length):
     for rate in np.linspace(5, 50, 20) / length:
         found = differences(lambda m, rate=rate: rounded(np.sin(rate * (x - m))), theta[1:2])
         assert_slopes(found, -rate * np.cos(rate * (x - theta[1]))[None])
+
+
+@pytest.mark.parametrize(("text", "allowed"), [(".3g", 0.03), (".2f", 0.05), (".4g", 3e-3)])
+@pytest.mark.parametrize(("origin", "length"), [(0, 1), (1.7e9, 0.01)])
+def test_slopes_of_a_few_digits_are_smoothed(text, allowed, origin, length):
+    def printed(values):
+        return np.array([float(format(value, text)) for value in values])
+
+    x, theta = origin + length * SPAN, (2, origin + 0.5 * length, 0.05 * length)
+    found = differences(lambda *p: printed(peak(x, *p)), theta)
+    assert_slopes(found, peak_slopes(x, *theta), allowed)
+    for rate in np.linspace(5, 120, 8) / length:
+        found = differences(lambda m, rate=rate: printed(2 * np.sin(rate * (x - m))), theta[1:2])
+        assert_slopes(found, -2 * rate * np.cos(rate * (x - theta[1]))[None], allowed)
 
 
 def test_a_faint_peak_is_not_lost_beside_a_large_slope():
