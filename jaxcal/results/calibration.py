@@ -35,7 +35,8 @@ from jaxcal.simulation.features import (
     recorded_in_turn,
 )
 from jaxcal.simulation.indices import check_simulator
-from jaxcal.simulation.jumps.detection import Near, feature_kind, near_estimate, suited
+from jaxcal.simulation.jumps.detection import feature_kind, suited
+from jaxcal.simulation.jumps.probing import Near, near_estimate
 from jaxcal.simulation.planning import repin_sampler
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Simulation

@@ -10,7 +10,7 @@ from scipy import stats
 import jaxcal as jc
 from jaxcal.contrasts import Exceedance, Mean, Moments, Quantile
 from jaxcal.simulation.build import CalibrateOptions, build_calibration
-from jaxcal.simulation.jumps.detection import Near, jumps
+from jaxcal.simulation.jumps.probing import Near, jumps
 from tests.simulation.base import calibrate
 from tests.simulation.test_coverage import assert_covers
 

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxcal.numerics.lanes import replace_if
 from jaxcal.simulation.contrasts.protocol import Matcher
-from jaxcal.simulation.jumps.detection import jumps_in_trace
+from jaxcal.simulation.jumps.probing import jumps_in_trace
 from jaxcal.simulation.jumps.problem import JumpProblem
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Totals
