@@ -118,11 +118,17 @@ def test_observations_out_of_reach_are_counted_and_do_little_harm():
 
 
 def test_check_of_fit_sees_a_wrong_simulator():
-    with pytest.warns(jc.MisfitWarning, match="does not reproduce the data"):
-        cal = calibrate(stats.expon.ppf(GRID))
+    cal = calibrate(stats.expon.ppf(GRID))
     gap = stats.kstest(stats.expon.ppf(GRID), stats.norm(*cal.theta).cdf).statistic
     assert cal.check.distance == pytest.approx(gap, abs=0.015)
     assert not cal.check.passed
+    assert cal.check.pvalue > 0.001  # and so no warning
+
+
+def test_a_clear_misfit_gives_a_warning():
+    with pytest.warns(jc.MisfitWarning, match="does not reproduce the data") as caught:
+        calibrate(stats.beta(0.2, 0.2).ppf(GRID))
+    assert caught[0].filename.endswith("base.py")
 
 
 @pytest.mark.parametrize("contrast", [Exceedance(20), Exceedance([0, -20]), Quantile(0.999)])

@@ -92,8 +92,8 @@ def test_thresholds_and_quantiles_are_matched_at_the_boundaries_of_classes(contr
     risk = jc.objective(location_scale, ROUNDED, inputs=DRAWS, contrast=contrast, resolution=1)
     low, high = stats.norm.ppf([np.mean(ROUNDED < 0), np.mean(ROUNDED < 1)])
     exact = np.array([-0.5 * (high + low), 1]) / (high - low)
-    at_exact, nearby = jax.jit(jax.vmap(risk))(np.array([exact, exact + 0.05]))
-    assert at_exact < 0.01 * nearby
+    slopes = jax.jit(jax.vmap(jax.grad(risk)))(np.array([exact, exact + 0.05]))
+    assert np.linalg.norm(slopes[0]) < 0.03 * np.linalg.norm(slopes[1])
 
 
 def test_several_outputs_are_each_rounded_to_their_own_step():

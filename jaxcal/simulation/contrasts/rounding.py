@@ -33,8 +33,7 @@ class _Rounded(Matcher):
         self.inner, self.frames = inner, inner.frames
         self.logarithmic, self.sees_whole_law = inner.logarithmic, inner.sees_whole_law
         self.origin, self.steps = lax.stop_gradient(sample.y[0]), sample.resolution
-        # In steps. The bias goes with its square, and so stays below the error of m draws.
-        self.blend = jnp.minimum(2 * sample.m**-0.25, 0.5)
+        self.blend = _blend(sample)
 
     def summarise(self, frame: Any, outputs: Array, weights: Array) -> Array:
         points, shares = self._shared(outputs)
@@ -78,8 +77,15 @@ class _Rounded(Matcher):
         return points, reached - jnp.sum(upper * (turn == corners), axis=-1)
 
 
+def _blend(sample: Sample) -> Array:
+    """In steps. The bias goes with its square, and so stays below the error of m draws."""
+    return jnp.minimum(2 * sample.m**-0.25, 0.5)
+
+
 def _at_thresholds(sample: Sample, thresholds: Array) -> Matcher:
     tail = Tail(sample, thresholds)
+    # In `objective` the data set the smoothing, and their ties would leave none.
+    tail.frames = jnp.maximum(tail.frames, _blend(sample) * sample.resolution / 5)
     return Matching(sample, tail, tail.reached, counted=True)
 
 

@@ -126,8 +126,8 @@ def through_quantiles(ordered: Array, n: int, m: Array, finest: Array, spread: A
     lengths, middle = jnp.diff(knots), len(knots) // 2
     logs = _steadied(jnp.log(jnp.maximum(lengths / step, finest)), counts)
     logs = jnp.maximum(logs, jnp.log(finest))
-    rates = 0.5 + 1.5 * _steady_growth(logs, step)
-    logs = logs + _easing(logs, step, n, m)
+    growth = _steady_growth(logs, step)
+    logs = _eased(logs, counts, growth, step, n, m)
     at_knots = _at_knots(logs)
 
     # The scores are drawn in, so that sparse tails get a wider kernel.
@@ -138,6 +138,7 @@ def through_quantiles(ordered: Array, n: int, m: Array, finest: Array, spread: A
     rises = jnp.diff(2 * asinh(scores / 2)) + gaps
 
     # The map is nowhere flatter than an asinh, which keeps outliers apart and resolves a small mode.
+    rates = 0.5 + 1.5 * growth
     rate = jnp.where(knots > knots[middle], rates[1], rates[0])
     unit = jnp.exp((logs[middle - 1] + logs[middle]) / 2)
     places = rate * (knots - knots[middle]) / unit
@@ -213,19 +214,26 @@ def _steady_growth(logs: Array, step: Array) -> Array:
     return jnp.maximum(jnp.stack([downward, upward]), 0)
 
 
-def _easing(logs: Array, step: Array, n: int, m: Array) -> Array:
-    """What to add to each log scale, to undo the crowding of quantiles at an edge of the density.
+def _eased(logs: Array, counts: Array, growth: Array, step: Array, n: int, m: Array) -> Array:
+    """The log scales, raised where quantiles crowd at an edge of the density, or by chance.
 
-    A simulator may send draws across the edge, whose noise would hide the parameters. It grows
-    with the square of the map's slope there, which is as exp(score² / 2).
+    The noise of the draws that cross a place grows with the square of the map's slope there, and
+    would hide the parameters. At an edge, that slope would be as exp(score² / 2).
     """
     half = len(logs) // 2
-    scores = step * (np.arange(half, dtype=logs.dtype) + 0.5)
-    allowed = jnp.maximum(0.9 + jnp.log(m / 1e4) / 2 - 0.3 * math.log(n / 1000), 0.4)
-    excess = jnp.diff(jnp.maximum(scores**2 / 2, allowed))
     outwards = jnp.stack([logs[:half][::-1], logs[half:]])
-    added = jnp.cumsum(jnp.clip(-jnp.diff(outwards), 0, excess), axis=1)
-    return jnp.concatenate([added[0, ::-1], jnp.zeros(2, logs.dtype), added[1]])
+    scores = step * (np.arange(half, dtype=logs.dtype) + 0.5)
+    affordable = jnp.maximum(0.9 + jnp.log(m / 1e4) / 2 - 0.3 * math.log(n / 1000), 0.4)
+    excess = jnp.diff(jnp.maximum(scores**2 / 2, affordable))
+    raised = outwards[:, 1:] + jnp.cumsum(jnp.clip(-jnp.diff(outwards), 0, excess), axis=1)
+
+    # A piece of few values may be much finer than those within it only as the trend has it.
+    pieces, finest = [outwards[:, 0]], outwards[:, 0]
+    for own, count in zip(raised.T, counts[half + 1 :], strict=True):
+        pieces.append(jnp.maximum(own, finest - growth[::-1] * step - count / 10))
+        finest = jnp.minimum(finest, pieces[-1])
+    below, above = jnp.stack(pieces, axis=1)
+    return jnp.concatenate([below[::-1], above])
 
 
 def _from_middle(rises: Array) -> Array:
