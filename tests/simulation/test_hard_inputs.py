@@ -125,9 +125,11 @@ def test_check_of_fit_sees_a_wrong_simulator():
     assert cal.check.pvalue > 0.001  # and so no warning
 
 
-def test_a_clear_misfit_gives_a_warning():
+def test_a_clear_misfit_gives_a_warning_and_about_the_likelihood_estimate():
+    y = stats.beta(0.2, 0.2).ppf(GRID)
     with pytest.warns(jc.MisfitWarning, match="does not reproduce the data") as caught:
-        calibrate(stats.beta(0.2, 0.2).ppf(GRID))
+        cal = calibrate(y)
+    np.testing.assert_allclose(cal.theta, [y.mean(), y.std()], rtol=0.1)
     assert caught[0].filename.endswith("base.py")
 
 

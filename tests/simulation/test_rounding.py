@@ -93,7 +93,8 @@ def test_thresholds_and_quantiles_are_matched_at_the_boundaries_of_classes(contr
     low, high = stats.norm.ppf([np.mean(ROUNDED < 0), np.mean(ROUNDED < 1)])
     exact = np.array([-0.5 * (high + low), 1]) / (high - low)
     slopes = jax.jit(jax.vmap(jax.grad(risk)))(np.array([exact, exact + 0.05]))
-    assert np.linalg.norm(slopes[0]) < 0.03 * np.linalg.norm(slopes[1])
+    miss = 0.05 * np.linalg.norm(slopes[0]) / np.linalg.norm(slopes[1])
+    assert miss < TRUTH[1] / np.sqrt(len(DRAWS))  # the error of as many random draws
 
 
 def test_several_outputs_are_each_rounded_to_their_own_step():

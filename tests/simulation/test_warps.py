@@ -90,7 +90,8 @@ def test_a_point_mass_that_differs_by_condition_gives_the_likelihood_estimate():
         return jnp.minimum(theta[0] * x["e"] ** (1 / theta[1]), x["cap"])
 
     caps = np.linspace(0.5, 4, N)
-    y = np.minimum(2 * np.random.default_rng(0).weibull(1.5, N), caps)
+    levels = (np.arange(N) * 0.618034 + 0.5) % 1  # spread evenly under each range of caps
+    y = np.minimum(stats.weibull_min(1.5, scale=2).ppf(levels), caps)
     options = {"inputs": {"e": stats.expon()}, "conditions": {"cap": caps}, "m": 16_384}
     cal = jc.calibrate(capped, y, [1, 1], **options)
 

@@ -114,20 +114,6 @@ _CONTRASTS = {
 }
 
 
-class _LogUnderAsinh(contrasts.LogDensity):
-    by_quantiles = False
-
-
-class _L2UnderAsinh(contrasts.L2Density):
-    by_quantiles = False
-
-
-_UNDER_ASINH: dict[type, type[Density]] = {
-    contrasts.LogDensity: _LogUnderAsinh,
-    contrasts.L2Density: _L2UnderAsinh,
-}
-
-
 @dataclasses.dataclass(frozen=True, repr=False)
 class AbsentContrast(Builtin):
     """Stands for a contrast that is code, in a result that was loaded without it."""
@@ -200,13 +186,15 @@ def read_least_squares(record: Record, detailed: bool = True) -> LeastSquares:
 
 
 def write_contrast_problem(problem: ContrastProblem) -> Record:
+    contrast = problem.contrast.code
+    is_asinh = isinstance(contrast, Density) and not contrast.by_quantiles
     return {
         "y": problem.y,
         "group": problem.group,
         "start": problem.start,
         "bounds": problem.bounds,
         "resolution": problem.resolution,
-        "warp": "asinh" if type(problem.contrast.code) in _UNDER_ASINH.values() else "quantiles",
+        "warp": "asinh" if is_asinh else "quantiles",
     }
 
 
@@ -215,7 +203,7 @@ def read_contrast_problem(
 ) -> ContrastProblem:
     # Profiles, bootstraps and predictions need the estimator that made the result.
     if record["warp"] == "asinh" and isinstance(contrast, Density):
-        contrast = _UNDER_ASINH[type(contrast)](contrast.bandwidth, contrast.smoothing)
+        contrast = contrast.under_asinh()
     return ContrastProblem(
         simulation=simulation,
         contrast=ABSENT if isinstance(contrast, AbsentContrast) else Pinned(contrast, contrast),

@@ -39,6 +39,11 @@ class Density(Builtin):
         shown = ", ".join(f"{f.name}={getattr(self, f.name)!r}" for f in given)
         return f"{type(self).__name__}({shown})"
 
+    def under_asinh(self) -> Density:
+        """This contrast with a warp that does not follow the data's quantiles."""
+        kind = _LogUnderAsinh if isinstance(self, LogDensity) else _L2UnderAsinh
+        return kind(self.bandwidth, self.smoothing)
+
     def published_risk(self, sample: Sample) -> Matcher:
         return dataclasses.replace(self, smoothing="simulation").match(sample)
 
@@ -98,3 +103,11 @@ class L2Density(Density):
     def match(self, sample: Sample) -> Matcher:
         published = self.smoothing == "simulation"
         return L2OnGrid(sample, self.bandwidth, published, self.by_quantiles)
+
+
+class _LogUnderAsinh(LogDensity):
+    by_quantiles = False
+
+
+class _L2UnderAsinh(L2Density):
+    by_quantiles = False
