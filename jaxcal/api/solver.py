@@ -23,7 +23,7 @@ from jaxcal.fitting.problem import Curve, LeastSquares, Weighting
 from jaxcal.numerics.derivatives import central, forward_columns, suited_steps
 from jaxcal.numerics.lanes import replace_if
 from jaxcal.numerics.settings import in_users_trace
-from jaxcal.runtime.binding import bind_traced
+from jaxcal.runtime.binding import bind_traced, own_precision
 from jaxcal.runtime.indices import guarded
 from jaxcal.solve.starts import scatter, solve_from_starts
 
@@ -65,6 +65,10 @@ def solver(
 
     @in_users_trace()
     def solve(x: Any, y: Any) -> tuple[Any, Array]:
+        with own_precision(model):
+            return solved(x, y)
+
+    def solved(x: Any, y: Any) -> tuple[Any, Array]:
         check_labels(x, y, settings)
         omit = settings.nan_policy == "omit" or any(map(has_mask, jax.tree.leaves((x, y))))
         vector = jnp.array(first, float)

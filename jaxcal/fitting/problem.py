@@ -95,8 +95,9 @@ class LeastSquares:
     @property
     def accuracy(self) -> Accuracy:
         if self.model.is_black_box:
-            # Forward differences keep half of the output's digits.
-            cutoff = max(1e-6, 3 * math.sqrt(self.model.traits.resolution))
+            # Forward differences keep half of the output's digits, and those of few digits more.
+            resolution = self.model.traits.resolution
+            cutoff = max(1e-6, 3 * resolution ** (2 / 3 if resolution >= 1e-4 else 1 / 2))
             return Accuracy(1e-5, cutoff, polish=True)
         tolerance, cutoff = (1e-3, 2e-6) if self.model.dtype == "float32" else (1e-9, 1e-13)
         return Accuracy(tolerance, cutoff, self.careful, smooth=True, polish=True)

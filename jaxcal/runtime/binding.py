@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
@@ -21,7 +22,7 @@ from jaxcal.numerics.jaxprs import LOOPS, largest_array, operations
 from jaxcal.numerics.lookups import unguarded
 from jaxcal.runtime.fingerprint import pin
 from jaxcal.runtime.signatures import NOT_JAX, settled
-from jaxcal.runtime.tracing import with_trace
+from jaxcal.runtime.tracing import unmixed, with_trace
 
 _TRAITS: dict[Hashable, Traits] = {}
 
@@ -96,6 +97,13 @@ def bind_traced(
     return Model(function, id(function), parameters, str(vector.dtype), traits, each_draw)
 
 
+def own_precision(function: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """A context for `bind_traced` and the model's use, if it may have run in another precision."""
+    dtype = str(jax.dtypes.canonicalize_dtype(float))
+    pin(function, None, None, dtype)  # notes the arrays that it reads
+    return unmixed(dtype)
+
+
 def _size(x: Any) -> int:
     return sum(map(np.size, jax.tree.leaves(x)))
 
@@ -154,6 +162,11 @@ def _traits(call: Callable[..., Array], x: Any, vector: Array) -> Traits:
             failure = error
         else:
             return Traits(output.shape, output.dtype.kind == "c", columns, ())
+    if "float32" in str(failure) and "float64" in str(failure):
+        raise TypeError(
+            "The model mixes float32 and float64. If a jitted function in it has run in the other "
+            "precision, JAX remembers that: call jax.clear_caches() first."
+        ) from failure
     raise TypeError(
         "JAX cannot differentiate the model. Wrap it in jc.black_box to use finite differences."
     ) from failure

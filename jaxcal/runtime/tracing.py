@@ -86,8 +86,7 @@ def with_trace(
                 raise _OtherPrecision
             return use(traced), [weakref.ref(array) for array in captured]
 
-    if jax.enable_x64.value == (dtype == "float64"):
-        return attempt(wary=False)[0]
+    foreign = jax.enable_x64.value != (dtype == "float64")
     # A clash is better found before a trace, since JAX never frees what a failed one holds.
     noted = _noted_as_seen(dtype)
     clash = any(_in_other_precision(array, dtype) for array in noted)
@@ -95,7 +94,7 @@ def with_trace(
     del noted
     if not clash:
         try:
-            result, captured = attempt(wary=True)
+            result, captured = attempt(wary=foreign)
         except (_OtherPrecision, ValueError, TypeError) as error:
             clash = _may_be_a_clash(error)
             if not clash:
@@ -103,11 +102,21 @@ def with_trace(
     if clash:
         _forget()
         result, captured = attempt(wary=False)
-    if any(array() is not None for array in captured + probed):
+    if foreign and any(array() is not None for array in captured + probed):
         gc.collect()
         if any(array() is not None for array in captured):
             _forget()
     return result
+
+
+@contextlib.contextmanager
+def unmixed(dtype: str) -> Iterator[None]:
+    """For code in the user's current precision, whose noted arrays JAX may have tied to another."""
+    with contextlib.ExitStack() as stack:
+        if any(_in_other_precision(array, dtype) for array in _noted_as_seen(dtype)):
+            _forget()
+            stack.callback(_forget)
+        yield
 
 
 @contextlib.contextmanager

@@ -112,3 +112,13 @@ def test_central_steps_stay_inside_the_bounds_and_the_domain():
 )
 def test_noise_is_measured_where_the_digits_mislead(function, least, most):
     assert least <= differences(function, (1, 1)).resolution() <= most
+
+
+def test_three_digits_determine_a_parabola():
+    box = jc.black_box(lambda x, p: np.round(np.polyval(p, x), 2))
+    y = np.polyval([-1, 3, 2], SPAN) + 0.1 * wiggle(200)
+    theta, cov = np.polyfit(SPAN, y, 2, cov=True)
+    fit, errors = jc.fit(box, SPAN, y, [1, 1, 1]), np.sqrt(np.diag(cov))
+    # The rounding is a twentieth of the noise, and moves the estimate by about that many errors.
+    assert_allclose((fit.theta - theta) / errors, 0, atol=0.2)
+    assert_allclose(fit.stderr, errors, rtol=0.03)

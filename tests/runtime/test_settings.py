@@ -105,3 +105,13 @@ def test_a_helper_that_ran_in_float32_serves_a_fit_and_still_works(shape):
     fit = jc.fit(lambda x, a: helper(a), X, Y, 1.0)
     assert fit.theta == pytest.approx(column @ Y / (column @ column), rel=1e-12)
     assert_array_equal(helper(2.0), before, strict=True)
+
+
+def test_such_a_helper_serves_solver_in_the_users_double_precision():
+    shape = X / 3
+    helper = jax.jit(lambda a: a * shape)
+    before = helper(2.0)
+    with jax.enable_x64(True):
+        theta, _ = jax.eval_shape(jc.solver(lambda x, a: helper(a), 1.0), X, Y)
+    assert theta.dtype == np.float64
+    assert_array_equal(helper(2.0), before, strict=True)
