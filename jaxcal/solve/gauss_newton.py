@@ -73,12 +73,14 @@ def minimise(
     def advance(old: _Loop) -> _Loop:
         iterate = take_steps(old.iterate, old.verdict)
         theta, local, running = iterate.theta, iterate.local, iterate.status == RUNNING
-        progress = old.progress.advanced(theta, local.value, iterate.predicted)
+        progress = old.progress.advanced(theta, local, iterate.predicted)
         drift = old.drift.advanced(theta, local, iterate.predicted, search)
-        iterate = iterate.ended(running & drift.diverges, Status.DIVERGED)
+        diverges = drift.diverges | progress.diverges
+        iterate = iterate.ended(running & diverges, Status.DIVERGED)
+        iterate = iterate.ended(running & progress.settles, Status.CONVERGED)
 
         faded = _faded(iterate, search.start) & ~iterate.frozen
-        crawling = running & ~drift.diverges & progress.crawling & (faded.any() | ~progress.moving)
+        crawling = running & ~diverges & progress.crawling & (faded.any() | ~progress.moving)
         new = old._replace(iterate=iterate, progress=progress, drift=drift)
         if not accuracy.careful:
             return new._replace(iterate=iterate.ended(crawling, NEEDS_CARE))

@@ -16,28 +16,48 @@ _MOVING = 0.2  # of a parameter, in one window
 _SLIGHT = 0.5  # of `Local.unit`: the gain while a parameter grows by a factor of e
 _GROWTH = 0.25  # in the logarithm of a parameter
 _SIGNS_TO_DIVERGE = 2
+_LITTLE = 0.02  # of `Local.unit` and of the predicted gain, in one window
+_WINDOWS_TO_DIVERGE = 8
+_WINDOWS_TO_SETTLE = 20
 
 
 class Progress(NamedTuple):
     """What the last window of steps that gained anything showed."""
 
     theta: Array
+    effect: Array  # of each parameter's whole value
     value: Array
     gain: Array
     moving: Array  # whether some parameter changed by a good part of itself
     crawling: Array  # whether the gain was shrinking, and far below what was predicted
+    wandered: Array  # windows so far that gained little, while such a parameter kept its effect
+    lingered: Array  # windows in a row that were spent near a stationary point
 
     @classmethod
     def unstarted(cls, theta: Array) -> Progress:
         unknown, no = jnp.full((), jnp.nan, theta.dtype), jnp.bool_(False)
-        return cls(theta, unknown, unknown, no, no)
+        return cls(theta, unknown * theta, unknown, unknown, no, no, jnp.int32(0), jnp.int32(0))
 
-    def advanced(self, theta: Array, value: Array, predicted: Array) -> Progress:
-        gain = self.value - value
-        moving = jnp.any(jnp.abs(theta - self.theta) > _MOVING * jnp.abs(self.theta))
+    @property
+    def diverges(self) -> Array:
+        """As when a rate grows slowly without limit, and an amplitude shrinks fast to match."""
+        return self.wandered >= _WINDOWS_TO_DIVERGE
+
+    @property
+    def settles(self) -> Array:
+        """Whether the last digits come too slowly to wait for."""
+        return self.lingered >= _WINDOWS_TO_SETTLE
+
+    def advanced(self, theta: Array, local: Local, predicted: Array) -> Progress:
+        gain, effect = self.value - local.value, local.curvature.scale * theta
+        moving = jnp.abs(theta - self.theta) > _MOVING * jnp.abs(self.theta)
         # Gains on a plateau are small too, but they grow as the search leaves it.
         crawling = (predicted > 0) & (gain < _CRAWL * predicted) & (gain <= self.gain)
-        new = Progress(theta, value, gain, moving, crawling)
+        keeps_effect = jnp.abs(effect / self.effect - 1) < _MOVING / 4
+        little = gain < _LITTLE * jnp.minimum(local.unit, predicted)
+        wandered = self.wandered + (little & (moving & keeps_effect).any())
+        lingered = jnp.where(predicted > 0, 0, self.lingered + 1)
+        new = Progress(theta, effect, local.value, gain, moving.any(), crawling, wandered, lingered)
         # Where every trial was refused, the region is still shrinking to fit.
         refused = jnp.all(theta == self.theta) & ~jnp.isnan(gain)
         return select(refused, self._replace(crawling=jnp.bool_(False)), new)
