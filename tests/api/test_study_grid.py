@@ -161,7 +161,7 @@ def test_inputs_or_conditions_that_are_not_finite_are_refused_before_any_cell_ru
         options = {"n": 3, "replications": 9, "vary": vary}
         return jc.study_grid(jc.study_calibration, lambda x, t: t * x["u"], 1.0, **options)
 
-    with pytest.raises(ValueError, match=r"inputs\['u'\] draws NaN"):
+    with pytest.raises(ValueError, match=r"inputs\['u'\].* draws NaN"):
         run(inputs=[{"u": stats.norm()}, {"u": stats.Normal(mu=0, sigma=-1)}])
     with pytest.raises(ValueError, match="conditions has values that are not finite"):
         run(inputs=[{"u": stats.norm()}], conditions=[None, {"c": [1, np.nan, 2]}])

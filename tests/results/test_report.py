@@ -37,7 +37,10 @@ def prose(result):
 
 @pytest.fixture(scope="module")
 def misfit():
-    return jc.calibrate(lambda x, p: p[0] + p[1] * x, SKEWED, [0, 1], inputs=stats.norm(), m=2000)
+    with pytest.warns(jc.MisfitWarning):
+        return jc.calibrate(
+            lambda x, p: p[0] + p[1] * x, SKEWED, [0, 1], inputs=stats.norm(), m=2000
+        )
 
 
 @pytest.fixture(scope="module")

@@ -122,9 +122,10 @@ def through_quantiles(ordered: Array, n: int, m: Array, finest: Array, spread: A
         finest: The least scale, which is the inverse of the map's slope.
         spread: The scale of a sample that has too few distinct values to tell its own.
     """
-    knots, step, counts = _quantiles(ordered, n, m, spread)
+    knots, step, counts, usual = _quantiles(ordered, n, m, spread)
     lengths, middle = jnp.diff(knots), len(knots) // 2
-    logs = _steadied(jnp.log(jnp.maximum(lengths / step, finest)), counts)
+    logs = jnp.log(jnp.maximum(lengths / step, finest))
+    logs = _steadied(logs, counts, jnp.log(jnp.maximum(usual, finest)))
     logs = jnp.maximum(logs, jnp.log(finest))
     growth = _steady_growth(logs, step)
     logs = _eased(logs, counts, growth, step, n, m)
@@ -147,8 +148,8 @@ def through_quantiles(ordered: Array, n: int, m: Array, finest: Array, spread: A
     return _with_tails(knots, scales, rises, 2 / rates + 0.3)
 
 
-def _quantiles(ordered: Array, n: int, m: Array, spread: Array) -> tuple[Array, Array, Array]:
-    """Quantiles at evenly spaced normal scores, the scores' step, and the values between them."""
+def _quantiles(ordered: Array, n: int, m: Array, spread: Array) -> tuple[Array, ...]:
+    """Quantiles at even normal scores, the scores' step, the counts between, and IQR / 1.349."""
     ranks = _ranks(ordered)
     count = ranks[-1] + 1
     # Enough observations and draws must lie beyond the outermost quantile to tell where it is.
@@ -160,10 +161,11 @@ def _quantiles(ordered: Array, n: int, m: Array, spread: Array) -> tuple[Array, 
     lowest = math.sqrt(2) * lax.erf_inv(2 * level - 1)
     scores = lowest * np.linspace(1, -1, pieces + 1, dtype=ordered.dtype)
     levels = (1 + lax.erf(scores / math.sqrt(2))) / 2
-    knots = jnp.interp(levels * ranks[-1], ranks, ordered)
+    found = jnp.interp(jnp.append(levels, jnp.array([0.25, 0.75])) * ranks[-1], ranks, ordered)
     enough = count > min(_FEWEST, len(ordered) / 2)
-    knots = jnp.where(enough, knots, ordered[len(ordered) // 2] + spread * scores)
-    return knots, scores[1] - scores[0], count * jnp.diff(levels)
+    knots = jnp.where(enough, found[:-2], ordered[len(ordered) // 2] + spread * scores)
+    usual = jnp.where(enough, (found[-1] - found[-2]) / 1.349, spread)
+    return knots, scores[1] - scores[0], count * jnp.diff(levels), usual
 
 
 def _ranks(ordered: Array) -> Array:
@@ -177,8 +179,8 @@ def _ranks(ordered: Array) -> Array:
     return jnp.cumsum(jnp.append(0, jnp.where(differs, steps, 0)))
 
 
-def _steadied(logs: Array, counts: Array) -> Array:
-    """The logs of the spacings, shrunk to a line as far as chance explains the rest.
+def _steadied(logs: Array, counts: Array, usual: Array) -> Array:
+    """The logs of the spacings, shrunk to a line, and then to `usual`, as far as chance explains them.
 
     A map that follows a small sample's own noise biases spreads downwards. But spacings that
     differ tenfold and more are kept, since a line would miss them by more than their noise.
@@ -189,7 +191,9 @@ def _steadied(logs: Array, counts: Array) -> Array:
     chi_square = jnp.mean(counts * (logs - line) ** 2)
     kept = jnp.maximum(1 - 3 / chi_square, (jnp.abs(logs - mean) - 2 / jnp.sqrt(counts)).max() - 1)
     kept = jnp.minimum(kept, counts.min() - 1.5)  # a spacing of one or two values may be anything
-    return line + jnp.clip(kept, 0, 1) * (logs - line)
+    steadied = line + jnp.clip(kept, 0, 1) * (logs - line)
+    evidence = counts @ (logs - mean) ** 2 / (len(logs) + 9) - 1  # positive at about the 1% level
+    return usual + jnp.clip(evidence, 0, 1) * (steadied - usual)
 
 
 def _at_knots(logs: Array) -> Array:
