@@ -17,6 +17,7 @@ from jaxcal.core.status import Status
 from jaxcal.numerics.curvature import curvature_of
 from jaxcal.runtime.fingerprint import Pinned
 from jaxcal.simulation.contrasts import rounding
+from jaxcal.simulation.contrasts.density import Density
 from jaxcal.simulation.contrasts.protocol import Matcher, Sample
 from jaxcal.simulation.draws.blocks import Draws
 from jaxcal.simulation.influence import Respond, exact_response, measure_influences
@@ -232,8 +233,18 @@ class ContrastProblem:
         )
 
     def is_exact(self, solution: Solution) -> Array:
-        # Too few features are matched exactly, and leave the other parameters near the start.
-        return solution.value < 1e-3
+        """Too few features are matched exactly, and leave the other parameters near the start."""
+        if isinstance(self.contrast.code, Density):
+            return jnp.bool_(False)
+
+        def features() -> Array:
+            sample = self.sample(solution.theta)
+            matcher = rounding.match(self.contrast.code, sample)
+            summaries = _on_pilot(matcher, sample.pilot)
+            return matcher.rows(summaries, summaries, expected=True)
+
+        too_few = jax.eval_shape(features).size < len(solution.theta)
+        return too_few & (solution.status == Status.CONVERGED)
 
     def misfits(self, solution: Solution) -> Array:
         return jnp.bool_(False)  # the check of fit runs on the host, after the solve

@@ -32,7 +32,7 @@ from jaxcal.solve.gauss_newton import Accuracy, Search
 
 _TOLERANCE = 0.03  # standard errors
 _PILOT_TOLERANCE = 0.1  # of the pilot's own steps
-_MIRROR_NOISE = 8  # in the pilot's risk, since the draws are not quite symmetric
+_PILOT_NOISE = 8  # a difference in the pilot's risk that chance may explain
 _WIDEST = 0.3  # the most that a step may shift the law, in spreads of the output
 
 
@@ -72,6 +72,15 @@ class JumpProblem(ContrastProblem):
         blank = blank._replace(stencil=blank.stencil._replace(steps=steps))
         theta, status, count, totals = self._minimise(sample, matcher, None, search, blank)
         return theta, status, count, matcher.risk(totals.summaries, None) + totals.failed
+
+    def misfits(self, solution: Solution) -> Array:
+        """Whether the law is far from the data's, as on a plateau where nothing has any effect."""
+        if self.simulation.conditions or self.model.is_black_box:
+            return jnp.bool_(False)
+        sample = self.sample(solution.theta)
+        pilot = Expectiles(sample)
+        least = pilot.risk(pilot.summarise(sample.y[None]))
+        return pilot.risk(pilot.summarise(sample.pilot)) > least + _PILOT_NOISE
 
     def totals_at(self, matcher: Matcher, solution: Solution) -> Totals:
         steps = steps_of_estimate(solution, len(self.y))
@@ -142,7 +151,7 @@ class JumpProblem(ContrastProblem):
     def _better(self, matcher: Matcher, sample: Sample, start: Array, piloted: Array) -> Array:
         """Also give back the start's sign to each parameter, such as a scale, that ignores it."""
         pilot = Expectiles(sample)
-        limit = pilot.risk(pilot.summarise(sample.pilot)) + _MIRROR_NOISE
+        limit = pilot.risk(pilot.summarise(sample.pilot)) + _PILOT_NOISE
 
         def restore(index: Array, theta: Array) -> Array:
             mirrored = theta.at[index].multiply(-1)
