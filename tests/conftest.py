@@ -1,11 +1,19 @@
 import dataclasses
+import os
 
 import jax
 import pytest
 
 from jaxcal.numerics import layout
-from jaxcal.runtime import compiling
+from tests.compiler import llvm_optimiser
 from tests.nist import DATA
+
+
+def pytest_configure():
+    if jax.__version_info__ < (0, 11):
+        # What jaxcal chooses for its own programs, here for the tests' `jax.jit` too.
+        flags = os.environ.get("XLA_FLAGS", "")
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
 
 
 def pytest_addoption(parser):
@@ -29,11 +37,17 @@ def on_cpu():
         yield
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session", autouse=True)
 def unoptimised():
-    """Compile in two thirds of the time, for tests that run little and are not about the compiler."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(compiling._CPU_OPTIONS, "xla_backend_optimization_level", 0)
+    """Most tests compile much and run little, so LLVM's optimiser is off unless they ask for it."""
+    with llvm_optimiser(on=False):
+        yield
+
+
+@pytest.fixture(scope="module")
+def optimised():
+    """For tests of accuracy or of the compiler, and those that run much: as users compile."""
+    with llvm_optimiser(on=True):
         yield
 
 

@@ -134,7 +134,8 @@ def search_starts(problem: Problem, cube: Any, max_steps: Array) -> Found:
         probes = jnp.where(gained, _PROBES * retry, old.probes - probing)
         # From a start with equal terms, rounding alone has chosen the way.
         misfits = problem.misfits(best)
-        by_chance = replace_if(first & misfits, problem.is_singular_at_start, jnp.bool_(False))
+        suspect = first & misfits & (best.status == Status.CONVERGED)
+        by_chance = replace_if(suspect, problem.is_singular_at_start, jnp.bool_(False))
         restarts = jnp.where(first, _RESTARTS * (retry | by_chance), old.restarts - restarting)
         return _Loop(
             best=best._replace(steps=jnp.where(unasked, steps, best.steps)),

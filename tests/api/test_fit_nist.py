@@ -7,7 +7,7 @@ import pytest
 import jaxcal as jc
 from tests import nist
 
-pytestmark = pytest.mark.usefixtures("data")
+pytestmark = [pytest.mark.usefixtures("optimised"), pytest.mark.usefixtures("data")]
 MODELS = nist.models()
 
 

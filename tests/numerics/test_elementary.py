@@ -13,7 +13,8 @@ from jaxcal.numerics import elementary
 EDGES = [0.0, -1.0, 1.0, np.inf, -np.inf, np.nan, 1e-300, 1e300]
 COMPILED = {name: jax.jit(getattr(elementary, name)) for name in ("sin", "cos", "log", "power")}
 
-pytestmark = pytest.mark.usefixtures("on_cpu")  # these functions serve a CPU alone
+# These functions serve a CPU alone.
+pytestmark = pytest.mark.usefixtures("optimised", "on_cpu")
 
 
 def computed(name, *arguments):

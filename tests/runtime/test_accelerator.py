@@ -19,7 +19,6 @@ from tests.base_fit import START, X, Y, decay, numpy_decay
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::jaxcal.JaxcalWarning"),
-    pytest.mark.usefixtures("unoptimised"),
 ]
 
 # Room for 256 of these fits at a time, and so for 16 retries.

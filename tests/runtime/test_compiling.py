@@ -19,7 +19,7 @@ from tests.runtime import jobs
 POINTS = np.linspace(0.1, 3, 48)
 TABLE = np.exp(-np.linspace(0, 9, 3000))
 
-pytestmark = pytest.mark.usefixtures("on_cpu")
+pytestmark = [pytest.mark.usefixtures("optimised"), pytest.mark.usefixtures("on_cpu")]
 
 
 def varied(x, t):

@@ -11,7 +11,10 @@ from jaxcal.numerics import layout
 
 SIZES = {"n": [250], "m": [1000, 8000], "replications": 800}
 
-pytestmark = pytest.mark.filterwarnings("ignore::jaxcal.JaxcalWarning")
+pytestmark = [
+    pytest.mark.usefixtures("optimised"),
+    pytest.mark.filterwarnings("ignore::jaxcal.JaxcalWarning"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +37,7 @@ def test_it_finds_the_law_of_the_error(grid, size, monkeypatch, tmp_path, capsys
     assert (tmp_path / "consistency.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_an_accelerators_layout_gives_the_same_replications(grid, unoptimised):
+def test_an_accelerators_layout_gives_the_same_replications(grid):
     with layout.using(dataclasses.replace(layout.ACCELERATOR, least_work=0)):
         found = consistency.estimate(SIZES | {"replications": 8})
     assert len(found) == 6

@@ -17,8 +17,6 @@ from tests.base_fit import START, X, Y, decay, numpy_decay
 
 FILES = sorted((Path(__file__).parents[1] / "fixtures" / "format-2").glob("*.jaxcal"))
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 
 def sent(value):
     return pickle.loads(pickle.dumps(value))

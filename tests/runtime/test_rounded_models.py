@@ -18,8 +18,6 @@ ROUNDINGS = {
     "float32 in other units": lambda values: np.float32(values / 1.7).astype(float) * 1.7,
 }
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 
 def peak(x, a, m, w):
     return a * np.exp(-(((x - m) / w) ** 2) / 2)

@@ -29,7 +29,7 @@ def home(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def alone(home, unoptimised):
+def alone(home):
     return jobs.everything(home)
 
 

@@ -18,8 +18,6 @@ from tests.base_fit import X, Y
 
 SLOPE = X @ Y / (X @ X)
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 
 @contextlib.contextmanager
 def strict():
