@@ -68,7 +68,7 @@ def differenced_response(
     lopsided = jnp.abs(points.sum(axis=0) - 2 * theta)
     even = (lopsided <= 0.01 * jnp.abs(stencil.steps).max(axis=0)).all(axis=1)
     points = jnp.concatenate([points.reshape(-1, p), theta[None]])
-    inverse = stencil.inverse
+    inverse = stencil.inverse  # a device's own part of the program cannot index the stencil
 
     def respond(x: Any, weights: Array, pulls: Pulls, cotangent: Array) -> Response:
         def at(point: Array) -> tuple[Array, Array]:
@@ -78,7 +78,7 @@ def differenced_response(
 
         outputs, parts = lax.map(at, points)
         up, down = jnp.split(parts[:-1], 2)
-        slopes = stencil.derivatives(up[:p], down[:p])
+        slopes = jnp.tensordot(inverse, (up[:p] - down[:p]) / 2, 1)
         influence = _parts(matcher, pulls, pulls.gradient, outputs[-1], weights) + slopes[:, 0]
         bends = (up[:, 0] + down[:, 0] - 2 * parts[-1, 0]) @ weights
         usable = even & jnp.isfinite(bends)

@@ -39,10 +39,6 @@ class Stencil(NamedTuple):
         """Turns half the differences along the directions into derivatives in the parameters."""
         return invert(jnp.where(self.blocked[:, None], self.steps, (self.up - self.down) / 2))
 
-    def derivatives(self, up: Array, down: Array) -> Array:
-        """From a function's values at the points, on the first axis."""
-        return jnp.tensordot(self.inverse, (up - down) / 2, 1)
-
 
 class Differences(NamedTuple):
     stencil: Stencil
@@ -57,7 +53,7 @@ class Differences(NamedTuple):
 
     @property
     def derivatives(self) -> Array:
-        return self.stencil.derivatives(self.up, self.down)
+        return jnp.tensordot(self.stencil.inverse, (self.up - self.down) / 2, 1)
 
 
 def step_length(n: int, m: Array | float) -> Array:
