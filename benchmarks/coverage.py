@@ -139,7 +139,7 @@ def wrong():
         contrast = kind(bandwidth=1.06 * 0.5 / 1.349 * 1000**-0.2)
         draws = stats.norm.ppf((np.arange(20_000) + 0.5) / 20_000)
         best = jc.calibrate(
-            normal.simulator, even, [0.5, 0.3], inputs=draws, contrast=contrast
+            normal.simulator, even, [0.5, 0.3], inputs=draws, contrast=contrast, progress=False
         ).theta
         result = study(
             normal._replace(truth=best),
