@@ -108,9 +108,10 @@ class ContrastProblem:
 
     @property
     def accuracy(self) -> Accuracy:
-        if self.model.is_black_box:
-            return Accuracy(tolerance=1e-2, cutoff=1e-5)
-        return Accuracy(1e-4, 1e-10) if self.model.dtype == "float64" else Accuracy(1e-2, 1e-5)
+        polish = self.careful and self.optimizer is None
+        if self.model.is_black_box or self.model.dtype == "float32":
+            return Accuracy(tolerance=1e-2, cutoff=1e-5, polish=polish)
+        return Accuracy(tolerance=1e-4, cutoff=1e-10, polish=polish)
 
     @property
     def depends_on_path(self) -> bool:

@@ -24,13 +24,17 @@ def sandwich(
     parts: Influences, rows: Array, scale: Array, cutoff: float, matcher: Matcher, m: Array | int
 ) -> Spread:
     p = len(rows)
+    needed = jnp.minimum(4 if matcher.sees_whole_law else 16, m / 2000)
+    if matcher.sees_whole_law:
+        # A column that is only the draws' noise would seem to mimic other parameters.
+        is_noise = jnp.sum(rows**2, axis=1) <= needed * jnp.diag(parts.chance)
+        rows = jnp.where(is_noise[:, None], 0, rows)
     scaled = jnp.pad((rows / scale[:, None]).T, ((0, max(0, p - rows.shape[1])), (0, 0)))
     _, values, right = jnp.linalg.svd(jnp.linalg.qr(jnp.nan_to_num(scaled), mode="r"))
     directions = right.T / scale[:, None]
 
     # A direction is open unless it moves the summaries by more than the draws' own noise does.
     chance = jnp.sum(directions * (parts.chance @ directions), axis=0)
-    needed = jnp.minimum(4 if matcher.sees_whole_law else 16, m / 2000)
     determined = (values > cutoff * values[0]) & (values**2 > needed * chance)
     # That noise also tilts the open directions, so a slight lean into them means nothing.
     tilt = jnp.sqrt(jnp.sum(jnp.abs(chance), where=~determined)) / values[0]
