@@ -125,7 +125,8 @@ def _calibration(result: Calibration, code: Code) -> Calibration:
     problem, contrast, inputs = result._problem, result.contrast, result._inputs
     simulation = replace(result._simulation, model=_unbound(result._simulation.model, code))
     regression = isinstance(contrast, Regression)
-    if code.contrast is not None and not isinstance(contrast, AbsentContrast):
+    is_code = isinstance(contrast, AbsentContrast)  # a built-in one is checked by its record
+    if code.contrast is not None and not is_code:
         if write_contrast(code.contrast) != write_contrast(contrast):
             raise ValueError(f"The result was calibrated with {contrast!r}, not {code.contrast!r}.")
     elif code.contrast is not None:
@@ -161,7 +162,7 @@ def _calibration(result: Calibration, code: Code) -> Calibration:
     with _reproducing("simulator, with these inputs,"):
         result = rebuilt(_with_draws(result, spread=not regression))
         check_outputs(result._simulation, result._theta, result.check.outputs)
-    if not regression and code.contrast is not None:
+    if is_code and code.contrast is not None:
         with _reproducing("contrast"):
             dtype, solution = simulation.model.dtype, result._solution
             value = run(outputs.value_at, dtype, result._problem, solution)
