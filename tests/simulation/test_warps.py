@@ -59,6 +59,18 @@ def test_a_far_mode_stays_apart(far):
     assert values[-far] - values[-far - 1] > 4 * BANDWIDTH
 
 
+@pytest.mark.parametrize(
+    ("count", "centre", "spread"),
+    [(20, -12, 2), (300, -12, 2), (20, -6, 1), (20, -8, 2), (7, 25, 4)],
+)
+def test_a_mode_that_is_decades_away_is_resolved_as_in_logs(count, centre, spread):
+    mode, bulk = (stats.norm.ppf((np.arange(k) + 0.5) / k) for k in (count, SIZE - count))
+    logs = np.sort(np.append(centre + mode / 2, spread * bulk))
+    (found, slopes), (wanted, log_slopes) = warped(np.exp(logs)), warped(logs)
+    assert_allclose(found - found[SIZE // 2], wanted - wanted[SIZE // 2], atol=BANDWIDTH)
+    assert np.abs(np.log(slopes * np.exp(logs) / log_slopes)).max() < np.log(2)
+
+
 def exponentiated(x, theta):
     return jnp.exp(theta[0] + theta[1] * x)
 

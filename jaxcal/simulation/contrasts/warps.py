@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
+from statistics import NormalDist
 from typing import NamedTuple
 
 import jax
@@ -16,11 +17,14 @@ from jax import Array, lax
 
 from jaxcal.numerics import kernels
 from jaxcal.numerics.elementary import asinh
+from jaxcal.numerics.lanes import select
 
 _REACH = 1e6  # in the last knot's scale: the map is level from there on
 _WIDEST_GAP = 4.0  # the most that a gap in the sample adds to the map's rise
 _MOST_PIECES = 12  # between quantiles; each costs every draw a comparison
 _FEWEST = 12  # values beside a point mass that it takes to tell their shape
+_FEWEST_APART = 5  # values below a gap that count as a mode
+_LEAST_LOG_GAP = 1.5
 
 
 class Linear(NamedTuple):
@@ -122,6 +126,58 @@ def through_quantiles(ordered: Array, n: int, m: Array, finest: Array, spread: A
         finest: The least scale, which is the inverse of the map's slope.
         spread: The scale of a sample that has too few distinct values to tell its own.
     """
+    if len(ordered) < 4 * _FEWEST_APART:
+        return _through_spacings(ordered, n, m, finest, spread)
+    logs = jnp.log(jnp.maximum(ordered, jnp.finfo(ordered.dtype).tiny))
+    # The quantiles of y itself would leave a small mode that is decades away as one point.
+    logged = (ordered[0] > finest) & (_has_low_gap(logs) | _outruns_lognormal(logs))
+    of_logs = logs, finest / ordered[-1], logs.std()
+    ordered, finest, spread = select(logged, of_logs, (ordered, finest, spread))
+    spline = _through_spacings(ordered, n, m, finest, spread)
+    return select(logged, _after_log(spline, logs[0], logs[-1]), spline)
+
+
+def _has_low_gap(logs: Array) -> Array:
+    """Whether some of the lower half lie far below the rest, beyond what chance explains.
+
+    In a tail that falls as a power, each spacing of the logs times its rank is exponential.
+    """
+    size = len(logs)
+    gaps = jnp.diff(logs[_FEWEST_APART - 1 : size // 2 + 1])
+    ranks = _FEWEST_APART + np.arange(len(gaps), dtype=logs.dtype)
+    mean = jnp.minimum(logs[size // 2] - logs[size // 4], _LEAST_LOG_GAP) / math.log(2)
+    return ((gaps > _LEAST_LOG_GAP) & (ranks * gaps > (math.log(size) + 8) * mean)).any()
+
+
+def _outruns_lognormal(logs: Array) -> Array:
+    """Whether a sample of many decades has a tail that is clearly longer than a lognormal's."""
+    size = len(logs)
+    centre, scale = logs[size // 2], (logs[-1 - size // 4] - logs[size // 4]) / 1.349
+    low, high = logs[_FEWEST_APART - 1], logs[-_FEWEST_APART]
+    # Downwards it must end in a cluster. A mere power of y is an edge, which is better eased.
+    reach = jnp.maximum(jnp.where(low - logs[0] < scale / 2, centre - low, 0), high - centre)
+    usual = -NormalDist().inv_cdf(_FEWEST_APART / size)
+    chance = 0.4 + 13 / math.sqrt(size)  # over four standard deviations of `reach / scale`
+    is_wide = logs[-1 - size // 10] - logs[size // 10] > math.log(100)
+    return is_wide & (reach > (usual + chance) * scale)
+
+
+def _after_log(spline: Spline, low: Array, high: Array) -> Spline:
+    """About `spline(log y)` for logs from `low` to `high`, in as many pieces, so at no more cost."""
+    shares = np.linspace(0, 1, 256, dtype=low.dtype)
+    margin = jnp.minimum((high - low) / 20, 2)  # outputs reach a little beyond the sample
+    logs = low - margin + (high - low + 2 * margin) * shares
+    values = spline(logs)
+    # No piece may span much of the rise, or many decades.
+    progress = (shares + (values - values[0]) / (values[-1] - values[0])) / 2
+    even = np.linspace(0, 1, len(spline.left) - 1, dtype=low.dtype)
+    logs = jnp.interp(even, progress, logs)
+    values, slopes = _value_and_slope(spline, logs)
+    knots = jnp.exp(logs)
+    return _with_tails(knots, knots / slopes, jnp.diff(values), jnp.ones(2, low.dtype))
+
+
+def _through_spacings(ordered: Array, n: int, m: Array, finest: Array, spread: Array) -> Spline:
     knots, step, counts, usual = _quantiles(ordered, n, m, spread)
     lengths, middle = jnp.diff(knots), len(knots) // 2
     logs = jnp.log(jnp.maximum(lengths / step, finest))
