@@ -13,12 +13,11 @@ from jaxcal.api.fit import solve_least_squares
 from jaxcal.contrasts import LogDensity, Mean, Regression
 from jaxcal.core.model import in_use
 from jaxcal.core.options import check_common
-from jaxcal.core.status import MisfitWarning, OutOfReachWarning, Status, warn
+from jaxcal.core.status import MisfitWarning, OutOfReachWarning, warn
 from jaxcal.fitting.build import FitOptions, build_fit
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.results.calibration import Calibration
 from jaxcal.runtime import devices
-from jaxcal.runtime.fingerprint import Pinned
 from jaxcal.runtime.programs import run
 from jaxcal.runtime.progress import clock
 from jaxcal.simulation import outputs
@@ -34,16 +33,13 @@ from jaxcal.simulation.build import (
 from jaxcal.simulation.check import FitCheck, check_fit
 from jaxcal.simulation.contrasts.density import Density
 from jaxcal.simulation.draws.inputs import Inputs, read_inputs
-from jaxcal.simulation.jumps.detection import solve_calibration
+from jaxcal.simulation.misfit import is_clear_misfit, solve_and_check
 from jaxcal.simulation.planning import with_draws
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.resolution import given_steps, read_steps
 from jaxcal.simulation.simulation import Simulation
 from jaxcal.solve.starts import scatter
 
-_MISFIT_PVALUE = 0.001
-_MISFIT_DISTANCE = 0.05  # with enough data, even a slight misfit has a small p-value
-_GROSS_DISTANCE = 0.25
 _ADVICE = (
     "A contrast that matches fewer features than there are parameters leaves the rest near the "
     "start, though its own features are still predicted well. Otherwise a parameter may be "
@@ -144,7 +140,7 @@ def calibrate(
 
 
 def _warn_of_misfit(check: FitCheck) -> None:
-    if _is_clear_misfit(check):
+    if is_clear_misfit(check):
         warn(
             "The calibrated simulator does not reproduce the data: their distribution functions "
             f"differ by up to {check.distance:.2g} (p = {check.pvalue:.1g}), so its parameters and "
@@ -171,40 +167,10 @@ def _by_contrast(
     steps = read_steps(options.resolution, options.contrast, problem.y, problem.group)
     simulation = with_draws(problem.simulation, inputs)
     problem = dataclasses.replace(problem, simulation=simulation, resolution=steps)
-    result = _solved(problem, inputs, options, max_steps)
-    contrast = options.contrast
-    follows_quantiles = isinstance(contrast, Density) and contrast == type(contrast)()
-    if not (follows_quantiles and _is_clear_misfit(result.check)):
-        return result
-    if _is_settled(result) and result.check.distance < _GROSS_DISTANCE:
-        return result
-    # The warp magnifies a spike of the data. A simulator that lacks it sends so few draws through
-    # that their noise rules the risk. A plain warp finds its best fit.
-    plain = contrast.under_asinh()
-    problem = dataclasses.replace(problem, contrast=Pinned(plain, plain))
-    second = _solved(problem, inputs, options, max_steps)
-    is_better = not _is_settled(result) or second.check.distance < result.check.distance
-    return second if _is_settled(second) and is_better else result
-
-
-def _is_clear_misfit(check: FitCheck) -> bool:
-    return check.pvalue < _MISFIT_PVALUE and check.distance > _MISFIT_DISTANCE
-
-
-def _is_settled(result: Calibration) -> bool:
-    return bool(result.converged and result._solution.determined.all())
-
-
-def _solved(
-    problem: ContrastProblem, inputs: Inputs, options: CalibrateOptions, max_steps: int
-) -> Calibration:
     cube = scatter(options.starts, len(problem.model.parameters.free), options.seed)
-    problem, solution = solve_calibration(problem, inputs, cube, max_steps)
-    if solution.status == Status.NOT_FINITE:
+    problem, solution, check = solve_and_check(problem, inputs, cube, max_steps)
+    if check is None:
         raise ValueError(_not_finite(problem))
-    details = solution.details
-    check = check_fit(problem.y, problem.group, details.probe, details.extremes, problem.resolution)
-    solution = solution._replace(details=details._replace(probe=None, extremes=None))
     return Calibration(
         problem, solution, max_steps, options.contrast, check, problem.simulation, inputs
     )

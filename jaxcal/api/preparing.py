@@ -16,6 +16,7 @@ from jaxcal.api.replications import (
     Design,
     Generated,
     first_generated,
+    first_sample,
     host_draws,
     read_generate,
     replication,
@@ -48,6 +49,7 @@ from jaxcal.simulation.draws.blocks import make_draws
 from jaxcal.simulation.draws.inputs import Inputs, read_inputs
 from jaxcal.simulation.features import Feature, check_reach, pin_quantity, recorded_in_turn
 from jaxcal.simulation.jumps.detection import suited_to_study
+from jaxcal.simulation.misfit import follows_quantiles, warped_for_study
 from jaxcal.simulation.planning import for_any_m
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.resolution import given_steps, read_steps
@@ -136,6 +138,9 @@ def prepare_calibration(
         true = _true_vector(truth, simulator, problem.model.parameters)
         design = Design(pinned, true, None, np.uint32(settings.seed))
         quantities, predictions = _read_predict(predict, simulation)
+        if pinned and follows_quantiles(contrast):
+            sample, guess = first_sample(problem, design), problem.start if true is None else true
+            problem = warped_for_study(problem, sample, inputs, guess, run.max_steps)
         first = pinned and (lambda: first_generated(pinned, settings.seed, settings.dtype).y)
         problem, kinds = suited_to_study(problem, simulation, inputs, quantities, true, first)
     problem = dataclasses.replace(problem, detailed=False)

@@ -80,6 +80,18 @@ def _first_generated(generate: Pinned, seed: Array) -> Generated:
     return _generated(generate.code, _data_key(seed, 0))
 
 
+def first_sample(problem: ContrastProblem, design: Design) -> tuple[np.ndarray, Any]:
+    """The generated observations of replication 0, and the conditions of their groups."""
+    return run(_first_sample, problem.model.dtype, problem, design.generate, design.seed)
+
+
+def _first_sample(problem: ContrastProblem, generate: Pinned, seed: Array) -> tuple[Array, Any]:
+    made = _first_generated(generate, seed)
+    if made.x is not None and problem.simulation.conditions:
+        problem, _ = _with_conditions(problem, made.x)
+    return made.y.reshape(problem.y.shape), problem.simulation.conditions
+
+
 def _data_key(seed: Array, index: Array | int) -> Array:
     return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), index + 1), 2**31)
 

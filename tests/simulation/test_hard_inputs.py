@@ -133,6 +133,23 @@ def test_a_clear_misfit_gives_a_warning_and_about_the_likelihood_estimate():
     assert caught[0].filename.endswith("base.py")
 
 
+def test_a_study_of_a_grossly_wrong_simulator_settles():
+    study = jc.study_calibration(
+        location_scale,
+        None,
+        start=(0, 1),
+        n=N,
+        inputs=stats.norm(),
+        generate=lambda key: jax.random.normal(key, (N,)) ** 2,
+        replications=10,
+    )
+    assert study.failures == 0
+    assert np.isfinite(study.stderr).all()
+    # Ten estimates tell their own spread to within a factor of two.
+    ratios = np.median(study.stderr, axis=0) / np.abs(study.theta).std(axis=0, ddof=1)
+    assert ((ratios > 0.5) & (ratios < 2)).all()
+
+
 @pytest.mark.parametrize("contrast", [Exceedance(20), Exceedance([0, -20]), Quantile(0.999)])
 def test_empty_tail_points_to_the_density(contrast):
     with pytest.raises(ValueError, match=r"LogDensity.*predict"):

@@ -1,0 +1,111 @@
+"""Solving for a simulator that may be clearly wrong.
+
+The default warp magnifies a spike of the data. A simulator that lacks it sends so few draws through
+that their noise rules the risk. A plain warp finds its best fit.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxcal.core.protocol import Solution
+from jaxcal.core.status import Status
+from jaxcal.runtime.fingerprint import Pinned
+from jaxcal.runtime.programs import run
+from jaxcal.simulation.check import FitCheck, check_fit
+from jaxcal.simulation.contrasts.density import Density
+from jaxcal.simulation.draws.inputs import Inputs
+from jaxcal.simulation.jumps.detection import solve_calibration
+from jaxcal.simulation.outputs import probe_outputs
+from jaxcal.simulation.planning import with_draws
+from jaxcal.simulation.problem import ContrastProblem
+
+_MISFIT_PVALUE = 0.001
+_MISFIT_DISTANCE = 0.05  # with enough data, even a slight misfit has a small p-value
+_GROSS_DISTANCE = 0.15
+_ALLOWANCE = 1.25  # over many decades, the plain warp fits far worse than this
+_STUDY_PVALUE = 0.02  # one sample stands for many, some of which fit worse
+
+
+class Checked(NamedTuple):
+    problem: ContrastProblem
+    solution: Solution
+    check: FitCheck | None  # None if the start is not finite
+
+    @property
+    def is_settled(self) -> bool:
+        return bool(self.solution.status == Status.CONVERGED and self.solution.determined.all())
+
+
+def is_clear_misfit(check: FitCheck, level: float = _MISFIT_PVALUE) -> bool:
+    return check.pvalue < level and check.distance > _MISFIT_DISTANCE
+
+
+def follows_quantiles(contrast: Any) -> bool:
+    return isinstance(contrast, Density) and contrast == type(contrast)()
+
+
+def solve_and_check(problem: ContrastProblem, inputs: Inputs, cube: Any, max_steps: int) -> Checked:
+    """Under the problem's own warp, or under the plain one if that serves a misfit better."""
+    first = _checked(problem, inputs, cube, max_steps)
+    if not (follows_quantiles(problem.contrast.code) and first.check):
+        return first
+    is_gross = not first.is_settled or first.check.distance >= _GROSS_DISTANCE
+    if not (is_clear_misfit(first.check) and is_gross):
+        return first
+    second = _checked(_under_asinh(problem), inputs, cube, max_steps)
+    return second if _serves(second, first) else first
+
+
+def warped_for_study(
+    problem: ContrastProblem,
+    sample: tuple[np.ndarray, Any],
+    inputs: Inputs,
+    guess: np.ndarray,
+    max_steps: int,
+) -> ContrastProblem:
+    """Under the plain warp, if the simulator misfits this `y` under these conditions.
+
+    A wrong simulator's best fit differs between the warps, so all replications must share one. One
+    sample that settles under the default does not show that the others will.
+    """
+    y, conditions = sample
+    if not np.isfinite(y).all():
+        return problem
+    simulation = dataclasses.replace(with_draws(problem.simulation, inputs), conditions=conditions)
+    # A simulator that fits at the guess is not clearly wrong, which saves compiling a solve.
+    probe = run(probe_outputs, problem.model.dtype, simulation, guess)
+    check = check_fit(y, problem.group, probe, None, problem.resolution)
+    if not is_clear_misfit(check, _STUDY_PVALUE):
+        return problem
+    trial = dataclasses.replace(problem, simulation=simulation, y=y)
+    first = _checked(trial, inputs, None, max_steps)
+    if not (first.check and is_clear_misfit(first.check, _STUDY_PVALUE)):
+        return problem
+    second = _checked(_under_asinh(trial), inputs, None, max_steps)
+    return _under_asinh(problem) if _serves(second, first) else problem
+
+
+def _serves(second: Checked, first: Checked) -> bool:
+    """Whether `second` settles, and fits nearly as well as a settled `first`."""
+    if not (second.is_settled and second.check and first.check):
+        return False
+    return not first.is_settled or second.check.distance < _ALLOWANCE * first.check.distance
+
+
+def _under_asinh(problem: ContrastProblem) -> ContrastProblem:
+    plain = problem.contrast.code.under_asinh()
+    return dataclasses.replace(problem, contrast=Pinned(plain, plain))
+
+
+def _checked(problem: ContrastProblem, inputs: Inputs, cube: Any, max_steps: int) -> Checked:
+    problem, solution = solve_calibration(problem, inputs, cube, max_steps)
+    if solution.status == Status.NOT_FINITE:
+        return Checked(problem, solution, None)
+    details = solution.details
+    check = check_fit(problem.y, problem.group, details.probe, details.extremes, problem.resolution)
+    solution = solution._replace(details=details._replace(probe=None, extremes=None))
+    return Checked(problem, solution, check)
