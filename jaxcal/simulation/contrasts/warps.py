@@ -126,15 +126,20 @@ def through_quantiles(ordered: Array, n: int, m: Array, finest: Array, spread: A
         finest: The least scale, which is the inverse of the map's slope.
         spread: The scale of a sample that has too few distinct values to tell its own.
     """
-    if len(ordered) < 4 * _FEWEST_APART:
-        return _through_spacings(ordered, n, m, finest, spread)
     logs = jnp.log(jnp.maximum(ordered, jnp.finfo(ordered.dtype).tiny))
-    # The quantiles of y itself would leave a small mode that is decades away as one point.
-    logged = (ordered[0] > finest) & (_has_low_gap(logs) | _outruns_lognormal(logs))
+    logged = (ordered[0] > finest) & needs_logs(ordered)
     of_logs = logs, finest / ordered[-1], logs.std()
     ordered, finest, spread = select(logged, of_logs, (ordered, finest, spread))
     spline = _through_spacings(ordered, n, m, finest, spread)
     return select(logged, _after_log(spline, logs[0], logs[-1]), spline)
+
+
+def needs_logs(ordered: Array) -> Array:
+    """Whether a sorted vector has a mode so many decades away that y itself shows it as a point."""
+    if len(ordered) < 4 * _FEWEST_APART:
+        return jnp.bool_(False)
+    logs = jnp.log(jnp.maximum(ordered, jnp.finfo(ordered.dtype).tiny))
+    return (ordered[0] > 0) & (_has_low_gap(logs) | _outruns_lognormal(logs))
 
 
 def _has_low_gap(logs: Array) -> Array:

@@ -6,12 +6,14 @@ The quantiles of a discrete output stand still between their jumps. Expectiles (
 
 from __future__ import annotations
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcal.numerics.elementary import asinh
 from jaxcal.simulation.contrasts.protocol import Sample
 from jaxcal.simulation.contrasts.scales import centre_and_scale
+from jaxcal.simulation.contrasts.warps import needs_logs
 
 _LEVELS = (0.002, 0.06, 0.5, 0.94, 0.998)
 _ITERATIONS = 7
@@ -22,7 +24,10 @@ class Expectiles:
 
     def __init__(self, sample: Sample) -> None:
         self.sample = sample
-        self.centre, self.scale = centre_and_scale(jnp.sort(sample.y, axis=0))
+        ordered = jnp.sort(sample.y, axis=0)
+        self.logged = jax.vmap(needs_logs, 1)(ordered)
+        self.least = jnp.where(self.logged, ordered[0], 1)
+        self.centre, self.scale = centre_and_scale(self._scaled(ordered))
         self.levels = jnp.array(_LEVELS, sample.y.dtype)[:, None]
         self.observed = self._warp(sample.y)
         variance = self.observed.var(axis=0)
@@ -60,5 +65,10 @@ class Expectiles:
         gaps = self.observed[:, None] - expectiles[self.sample.group]
         return gaps, self.weight * jnp.where(gaps > 0, self.levels, 1 - self.levels)
 
+    def _scaled(self, outputs: Array) -> Array:
+        """Where the data need them, logs that also take outputs of any sign."""
+        return jnp.where(self.logged, jnp.arcsinh(outputs / self.least), outputs)
+
     def _warp(self, outputs: Array) -> Array:
+        outputs = self._scaled(outputs)
         return 2 * asinh((outputs - self.centre) / jnp.where(self.scale > 0, 2 * self.scale, 1))
