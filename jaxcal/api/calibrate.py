@@ -168,7 +168,11 @@ def _by_contrast(
     simulation = with_draws(problem.simulation, inputs)
     problem = dataclasses.replace(problem, simulation=simulation, resolution=steps)
     cube = scatter(options.starts, len(problem.model.parameters.free), options.seed)
-    problem, solution, check = solve_and_check(problem, inputs, cube, max_steps)
+    found = solve_and_check(problem, inputs, cube, max_steps)
+    if options.resolution is None and steps is not None and found.is_hidden_by_rounding:
+        exact = dataclasses.replace(problem, resolution=None)
+        found = solve_and_check(exact, inputs, cube, max_steps)
+    problem, solution, check = found
     if check is None:
         raise ValueError(_not_finite(problem))
     return Calibration(

@@ -138,7 +138,9 @@ def _noted_as_seen(dtype: str) -> list[np.ndarray]:
     arrays = [reference() for reference in _noted.valuerefs()]
     if not arrays:
         return []
-    with precision(dtype):
+    with jax.enable_x64(
+        dtype == "float64"
+    ):  # perhaps inside the user's jit, where a mesh must stay
         seen = jax.make_jaxpr(lambda: arrays)()
     literals = [getattr(variable, "val", None) for variable in seen.jaxpr.outvars]
     return [array for array in (*seen.consts, *literals) if isinstance(array, np.ndarray)]

@@ -39,6 +39,14 @@ class Checked(NamedTuple):
     def is_settled(self) -> bool:
         return bool(self.solution.status == Status.CONVERGED and self.solution.determined.all())
 
+    @property
+    def is_hidden_by_rounding(self) -> bool:
+        """Whether the simulator's outputs are discrete, so that rounding them leaves no slope."""
+        if self.is_settled or self.check is None:
+            return False
+        outputs = self.check.outputs
+        return any(len(np.unique(column)) < len(outputs) / 4 for column in outputs.T)
+
 
 def is_clear_misfit(check: FitCheck, level: float = _MISFIT_PVALUE) -> bool:
     return check.pvalue < level and check.distance > _MISFIT_DISTANCE

@@ -25,7 +25,7 @@ from jaxcal.simulation.pilot import quantile_pilot
 from jaxcal.simulation.sandwich import sandwich
 from jaxcal.simulation.simulation import Simulation, Totals
 from jaxcal.solve import gauss_newton
-from jaxcal.solve.gauss_newton import NEEDS_CARE, Accuracy, Local, Outcome, Search
+from jaxcal.solve.local import NEEDS_CARE, Accuracy, Local, Outcome, Search
 from jaxcal.solve.optax_loop import minimise_with
 
 PILOT_DRAWS = 512  # at least, unless there are many conditions

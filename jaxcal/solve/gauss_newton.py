@@ -19,15 +19,12 @@ from jaxcal.solve.local import (
     RUNNING,
     Accuracy,
     Linearise,
-    Local,
     Outcome,
     Search,
 )
 from jaxcal.solve.quasi_newton import at_merged_terms, polish
 from jaxcal.solve.stagnation import Drift, Progress
 from jaxcal.solve.step import Iterate, step
-
-__all__ = ["NEEDS_CARE", "RUNNING", "Accuracy", "Local", "Outcome", "Search"]
 
 _WINDOW = 6  # trials
 # A parameter has faded if its column has shrunk by this factor, and its whole value moves the fit

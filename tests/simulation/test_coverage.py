@@ -9,6 +9,8 @@ import jaxcal as jc
 from benchmarks.simulators import KNOWN, LEVELS
 from jaxcal.contrasts import Exceedance, L2Density, LogDensity, Mean, Quantile
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 NORMAL = KNOWN["normal"]
 
 

@@ -14,6 +14,8 @@ from jaxcal.simulation.jumps.probing import Near, jumps
 from tests.simulation.base import calibrate
 from tests.simulation.test_coverage import assert_covers
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 INPUTS = {"u": stats.uniform(), "z": stats.norm()}
 THRESHOLD, CUT_OUT, WRAPPED, MIXTURE, ROUNDED = range(5)
 N = 1000

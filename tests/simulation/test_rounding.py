@@ -153,3 +153,10 @@ def test_the_check_allows_a_point_mass_to_miss_by_its_error_and_no_more():
 
     assert passes(0.49) and passes(0.51)
     assert not passes(0.8)
+
+
+def test_a_scale_of_a_discrete_input_is_not_hidden_by_the_datas_lattice():
+    law = stats.poisson(3)
+    y = 2 * law.ppf((np.arange(500) + 0.5) / 500)
+    cal = jc.calibrate(lambda count, size: size * count, y, 1.5, inputs=law, m=20_000)
+    assert abs(cal.theta - 2) < cal.stderr < 0.1

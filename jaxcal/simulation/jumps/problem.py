@@ -28,7 +28,7 @@ from jaxcal.simulation.jumps.stencil import (
 )
 from jaxcal.simulation.problem import ContrastProblem, Stage
 from jaxcal.simulation.simulation import Totals
-from jaxcal.solve.gauss_newton import Accuracy, Search
+from jaxcal.solve.local import Accuracy, Search
 
 _TOLERANCE = 0.03  # standard errors
 _PILOT_TOLERANCE = 0.1  # of the pilot's own steps

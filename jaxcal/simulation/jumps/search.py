@@ -13,7 +13,7 @@ from jaxcal.core import callers
 from jaxcal.core.status import Status
 from jaxcal.numerics.lanes import any_lane, select
 from jaxcal.simulation.jumps.stencil import Bounds, steps_for, suit
-from jaxcal.solve.gauss_newton import RUNNING, Search
+from jaxcal.solve.local import RUNNING, Search
 
 _FIRST_RADIUS = 2.0
 # A step with little effect grows, but beyond its parameter's size only if nothing else helps.
