@@ -100,7 +100,9 @@ class LeastSquares:
             cutoff = max(1e-6, 3 * resolution ** (2 / 3 if resolution >= 1e-4 else 1 / 2))
             return Accuracy(1e-5, cutoff, polish=True)
         tolerance, cutoff = (1e-3, 2e-6) if self.model.dtype == "float32" else (1e-9, 1e-13)
-        return Accuracy(tolerance, cutoff, self.careful, smooth=True, polish=True)
+        return Accuracy(
+            tolerance, cutoff, self.careful, smooth=True, polish=True, watchful=not self.detailed
+        )
 
     @property
     def level_count(self) -> int:

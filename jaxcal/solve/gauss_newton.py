@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcal.core.status import Status
-from jaxcal.numerics.lanes import any_lane, select
+from jaxcal.numerics.lanes import any_lane, replace_if, select
 from jaxcal.solve.local import (
     NEAR,
     NEEDS_CARE,
@@ -34,6 +34,7 @@ _SHRUNK, _NO_EFFECT = 1e-6, 1e-5
 
 class _Loop(NamedTuple):
     iterate: Iterate
+    window: Array
     progress: Progress
     drift: Drift
     stalled_at: Array  # the value at the last stall
@@ -56,29 +57,42 @@ def minimise(
     second copy of the model in the program. `at_kink` spares Gauss–Newton steps that would stall.
     """
     polishes = accuracy.careful and accuracy.polish
+    iterate = Iterate.unstarted(search.start, blank, accuracy)
 
-    def take_steps(iterate: Iterate, verdict: Array) -> Iterate:
+    def one_step(iterate: Iterate) -> Iterate:
+        return step(iterate, linearise, search, accuracy, enough)
+
+    if not accuracy.careful and not accuracy.watchful:
+        return Outcome(*lax.while_loop(_is_unfinished, one_step, iterate)[:5])
+
+    def take_steps(iterate: Iterate, verdict: Array, window: Array) -> Iterate:
         def advance(carry: tuple[Iterate, Array]) -> tuple[Iterate, Array]:
-            new = step(carry[0], linearise, search, accuracy, enough)
+            new = one_step(carry[0])
             if polishes:
                 new = new.ended((verdict != RUNNING) & (new.status != Status.NOT_FINITE), verdict)
             return new, carry[1] + 1
 
         first = iterate._replace(predicted=jnp.zeros_like(iterate.predicted)), jnp.int32(0)
-        return lax.while_loop(lambda c: (c[1] < _WINDOW) & _is_unfinished(c[0]), advance, first)[0]
+        return lax.while_loop(lambda c: (c[1] < window) & _is_unfinished(c[0]), advance, first)[0]
 
     def advance(old: _Loop) -> _Loop:
-        iterate = take_steps(old.iterate, old.verdict)
+        iterate = take_steps(old.iterate, old.verdict, old.window)
         theta, local, running = iterate.theta, iterate.local, iterate.status == RUNNING
-        progress = old.progress.advanced(theta, local, iterate.predicted)
-        drift = old.drift.advanced(theta, local, iterate.predicted, search)
+
+        def watched() -> tuple[Progress, Drift]:
+            progress = old.progress.advanced(theta, local, iterate.predicted)
+            return progress, old.drift.advanced(theta, local, iterate.predicted, search)
+
+        progress, drift = replace_if(running, watched, (old.progress, old.drift))
         diverges = drift.diverges | progress.diverges
         iterate = iterate.ended(running & diverges, Status.DIVERGED)
         iterate = iterate.ended(running & progress.settles, Status.CONVERGED)
 
         faded = _faded(iterate, search.start) & ~iterate.frozen
         crawling = running & ~diverges & progress.crawling & (faded.any() | ~progress.moving)
-        new = old._replace(iterate=iterate, progress=progress, drift=drift)
+        new = old._replace(
+            iterate=iterate, progress=progress, drift=drift, window=jnp.int32(_WINDOW)
+        )
         if not accuracy.careful:
             return new._replace(iterate=iterate.ended(crawling, NEEDS_CARE))
         was_searching = (old.iterate.status == RUNNING) & ~old.polished
@@ -96,10 +110,12 @@ def minimise(
             polished=jnp.where(wanted, end.status != RUNNING, loop.polished),
         )
 
-    iterate = Iterate.unstarted(search.start, blank, accuracy)
     skip = jnp.bool_(False) if at_kink is None else at_kink
     first = _Loop(
         iterate=iterate,
+        window=jnp.int32(
+            _WINDOW if accuracy.careful else 2 * _WINDOW
+        ),  # within which most fits end
         progress=Progress.unstarted(search.start),
         drift=Drift.unstarted(search.start),
         stalled_at=jnp.where(skip, -jnp.inf, jnp.inf).astype(search.start.dtype),

@@ -33,6 +33,9 @@ class Accuracy(NamedTuple):
     careful: bool = True
     smooth: bool = False  # whether the objective is smooth enough to extrapolate the last steps
     polish: bool = False  # whether a careful solve that stalls goes on with quasi-Newton steps
+    # Whether a solve that is not careful still tells a search that runs to infinity. A batch may
+    # have many, and must end them cheaply. A single fit gains more by compiling less.
+    watchful: bool = True
 
 
 class Local(NamedTuple):
@@ -48,7 +51,7 @@ class Local(NamedTuple):
     def value_noise(self) -> Array:
         """The change in `value` that rounding alone can cause."""
         eps = float(np.finfo(self.value.dtype).eps)
-        return 100 * eps * abs(self.value) + 10 * (self.rounding * self.unit) ** 0.5
+        return 100 * eps * jnp.abs(self.value) + 10 * jnp.sqrt(self.rounding * self.unit)
 
 
 class Outcome(NamedTuple):

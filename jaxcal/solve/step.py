@@ -26,7 +26,7 @@ from jaxcal.solve.trust_region import (
 _ACCEPTED, _POOR, _GOOD, _EXACT = 1e-4, 0.25, 0.75, 0.95
 _CLOSE = 1  # standard errors from a stationary point, within which steps are extrapolated
 _FIRST_REACH = 0.9  # of the way to a bound
-_ROUGH_STEPS = 200  # after which a solve that is not careful gives up on an ill-conditioned path
+_LONG = 200  # steps, after which a solve that is not careful may be stuck without knowing it
 
 
 class Region(NamedTuple):
@@ -134,10 +134,13 @@ def step(
         endings.append((is_start & ~finite, Status.NOT_FINITE))
     else:
         broken = (is_start | jnp.isfinite(tried.value)) & ~finite
-        # A Cholesky factor of few digits still shows whether the search runs to infinity.
-        on_the_way = ~is_start & ~approach.near & jnp.isfinite(decrement) & (steps < _ROUGH_STEPS)
-        ill = local.curvature.ill & ~on_the_way
-        endings.append((ill | broken | (is_start & is_far) | (stuck & ~arrived), NEEDS_CARE))
+        ill, long = local.curvature.ill, (steps >= _LONG) & ~arrived
+        if accuracy.watchful:
+            # A Cholesky factor of few digits still shows whether the search runs to infinity.
+            doubt = ill & (is_start | approach.near | ~jnp.isfinite(decrement) | long)
+        else:
+            doubt = ill | long
+        endings.append((doubt | broken | (is_start & is_far) | (stuck & ~arrived), NEEDS_CARE))
         endings.append((is_start & ~jnp.isfinite(tried.value), Status.NOT_FINITE))
     status = jnp.int32(RUNNING)
     for condition, ending in endings:  # the last that holds decides

@@ -5,7 +5,6 @@ Each holds arrays (groups, d, ...). One group's part of it takes outputs (draws,
 
 from __future__ import annotations
 
-import functools
 import math
 from statistics import NormalDist
 from typing import NamedTuple
@@ -96,10 +95,12 @@ def _spline_jvp(
 @jax.jit  # a calibration traces it some ten times
 def _value_and_slope(spline: Spline, y: Array) -> tuple[Array, Array]:
     # A chain of choices vectorises, and a lookup does not.
-    piece = _piece(spline, 0)
-    for k in range(1, spline.left.shape[-1]):
-        reached = y >= spline.left[..., k]
-        piece = jax.tree.map(functools.partial(jnp.where, reached), _piece(spline, k), piece)
+    table = jnp.stack(spline)
+    table = jnp.expand_dims(table, range(1, y.ndim - spline.left.ndim + 2))
+    chosen = table[..., 0]
+    for k in range(1, table.shape[-1]):
+        chosen = jnp.where(y >= spline.left[..., k], table[..., k], chosen)
+    piece = Spline(*chosen)
     y = jnp.clip(y, spline.left[..., 0], spline.right[..., -1])
     inverse = 1 / (piece.right - piece.left)
     u = (y - piece.left) * inverse
@@ -108,10 +109,6 @@ def _value_and_slope(spline: Spline, y: Array) -> tuple[Array, Array]:
     share = 1 / (below + v * (v + piece.right_slope * u))
     slope = piece.left_slope * v**2 + 2 * u * v + piece.right_slope * u**2
     return piece.base + piece.rise * below * share, piece.rise * inverse * (slope * share) * share
-
-
-def _piece(spline: Spline, k: int) -> Spline:
-    return Spline(*(part[..., k] for part in spline))
 
 
 def through_quantiles(ordered: Array, n: int, m: Array, finest: Array, spread: Array) -> Spline:
