@@ -10,12 +10,11 @@ import jax
 import numpy as np
 
 from jaxcal.api.fit import solve_least_squares
-from jaxcal.contrasts import LogDensity, Mean, Regression
+from jaxcal.contrasts import LogDensity, Regression
 from jaxcal.core.model import in_use
 from jaxcal.core.options import check_common
 from jaxcal.core.status import MisfitWarning, OutOfReachWarning, warn
-from jaxcal.fitting.build import FitOptions, build_fit
-from jaxcal.fitting.problem import LeastSquares
+from jaxcal.regression import build_regression
 from jaxcal.results.calibration import Calibration
 from jaxcal.runtime import devices
 from jaxcal.runtime.programs import run
@@ -23,20 +22,16 @@ from jaxcal.runtime.progress import clock
 from jaxcal.simulation import outputs
 from jaxcal.simulation.build import (
     CalibrateOptions,
-    bind_simulator,
     build_calibration,
-    pin_optimizer,
     read_contrast,
     read_sample,
-    simulate_under,
 )
 from jaxcal.simulation.check import FitCheck, check_fit
 from jaxcal.simulation.contrasts.density import Density
-from jaxcal.simulation.draws.inputs import Inputs, read_inputs
 from jaxcal.simulation.misfit import is_clear_misfit, solve_and_check
 from jaxcal.simulation.planning import with_draws
 from jaxcal.simulation.problem import ContrastProblem
-from jaxcal.simulation.resolution import given_steps, read_steps
+from jaxcal.simulation.resolution import read_steps
 from jaxcal.simulation.simulation import Simulation
 from jaxcal.solve.starts import scatter
 
@@ -113,19 +108,19 @@ def calibrate(
         2.0 ± 0.14
     """
     options = CalibrateOptions(
-        inputs,
-        m,
-        contrast,
-        conditions,
-        resolution,
-        optimizer,
-        bounds,
-        fixed,
-        starts,
-        nan_policy,
-        max_steps,
-        seed,
-        dtype,
+        inputs=inputs,
+        m=m,
+        contrast=contrast,
+        conditions=conditions,
+        resolution=resolution,
+        optimizer=optimizer,
+        bounds=bounds,
+        fixed=fixed,
+        starts=starts,
+        nan_policy=nan_policy,
+        max_steps=max_steps,
+        seed=seed,
+        dtype=dtype,
     )
     max_steps = check_common(options, options.default_steps)
     regression = isinstance(read_contrast(contrast), Regression)
@@ -183,45 +178,17 @@ def _by_contrast(
 def _by_regression(
     simulator: Callable[..., Any], y: Any, start: Any, options: CalibrateOptions, max_steps: int
 ) -> Calibration:
-    problem, simulation, inputs = build_regression(simulator, options.contrast.x, y, start, options)
-    simulation = with_draws(simulation, inputs, divide=False)
-    solution = solve_least_squares(problem, options.starts, options.seed, max_steps)
+    problem, inputs = build_regression(simulator, options.contrast.x, y, start, options)
+    simulation = with_draws(problem.simulation, inputs, divide=False)
+    problem = dataclasses.replace(problem, simulation=simulation)
+    solution = solve_least_squares(problem.least_squares, options.starts, options.seed, max_steps)
     vector = problem.model.parameters.widen(solution.theta, problem.start)
     data = problem.y.reshape(len(problem.y), -1)
     data = data[np.isfinite(data).all(axis=1)]
     probe = run(outputs.probe_outputs, options.dtype, simulation, vector)
     check = check_fit(data, np.zeros(len(data), int), probe)
-    return Calibration(problem, solution, max_steps, options.contrast, check, simulation, inputs)
-
-
-def build_regression(
-    simulator: Callable[..., Any], x: Any, y: Any, start: Any, options: CalibrateOptions
-) -> tuple[LeastSquares, Simulation, Inputs]:
-    """The least-squares problem, and the simulation that predicts from it."""
-    if options.conditions is not None:
-        raise ValueError("Regression(x) has every input recorded, so put the conditions in its x.")
-    shared = {
-        name: getattr(options, name) for name in FitOptions._fields if name in options._fields
-    }
-    problem, _, lost = build_fit(simulator, x, y, start, FitOptions(**shared), each_draw=True)
-    problem = dataclasses.replace(
-        problem, optimizer=pin_optimizer(options.optimizer, options.dtype)
-    )
-    given_steps(options.resolution, options.contrast, problem.y[0].size)
-    if options.inputs is None:
-        rows = slice(None) if lost is None else ~lost.reshape(len(lost), -1).any(axis=1)
-        inputs = Inputs(None, jax.tree.map(lambda leaf: leaf[rows], problem.x))
-        m = inputs.count(None, 0)
-    else:
-        inputs = read_inputs(options.inputs)
-        m = inputs.count(options.m, len(problem.y))
-    model = bind_simulator(
-        simulator, problem.model.parameters, problem.start, inputs, None, options.dtype
-    )
-    return (
-        problem,
-        simulate_under(model, inputs, m, None, len(problem.y), Mean(), options.seed)[0],
-        inputs,
+    return Calibration(
+        problem.least_squares, solution, max_steps, options.contrast, check, simulation, inputs
     )
 
 

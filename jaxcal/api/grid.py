@@ -11,7 +11,8 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
-from jaxcal.api.preparing import prepare_calibration, prepare_fit
+from jaxcal.api.calibration_study import prepare_calibration
+from jaxcal.api.fit_study import prepare_fit
 from jaxcal.api.running import Labels, Prepared, check_progress, open_checkpoint, run_studies
 from jaxcal.api.study import study_calibration, study_fit
 from jaxcal.results.grid import StudyGrid, describe_cell, label_of

@@ -8,7 +8,8 @@ from typing import Any
 
 from jax import Array
 
-from jaxcal.api.preparing import prepare_calibration, prepare_fit
+from jaxcal.api.calibration_study import prepare_calibration
+from jaxcal.api.fit_study import prepare_fit
 from jaxcal.api.running import Prepared, check_progress, open_checkpoint, run_studies
 from jaxcal.results.study import Study
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -120,7 +120,7 @@ class LeastSquares:
         # A few robust fits have two fixed points, or stop just short of one.
         return self.noise.form.loss != "squares"
 
-    def undivided(self) -> LeastSquares:
+    def undivided(self) -> Self:
         return self
 
     def solve(self, max_steps: Array) -> Solution:
@@ -186,7 +186,7 @@ class LeastSquares:
         )
         return solution._replace(components=components)
 
-    def resample(self, solution: Solution, key: Array) -> LeastSquares:
+    def resample(self, solution: Solution, key: Array) -> Self:
         """The fitted values plus resampled residuals, each given its observation's own noise."""
         details = solution.details
         white = self.whitener(details.weighting)

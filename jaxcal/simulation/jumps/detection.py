@@ -51,22 +51,23 @@ def suited(
 
 
 def suited_to_study(
-    problem: Any,
-    simulation: Simulation,
+    problem: ContrastProblem,
     inputs: Inputs,
-    quantities: Sequence[Pinned],
     truth: np.ndarray | None,
-    first_sample: Callable[[], np.ndarray] | None = None,
-) -> tuple[Any, list[type[Feature]]]:
-    """The problem that serves every replication, and the kind of each quantity's prediction."""
-    places = [Near(problem.start)]
-    if truth is not None and (truth != problem.start).any():
-        places.append(Near(truth))
-    if isinstance(problem, ContrastProblem):
-        problem = suited(problem, inputs, places)
-        if truth is None and first_sample is not None:
-            problem = _suited_to_sample(problem, inputs, first_sample)
-    return problem, [feature_kind(problem, simulation, inputs, own, places) for own in quantities]
+    first_sample: Callable[[], np.ndarray] | None,
+) -> ContrastProblem:
+    """The form of the problem that serves every replication."""
+    problem = suited(problem, inputs, study_places(problem.start, truth))
+    if truth is None and first_sample is not None:
+        return _suited_to_sample(problem, inputs, first_sample)
+    return problem
+
+
+def study_places(start: np.ndarray, truth: np.ndarray | None) -> list[Near]:
+    """Where a study's estimates may begin and end."""
+    if truth is None or (truth == start).all():
+        return [Near(start)]
+    return [Near(start), Near(truth)]
 
 
 def feature_kind(

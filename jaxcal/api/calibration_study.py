@@ -1,0 +1,247 @@
+"""From the arguments of `study_calibration` to a batch of replications."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxcal.api.calibration_replications import (
+    contrast_replication,
+    host_draws,
+    recorded_replication,
+    regression_replication,
+)
+from jaxcal.api.fit_study import fit_replication
+from jaxcal.api.preparing import Run, start_or_truth, true_vector
+from jaxcal.api.replications import Design, Generated, Generator
+from jaxcal.api.running import Prepared
+from jaxcal.contrasts import Exceedance, Regression
+from jaxcal.core.arrays import as_array, as_count
+from jaxcal.core.model import in_use
+from jaxcal.core.options import check_common, read_options
+from jaxcal.core.parameters import Parameters, read_start
+from jaxcal.regression import build_regression
+from jaxcal.results.study import Predicted
+from jaxcal.runtime.columns import Span
+from jaxcal.simulation import features
+from jaxcal.simulation.build import (
+    CalibrateOptions,
+    bind_simulator,
+    build_calibration,
+    read_conditions,
+    read_contrast,
+)
+from jaxcal.simulation.draws.blocks import make_draws
+from jaxcal.simulation.draws.inputs import Inputs, read_inputs
+from jaxcal.simulation.features import check_reach, pin_quantity, recorded_in_turn
+from jaxcal.simulation.jumps.detection import feature_kind, study_places, suited_to_study
+from jaxcal.simulation.misfit import (
+    follows_quantiles,
+    warped_for_study,
+)
+from jaxcal.simulation.planning import for_any_m
+from jaxcal.simulation.problem import ContrastProblem
+from jaxcal.simulation.resolution import given_steps, read_steps
+from jaxcal.simulation.simulation import Simulation
+
+
+class _Arguments(NamedTuple):
+    """Those of `study_calibration`, as far as they can be read before the contrast matters."""
+
+    simulator: Callable[..., Any]
+    truth: Any
+    start: Any
+    n: int
+    predict: Any
+    conditions: Any
+    generator: Generator | None
+    x: Any  # stand-ins for one replication's data; `x` is None unless it is generated
+    y: np.ndarray
+    options: CalibrateOptions
+
+    def design(self, parameters: Parameters) -> Design:
+        return Design(
+            generate=self.generator.code if self.generator else None,
+            truth=true_vector(self.truth, self.simulator, parameters),
+            seed=np.uint32(self.options.seed),
+        )
+
+
+def prepare_calibration(
+    simulator: Callable[..., Any],
+    truth: Any,
+    n: int,
+    replications: int,
+    predict: Any,
+    generate: Any,
+    start: Any,
+    level: float,
+    options: dict[str, Any],
+) -> Prepared:
+    settings = read_options(CalibrateOptions, options, "study_calibration")
+    run = Run.checked(replications, level, settings, check_common(settings, settings.default_steps))
+    start, n = start_or_truth(truth, start, generate), as_count(n, "n", least=2)
+    is_regression = isinstance(read_contrast(settings.contrast), Regression)
+    if settings.inputs is not None or not is_regression:
+        settings = settings._replace(inputs=read_inputs(settings.inputs))
+        if settings.inputs.ready:
+            raise ValueError(
+                "inputs holds ready arrays, but each replication needs draws of its own. Give "
+                "scipy.stats distributions, or a function sampler(key, size)."
+            )
+    if generate is None and is_regression:
+        raise ValueError(
+            "A study of Regression needs generate=, which adds the noise that it fits."
+        )
+    with in_use(simulator):
+        parameters, vector = read_start(start, simulator)
+        conditions = read_conditions(settings.conditions, n)
+        if generate is None:
+            generator = None
+            model = bind_simulator(
+                simulator, parameters, vector, settings.inputs, conditions, settings.dtype
+            )
+            made = Generated(y=np.zeros((n, *model.traits.shape)))
+        else:
+            generator = Generator(generate, settings.seed, settings.dtype)
+            made = generator.stand_in()
+        _check_data(made, conditions, n)
+        given = _Arguments(
+            simulator=simulator,
+            truth=truth,
+            start=start,
+            n=n,
+            predict=predict,
+            conditions=conditions,
+            generator=generator,
+            x=made.x,
+            y=made.y,
+            options=settings,
+        )
+        return _by_regression(run, given) if is_regression else _by_contrast(run, given)
+
+
+def _by_contrast(run: Run, given: _Arguments) -> Prepared:
+    options, generator = given.options, given.generator
+    contrast: Any = read_contrast(options.contrast)
+    contrast.check_shape(given.n, given.y[0].size)
+    problem, inputs = build_calibration(
+        given.simulator, given.y, given.conditions, given.start, options, apart=given.x is not None
+    )
+    problem = dataclasses.replace(problem, resolution=_resolution(problem, generator, options))
+    design = given.design(problem.model.parameters)
+    quantities, predictions = _read_predict(given.predict, problem.simulation)
+    if generator and follows_quantiles(contrast):
+        guess = problem.start if design.truth is None else design.truth
+        sample = _first_sample(problem, generator)
+        problem = warped_for_study(problem, sample, inputs, guess, run.max_steps)
+    first_y = (lambda: generator.first.y) if generator else None
+    problem = suited_to_study(problem, inputs, design.truth, first_y)
+
+    overrides = recorded_in_turn(problem) if given.conditions else None
+    places = study_places(problem.start, design.truth)
+    kinds = [feature_kind(problem, problem.simulation, inputs, own, places) for own in quantities]
+    targets = [kind(own, overrides, None) for kind, own in zip(kinds, quantities, strict=True)]
+    drawn = _host_part(problem.simulation, inputs, options.seed, 0 if generator else given.n)
+    problem = dataclasses.replace(problem, detailed=False)
+    if options.optimizer is None:
+        probe = max(problem.pilot_draws, features.PILOT_DRAWS if quantities else 0)
+        size = contrast.summary_size(*problem.y.shape)
+        problem = problem.with_draws(for_any_m(problem.simulation, probe, size))
+    return run.prepared(contrast_replication, problem, design, targets, predictions, drawn)
+
+
+def _by_regression(run: Run, given: _Arguments) -> Prepared:
+    options = given.options
+    x = options.contrast.x if given.x is None else given.x
+    problem, inputs = build_regression(given.simulator, x, given.y, given.start, options)
+    problem = dataclasses.replace(problem, detailed=False)
+    design = given.design(problem.model.parameters)
+    quantities, predictions = _read_predict(given.predict, problem.simulation)
+    if not quantities:
+        return run.prepared(fit_replication, problem.least_squares, design)
+
+    places = study_places(problem.start, design.truth)
+    kinds = [feature_kind(problem, problem.simulation, inputs, own, places) for own in quantities]
+    targets = [kind(own, None, None) for kind, own in zip(kinds, quantities, strict=True)]
+    if not inputs.ready:
+        drawn = _host_part(problem.simulation, inputs, options.seed, 0)
+        return run.prepared(regression_replication, problem, design, targets, predictions, drawn)
+    complete = np.isfinite(problem.y).reshape(given.n, -1).all(axis=1)
+    rows = Inputs(None, np.flatnonzero(complete))
+    problem = problem.with_draws(make_draws(rows, problem.simulation.draws.plan, options.seed))
+    return run.prepared(recorded_replication, problem, design, targets, predictions)
+
+
+def _check_data(made: Generated, conditions: Any, n: int) -> None:
+    if made.y.shape[:1] != (n,):
+        raise ValueError(f"generate returns y of shape {made.y.shape}, but n is {n}.")
+    if made.weights is not None:
+        raise ValueError("generate returns weights, but a calibration takes none.")
+    if made.x is None and not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(conditions)):
+        raise ValueError("conditions has values that are not finite. Drop those rows, and lower n.")
+
+
+def _host_part(
+    simulation: Simulation, inputs: Inputs, seed: int, n: int
+) -> Callable[[Span], Any] | None:
+    if not simulation.draws.from_host:
+        return None
+    return functools.partial(host_draws, inputs, simulation.draws.plan, seed, n)
+
+
+def _first_sample(problem: ContrastProblem, generator: Generator) -> tuple[np.ndarray, Any]:
+    """The observations of replication 0, and the conditions of their groups."""
+    made, conditions = generator.first, problem.simulation.conditions
+    if made.x is not None and conditions:
+        conditions = jax.tree.map(np.array, conditions)
+        for name in conditions:
+            for rows, new in zip(
+                jax.tree.leaves(conditions[name]), jax.tree.leaves(made.x[name]), strict=True
+            ):
+                rows[problem.group] = new
+    return made.y.reshape(problem.y.shape), conditions
+
+
+def _resolution(
+    problem: ContrastProblem, generator: Generator | None, settings: CalibrateOptions
+) -> np.ndarray | None:
+    """The rounding of every replication's data. If they are generated, the first stands for all."""
+    steps = given_steps(settings.resolution, settings.contrast, problem.y.shape[1])
+    if generator is None:
+        return steps
+    y = generator.first.y.reshape(problem.y.shape)
+    kept = np.isfinite(y).all(axis=1)
+    if kept.sum() < 2:
+        return steps
+    return read_steps(settings.resolution, settings.contrast, y[kept], problem.group[kept])
+
+
+def _read_predict(predict: Any, simulation: Simulation) -> tuple[list[Any], tuple[Predicted, ...]]:
+    """Each quantity, pinned, and what the study records of it."""
+    if predict is not None and not isinstance(predict, Mapping):
+        raise TypeError("predict must be a dict, {name: (quantity, true_value)}.")
+    quantities, predictions, m = [], [], simulation.draws.plan.m
+    for name, entry in (predict or {}).items():
+        if not isinstance(entry, tuple | list) or len(entry) != 2:
+            raise TypeError(
+                f"predict[{name!r}] must be (quantity, true_value); the value may be None."
+            )
+        quantity, truth = entry
+        quantities.append(pin_quantity(quantity, simulation.model))
+        check_reach(quantity, m)
+        if truth is not None:
+            truth = as_array(truth, f"predict[{name!r}]")
+            shape = quantity.shape(simulation.model.traits.shape)
+            if truth.size != 1 and truth.shape != shape[len(shape) - truth.ndim :]:
+                raise ValueError(
+                    f"predict[{name!r}]: the true value has shape {truth.shape}, but {quantity!r} "
+                    f"has shape {shape}."
+                )
+        predictions.append(Predicted(str(name), truth, isinstance(quantity, Exceedance), m))
+    return quantities, tuple(predictions)

@@ -1,0 +1,112 @@
+"""A study of fits: from its arguments to a batch, and one replication of it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcal.api.preparing import Run, start_or_truth, true_vector
+from jaxcal.api.replications import Design, Generated, Generator, Row, estimate
+from jaxcal.api.running import Prepared
+from jaxcal.core.arrays import as_array, as_tree
+from jaxcal.core.labels import check_indexes
+from jaxcal.core.model import in_use
+from jaxcal.core.options import check_common, read_options
+from jaxcal.core.parameters import read_start
+from jaxcal.fitting.build import FitOptions, build_fit
+from jaxcal.fitting.noise import aligned
+from jaxcal.fitting.problem import LeastSquares
+from jaxcal.runtime.binding import bind
+
+Fitted = TypeVar("Fitted", bound=LeastSquares)
+
+
+def prepare_fit(
+    model: Callable[..., Any],
+    x: Any,
+    truth: Any,
+    replications: int,
+    noise: Any,
+    generate: Any,
+    start: Any,
+    level: float,
+    options: dict[str, Any],
+) -> Prepared:
+    settings = read_options(FitOptions, options, "study_fit")
+    run = Run.checked(replications, level, settings, check_common(settings))
+    start = start_or_truth(truth, start, generate)
+    with in_use(model):
+        parameters, vector = read_start(start, model)
+        check_indexes(x=x, noise=noise)
+        if generate is None:
+            traits = bind(model, parameters, as_tree(x, "x"), vector, settings.dtype).traits
+            pinned, y = None, np.zeros(traits.shape, complex if traits.is_complex else float)
+        elif noise is not None:
+            raise ValueError("Give noise, or generate, which makes the data itself; not both.")
+        else:
+            generator = Generator(generate, settings.seed, settings.dtype)
+            pinned, made = generator.code, generator.stand_in()
+            x, y = x if made.x is None else made.x, made.y
+            settings = _with_weights_of(made, settings)
+        problem = build_fit(model, x, y, start, settings)[0]
+    true = true_vector(truth, model, problem.model.parameters)
+    spread = None if generate else _read_noise(noise, problem)
+    omit = problem.omit or settings.nan_policy == "omit"
+    problem = dataclasses.replace(problem, omit=omit, detailed=False)
+    return run.prepared(
+        fit_replication, problem, Design(pinned, true, np.uint32(settings.seed), spread)
+    )
+
+
+def fit_replication(problem: LeastSquares, shared: Any, item: Any, max_steps: Array) -> Row:
+    design, cube, _ = shared
+    index, _ = item
+    return estimate(with_data(problem, design, index), cube, max_steps)
+
+
+def with_data(problem: Fitted, design: Design, index: Array) -> Fitted:
+    """The problem with the data of one replication."""
+    made = design.generated(index)
+    y = _noisy_curve(problem, design, design.key(index)) if made.y is None else made.y
+    y = jnp.where(jnp.isnan(problem.y), jnp.nan, y) if problem.omit else y
+    noise = problem.noise
+    if made.weights is not None:
+        noise = dataclasses.replace(noise, values=made.weights.reshape(noise.values.shape))
+    return dataclasses.replace(problem, x=problem.x if made.x is None else made.x, y=y, noise=noise)
+
+
+def _noisy_curve(problem: LeastSquares, design: Design, key: Array) -> Array:
+    curve = problem.flat(problem.model(problem.x, design.truth))
+    parts = jax.random.normal(key, (1 + jnp.iscomplexobj(curve), curve.size), design.truth.dtype)
+    if design.noise is None:
+        parts = jax.vmap(problem.whitener(None).colour)(parts)
+    noise = (parts[0] if len(parts) == 1 else parts[0] + 1j * parts[1]).reshape(problem.y.shape)
+    return curve.reshape(noise.shape) + noise * (1 if design.noise is None else design.noise)
+
+
+def _read_noise(noise: Any, problem: LeastSquares) -> np.ndarray | None:
+    if noise is None:
+        if not problem.noise.form.known:
+            raise ValueError("A study needs noise (a standard deviation), sigma, or generate.")
+        return None
+    spread = as_array(noise, "noise")
+    if not (np.isfinite(spread) & (spread >= 0)).all():
+        raise ValueError("noise must hold standard deviations, which are finite and not negative.")
+    return spread.reshape(aligned(spread.shape, problem.y.shape, "noise"))
+
+
+def _with_weights_of(made: Generated, settings: FitOptions) -> FitOptions:
+    """With a stand-in for the weights, if each replication generates its own."""
+    if made.weights is None:
+        return settings
+    if settings.weights is not None or settings.sigma is not None:
+        raise ValueError("generate returns weights, so the study takes neither weights nor sigma.")
+    size = made.y.size
+    is_matrix = size > 1 and made.weights.shape == (size, size)
+    return settings._replace(weights=np.eye(size) if is_matrix else made.weights)
