@@ -33,7 +33,7 @@ from jaxcal.simulation.planning import with_draws
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.resolution import read_steps
 from jaxcal.simulation.simulation import Simulation
-from jaxcal.solve.starts import scatter
+from jaxcal.solve.starts import extra_starts
 
 _ADVICE = (
     "A contrast that matches fewer features than there are parameters leaves the rest near the "
@@ -162,7 +162,7 @@ def _by_contrast(
     steps = read_steps(options.resolution, options.contrast, problem.y, problem.group)
     simulation = with_draws(problem.simulation, inputs)
     problem = dataclasses.replace(problem, simulation=simulation, resolution=steps)
-    cube = scatter(options.starts, len(problem.model.parameters.free), options.seed)
+    cube = extra_starts(options.starts, len(problem.model.parameters.free), options.seed)
     found = solve_and_check(problem, inputs, cube, max_steps)
     if options.resolution is None and steps is not None and found.is_hidden_by_rounding:
         exact = dataclasses.replace(problem, resolution=None)

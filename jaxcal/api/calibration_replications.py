@@ -18,9 +18,10 @@ from jaxcal.simulation.draws.blocks import Draws, Plan, make_draws
 from jaxcal.simulation.draws.inputs import Inputs
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.resolution import rounded
+from jaxcal.solve.problem import Effort
 
 
-def contrast_replication(problem: ContrastProblem, shared: Any, item: Any, max_steps: Array) -> Row:
+def contrast_replication(problem: ContrastProblem, shared: Any, item: Any, effort: Effort) -> Row:
     design, cube, targets = shared
     index, from_host = item
     made = design.generated(index)
@@ -34,11 +35,11 @@ def contrast_replication(problem: ContrastProblem, shared: Any, item: Any, max_s
         problem, recorded = _with_conditions(problem, made.x)
         targets = [target._replace(overrides=recorded) for target in targets]
     problem = dataclasses.replace(problem, y=y.reshape(problem.y.shape))
-    return estimate(problem, cube, max_steps, targets)
+    return estimate(problem, cube, effort, targets)
 
 
 def regression_replication(
-    problem: RegressionProblem, shared: Any, item: Any, max_steps: Array
+    problem: RegressionProblem, shared: Any, item: Any, effort: Effort
 ) -> Row:
     """Predictions come from new draws of the inputs' law."""
     design, cube, targets = shared
@@ -46,12 +47,10 @@ def regression_replication(
     draws = _fresh(problem.simulation.draws, design, index, from_host)
     problem = with_data(problem, design, index).with_draws(draws.held())
     targets = [target._replace(simulation=problem.simulation) for target in targets]
-    return estimate(problem, cube, max_steps, targets)
+    return estimate(problem, cube, effort, targets)
 
 
-def recorded_replication(
-    problem: RegressionProblem, shared: Any, item: Any, max_steps: Array
-) -> Row:
+def recorded_replication(problem: RegressionProblem, shared: Any, item: Any, effort: Effort) -> Row:
     """Predictions come from the replication's recorded inputs, whose row numbers are the draws."""
     design, cube, targets = shared
     index, _ = item
@@ -64,7 +63,7 @@ def recorded_replication(
     draws = dataclasses.replace(rows, stored=inputs_at(rows.stored), chosen=inputs_at(rows.chosen))
     problem = problem.with_draws(draws)
     targets = [target._replace(simulation=problem.simulation) for target in targets]
-    return estimate(problem, cube, max_steps, targets)
+    return estimate(problem, cube, effort, targets)
 
 
 class FromHost(NamedTuple):

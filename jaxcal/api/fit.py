@@ -10,7 +10,7 @@ import numpy as np
 from jaxcal.core.arrays import check_choice, first_position
 from jaxcal.core.model import in_use
 from jaxcal.core.options import DEFAULT_STEPS, check_common
-from jaxcal.core.protocol import Solution
+from jaxcal.core.solution import Solution
 from jaxcal.core.status import Status
 from jaxcal.fitting import amplitudes
 from jaxcal.fitting.build import FitOptions, build_fit
@@ -20,7 +20,7 @@ from jaxcal.results.fit import Fit
 from jaxcal.runtime import devices
 from jaxcal.runtime.programs import run
 from jaxcal.runtime.single import solve_one
-from jaxcal.solve.starts import scatter
+from jaxcal.solve.starts import extra_starts
 
 _ADVICE = (
     "A parameter may be redundant, have no effect at this point, or act only through a jump such as "
@@ -139,7 +139,7 @@ def fit_linear(
 
 
 def solve_least_squares(problem: LeastSquares, starts: int, seed: int, max_steps: int) -> Solution:
-    cube = scatter(starts, len(problem.model.parameters.free), seed)
+    cube = extra_starts(starts, len(problem.model.parameters.free), seed)
     solution = solve_one(problem, cube, max_steps)
     _check_start(problem, solution)
     if _may_have_faded(problem, solution):

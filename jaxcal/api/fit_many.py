@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxcal.core.model import in_use
 from jaxcal.core.options import check_common, read_options
-from jaxcal.core.protocol import Solution, standard_errors
+from jaxcal.core.solution import Solution, standard_errors
 from jaxcal.core.status import ConvergenceWarning, IdentifiabilityWarning, Status, warn
 from jaxcal.fitting import amplitudes, reweighting
 from jaxcal.fitting.build import FitOptions
@@ -23,7 +23,8 @@ from jaxcal.runtime import devices
 from jaxcal.runtime.batches import Batch, solve_many
 from jaxcal.runtime.chunks import NEEDS_REVISIT
 from jaxcal.runtime.columns import Lazy
-from jaxcal.solve.starts import scatter, search_starts, solve_from_starts
+from jaxcal.solve.problem import Effort
+from jaxcal.solve.starts import extra_starts, search_starts, solve_from_starts
 
 
 def fit_many(
@@ -61,7 +62,7 @@ def fit_many(
     max_steps = check_common(settings)
     with in_use(model), devices.beside(ys):
         rows, groups = build_rows(model, x, ys, start, per_fit, settings)
-        cube = scatter(settings.starts, len(rows.problem.model.parameters.free), settings.seed)
+        cube = extra_starts(settings.starts, len(rows.problem.model.parameters.free), settings.seed)
         batch = Batch(
             member=_fit_row,
             problem=rows.problem,
@@ -115,12 +116,12 @@ def _warn_of_rivals(outdone: np.ndarray) -> None:
         )
 
 
-def _fit_row(problem: LeastSquares, cube: Any, row: Any, max_steps: Array) -> tuple[Array, Any]:
+def _fit_row(problem: LeastSquares, cube: Any, row: Any, effort: Effort) -> tuple[Array, Any]:
     problem = with_row(problem, row)
     if cube is None:
-        solution, outdone = solve_from_starts(problem, None, max_steps), None
+        solution, outdone = solve_from_starts(problem, None, effort), None
     else:
-        solution, _, outdone = search_starts(problem, cube, max_steps)
+        solution, _, outdone = search_starts(problem, cube, effort.max_steps)
     status = solution.status
     if not problem.model.is_black_box:
         # Only an exact fit can have faded parameters, and there y stands for the fitted values.
@@ -130,7 +131,7 @@ def _fit_row(problem: LeastSquares, cube: Any, row: Any, max_steps: Array) -> tu
     return status, (*_reported(solution), outdone)
 
 
-def _revisit_row(problem: LeastSquares, _: Any, item: Any, __: Array) -> tuple[Array, Any]:
+def _revisit_row(problem: LeastSquares, _: Any, item: Any, __: Effort) -> tuple[Array, Any]:
     row, (solution, _, outdone) = item
     solution = with_row(problem, row).revisit(solution)
     return solution.status, (*_reported(solution), outdone)
@@ -143,7 +144,7 @@ def _reported(solution: Solution) -> tuple[Solution, Array]:
     details = solution.details
     solution = solution._replace(
         theta=jnp.where(unsolved, jnp.nan, solution.theta),
-        basis=jnp.where(failed, jnp.nan, solution.basis),
+        cov_factor=jnp.where(failed, jnp.nan, solution.cov_factor),
         noise=jnp.where(failed, 1, solution.noise),
         details=details._replace(
             rss=jnp.where(unsolved, jnp.nan, details.rss),

@@ -23,6 +23,7 @@ from jaxcal.fitting.build import FitOptions, build_fit
 from jaxcal.fitting.noise import aligned
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.runtime.binding import bind
+from jaxcal.solve.problem import Effort
 
 Fitted = TypeVar("Fitted", bound=LeastSquares)
 
@@ -64,10 +65,10 @@ def prepare_fit(
     )
 
 
-def fit_replication(problem: LeastSquares, shared: Any, item: Any, max_steps: Array) -> Row:
+def fit_replication(problem: LeastSquares, shared: Any, item: Any, effort: Effort) -> Row:
     design, cube, _ = shared
     index, _ = item
-    return estimate(with_data(problem, design, index), cube, max_steps)
+    return estimate(with_data(problem, design, index), cube, effort)
 
 
 def with_data(problem: Fitted, design: Design, index: Array) -> Fitted:

@@ -14,12 +14,12 @@ from jaxcal.api.replications import Design, Row
 from jaxcal.api.running import Prepared
 from jaxcal.core.arrays import as_count
 from jaxcal.core.parameters import Parameters, read_start
-from jaxcal.core.protocol import Problem, Target
 from jaxcal.inference.wald import check_level
 from jaxcal.results.study import Predicted, Setup
 from jaxcal.runtime.batches import Batch
 from jaxcal.runtime.columns import Span
-from jaxcal.solve.starts import scatter
+from jaxcal.solve.problem import Problem, Target
+from jaxcal.solve.starts import extra_starts
 
 MAX_REPLICATIONS = 10**8
 
@@ -50,7 +50,7 @@ class Run:
         `drawn` gives what the host must draw for a span of replications.
         """
         parameters = problem.model.parameters
-        cube = scatter(self.options.starts, len(parameters.free), self.options.seed)
+        cube = extra_starts(self.options.starts, len(parameters.free), self.options.seed)
 
         def items(span: Span) -> Any:
             return span.numbers(), drawn and drawn(span)

@@ -12,12 +12,13 @@ import numpy as np
 from jax import Array
 
 from jaxcal.core.arrays import inexact
-from jaxcal.core.protocol import Problem, Target, degrees_of_freedom, standard_errors
+from jaxcal.core.solution import degrees_of_freedom, standard_errors
 from jaxcal.runtime.binding import explain
 from jaxcal.runtime.fingerprint import Pinned, pin
 from jaxcal.runtime.programs import run
 from jaxcal.runtime.tracing import with_trace
 from jaxcal.simulation.draws.keys import check_generate
+from jaxcal.solve.problem import Effort, Problem, Target
 from jaxcal.solve.starts import solve_from_starts
 
 Row = tuple[Array, dict[str, Array]]  # one replication's status and results
@@ -86,10 +87,10 @@ class Generator:
 
 
 def estimate(
-    problem: Problem, cube: Array | None, max_steps: Array, targets: Sequence[Target] = ()
+    problem: Problem, cube: Array | None, effort: Effort, targets: Sequence[Target] = ()
 ) -> Row:
     """Solve one replication, and measure each target at its estimate."""
-    solution = solve_from_starts(problem, cube, max_steps)
+    solution = solve_from_starts(problem, cube, effort)
     results = {"value": solution.theta, "stderr": standard_errors(solution)}
     results["dof"] = degrees_of_freedom(solution)
     for i, target in enumerate(targets):

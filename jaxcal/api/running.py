@@ -11,12 +11,12 @@ import jax
 import numpy as np
 
 from jaxcal.api.fit_many import warn_of_failures, warn_of_open
-from jaxcal.core.protocol import Problem
 from jaxcal.core.status import Status
 from jaxcal.results.storage.studies import write_setup
 from jaxcal.results.study import Setup, Study
 from jaxcal.runtime.batches import Batch, segments
 from jaxcal.runtime.progress import progress_bar
+from jaxcal.solve.problem import Problem
 from jaxcal.storage.checkpoint import Cell, Checkpoint, Rows
 
 Labels = tuple[Any, ...]

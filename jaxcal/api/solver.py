@@ -25,7 +25,8 @@ from jaxcal.numerics.lanes import replace_if
 from jaxcal.numerics.settings import in_users_trace
 from jaxcal.runtime.binding import bind_traced, own_precision
 from jaxcal.runtime.indices import guarded
-from jaxcal.solve.starts import scatter, solve_from_starts
+from jaxcal.solve.problem import Effort
+from jaxcal.solve.starts import extra_starts, solve_from_starts
 
 
 def solver(
@@ -61,7 +62,7 @@ def solver(
         parameters, known = read_start(start, model)
         first = known
     parameters, box = constrain(parameters, known, settings.bounds, settings.fixed)
-    cube = scatter(settings.starts, len(parameters.free), settings.seed)
+    cube = extra_starts(settings.starts, len(parameters.free), settings.seed)
 
     @in_users_trace()
     def solve(x: Any, y: Any) -> tuple[Any, Array]:
@@ -93,7 +94,7 @@ def _implicit(problem: LeastSquares, cube: Any, max_steps: int) -> tuple[Array, 
     p, equations = len(problem.model.parameters.free), functools.partial(_equations, problem)
 
     def find(_: Any, guess: Array) -> tuple[Array, Array]:
-        solution = solve_from_starts(problem, cube, jnp.int32(max_steps))
+        solution = solve_from_starts(problem, cube, Effort(jnp.int32(max_steps)))
         levels = jnp.atleast_1d(solution.details.sigma)[: problem.level_count]
         return jnp.concatenate([solution.theta, levels]), solution.status.astype(guess.dtype)
 

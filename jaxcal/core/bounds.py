@@ -13,8 +13,9 @@ import scipy
 from jaxcal.core.arrays import as_array
 from jaxcal.core.parameters import Parameters
 from jaxcal.core.units import check_unitless, elements
+from jaxcal.numerics.namespace import AnyArray
 
-Box = tuple[np.ndarray, np.ndarray]
+Box = tuple[AnyArray, AnyArray]
 
 _FORMS = (
     "bounds must be {name: (low, high)} with None for no limit, one (low, high) of numbers for all "

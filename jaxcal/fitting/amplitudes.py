@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcal.core.protocol import Solution
+from jaxcal.core.solution import Solution
 from jaxcal.fitting.reweighting import Curve, Weighting
 from jaxcal.numerics.curvature import curvature_of, diagonal, products
 from jaxcal.numerics.lanes import replace_if
@@ -48,7 +48,7 @@ def negligible(problem: LeastSquares, solution: Solution, weighting: Weighting |
     xp = namespace(solution.theta)
     size = xp.linalg.norm(problem.whitener(weighting)(problem.y.ravel()))
     rounding = jnp.finfo(problem.model.dtype).eps * size
-    errors = xp.linalg.norm(solution.basis, axis=1) * xp.fmax(solution.noise, rounding)
+    errors = xp.linalg.norm(solution.cov_factor, axis=1) * xp.fmax(solution.noise, rounding)
     limit = xp.minimum(_NEGLIGIBLE * rounding / solution.scale, 100 * errors)
     return xp.abs(solution.theta) <= limit
 

@@ -14,7 +14,7 @@ from jaxcal.core.model import Model, Traits
 from jaxcal.core.new_inputs import columns_in_order, input_labels
 from jaxcal.core.observations import missing_inputs, missing_values
 from jaxcal.core.parameters import MAX_PARAMETERS, Node, Parameters
-from jaxcal.core.protocol import Solution
+from jaxcal.core.solution import Solution
 from jaxcal.core.status import Status
 from jaxcal.fitting.build import FitOptions, check_count, check_labels
 from jaxcal.fitting.noise import read_noise
@@ -97,13 +97,13 @@ def solve_directly(problem: LeastSquares) -> Solution:
         status=np.int32(Status.CONVERGED),
         steps=np.int32(0),
         value=rss / 2,
-        basis=root.basis,
+        cov_factor=root.basis,
         determined=root.determined,
         scale=scale,
-        slack=np.sqrt(cutoff),
+        null_space_tolerance=np.sqrt(cutoff),
         noise=noise,
         dof=np.float64(math.inf) if known else dof,
-        rise=rise,
+        profile_scale=rise,
         details=FitDetails(rss, count, dof, sigma, dof, white.log_det(len(y)), None, curve),
     )
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from typing import Any, NamedTuple, Self
 
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcal.core.model import Model
-from jaxcal.core.protocol import Solution
+from jaxcal.core.solution import Solution
 from jaxcal.core.status import Status
 from jaxcal.fitting import adequacy, amplitudes, reweighting
 from jaxcal.fitting.losses import EFFICIENCY, ROBUST, effective_noise
@@ -33,10 +32,10 @@ from jaxcal.numerics.curvature import (
 from jaxcal.numerics.lanes import replace_if
 from jaxcal.numerics.namespace import namespace
 from jaxcal.runtime.fingerprint import Pinned
-from jaxcal.solve import gauss_newton
-from jaxcal.solve.fixed_point import minimise_refreshing
+from jaxcal.solve import fixed_point
 from jaxcal.solve.local import Accuracy, Linearise, Local, Outcome, Search
 from jaxcal.solve.optax_loop import minimise_with
+from jaxcal.solve.problem import Effort, Objective, Round, Rounds
 
 _SMALL = 2**17  # numbers in the Jacobian and residuals: a megabyte, which fits a core's cache
 
@@ -64,7 +63,7 @@ class LeastSquares:
     omit: bool = dataclasses.field(metadata={"static": True})  # whether to skip NaN in y
     detailed: bool = dataclasses.field(metadata={"static": True})  # whether to return the curve
     optimizer: Pinned | None = None
-    careful: bool = dataclasses.field(default=True, metadata={"static": True})
+    with_fallbacks: bool = dataclasses.field(default=True, metadata={"static": True})
 
     @property
     def is_small(self) -> bool:
@@ -101,7 +100,12 @@ class LeastSquares:
             return Accuracy(1e-5, cutoff, polish=True)
         tolerance, cutoff = (1e-3, 2e-6) if self.model.dtype == "float32" else (1e-9, 1e-13)
         return Accuracy(
-            tolerance, cutoff, self.careful, smooth=True, polish=True, watchful=not self.detailed
+            tolerance,
+            cutoff,
+            self.with_fallbacks,
+            smooth=True,
+            polish=True,
+            watchful=not self.detailed,
         )
 
     @property
@@ -123,42 +127,8 @@ class LeastSquares:
     def undivided(self) -> Self:
         return self
 
-    def solve(self, max_steps: Array) -> Solution:
-        search = Search(self.model.free_part(self.start), self.bounds, max_steps)
-        if self.careful and self.optimizer is None:
-            search = search._replace(start=amplitudes.scaled_up(self, search.start))
-        p, n = len(search.start), self.y.size
-        dtype = jnp.result_type(self.y, float)
-        blank = Curve(jnp.zeros(n, dtype), jnp.zeros((p, n), dtype))
-        if self.optimizer is not None:
-            linearise = self._linearise(None, self.detailed)
-            outcome = minimise_with(
-                self.optimizer.code, self._mean_square, linearise, search, self.accuracy
-            )
-            return self._conclude(outcome, None)
-        if not self.reweights:
-            kept = blank if self.detailed else None
-            outcome = gauss_newton.minimise(
-                self._linearise(None, self.detailed), search, self.accuracy, kept
-            )
-            return self._conclude(outcome, None)
-        outcome, weighting = minimise_refreshing(
-            lambda weighting: self._linearise(weighting, keep=True),
-            functools.partial(reweighting.refresh, self),
-            reweighting.first_weighting(self),
-            search,
-            self.accuracy,
-            blank,
-        )
-        return self._conclude(outcome, weighting)
-
-    def descend(self, solution: Solution, max_steps: Array) -> tuple[Array, Array, Array, Array]:
-        search = Search(self.model.free_part(self.start), self.bounds, max_steps)
-        linearise = self._linearise(solution.details.weighting, keep=False)
-        # The value is wanted, and its error is the square of the point's.
-        accuracy = self.accuracy._replace(tolerance=max(self.accuracy.tolerance, 1e-5))
-        outcome = gauss_newton.minimise(linearise, search, accuracy)
-        return outcome.theta, outcome.status, outcome.steps, outcome.local.value
+    def objective(self, effort: Effort) -> Objective:
+        return _Squares(dataclasses.replace(self, with_fallbacks=effort.with_fallbacks), effort)
 
     def revisit(self, solution: Solution) -> Solution:
         """`solution` worked out again at its own point, without the parameters that have faded.
@@ -180,7 +150,7 @@ class LeastSquares:
         """A detailed `solution` on the host, with each noise group's part of its covariance."""
         if not self.noise.form.groups:
             return solution
-        details, root = solution.details, Root(solution.basis, solution.determined)
+        details, root = solution.details, Root(solution.cov_factor, solution.determined)
         components = reweighting.components_of(
             self, details.curve, details.weighting, root, details.group_dof
         )
@@ -211,7 +181,7 @@ class LeastSquares:
             detailed=False,
         )
 
-    def score(self, solution: Solution) -> Array:
+    def multistart_criterion(self, solution: Solution) -> Array:
         form, details = self.noise.form, solution.details
         if form.known:
             return solution.value
@@ -302,7 +272,7 @@ class LeastSquares:
 
             def weighted(columns: Array) -> Array:
                 columns = columns * root_weights
-                return jnp.where(dead[:, None], 0, columns) if self.careful else columns
+                return jnp.where(dead[:, None], 0, columns) if self.with_fallbacks else columns
 
             def summed(columns: Array) -> tuple[Array, Array, Array]:
                 multiply = short_products if short else products
@@ -313,12 +283,14 @@ class LeastSquares:
                 return better, summed(white(self.flat(better, 1)))
 
             gram, gradient, squares = usual = summed(columns)
-            careful, cutoff = self.accuracy.careful, self.accuracy.cutoff
-            if careful:
+            with_fallbacks, cutoff = self.accuracy.with_fallbacks, self.accuracy.cutoff
+            if with_fallbacks:
                 broken = jnp.isfinite(squares) & ~jnp.isfinite(add_up(diagonal(gram)))
                 raw, (gram, gradient, squares) = replace_if(broken, mended, (raw, usual))
             curvature = curvature_of(
-                (lambda: weighted(white(self.flat(raw, 1)))) if careful else None, gram, cutoff
+                (lambda: weighted(white(self.flat(raw, 1)))) if with_fallbacks else None,
+                gram,
+                cutoff,
             )
             # Rounding follows the size of the terms that the model adds, not only of their sum.
             terms = add_up(diagonal(gram) * theta**2)
@@ -331,8 +303,8 @@ class LeastSquares:
                 value=losses.sum() if robust else squares / 2,
                 gradient=gradient,
                 curvature=curvature,
-                unit=squares / dof,
-                rounding=rounding,
+                decrement_at_one_se=squares / dof,
+                noise_floor=rounding,
             )
             return local, Curve(self.flat(fitted), self.flat(raw, 1)) if keep else None
 
@@ -389,13 +361,13 @@ class LeastSquares:
             status=self._status(outcome.status, count, white),
             steps=outcome.steps,
             value=local.value,
-            basis=curvature.root.basis,
+            cov_factor=curvature.root.basis,
             determined=curvature.root.determined,
             scale=curvature.scale,
-            slack=jnp.array(math.sqrt(self.accuracy.cutoff), dof.dtype),
+            null_space_tolerance=jnp.array(math.sqrt(self.accuracy.cutoff), dof.dtype),
             noise=noise,
             dof=t_dof,
-            rise=jnp.full_like(outcome.theta, noise**2 * bend),
+            profile_scale=jnp.full_like(outcome.theta, noise**2 * bend),
             details=details,
             components=components,
         )
@@ -420,3 +392,43 @@ class LeastSquares:
         for found, fault in faults:
             status = jnp.where(found, jnp.int32(fault), status)
         return status
+
+
+class _Squares(Objective):
+    def __init__(self, problem: LeastSquares, effort: Effort) -> None:
+        self.problem, self.effort = problem, effort
+        self.accuracy, self.bounds = problem.accuracy, problem.bounds
+        self.start = problem.model.free_part(problem.start)
+
+    def begin(self) -> Round | Rounds:
+        problem, start = self.problem, self.start
+        if problem.with_fallbacks and problem.optimizer is None:
+            start = amplitudes.scaled_up(problem, start)
+        if problem.detailed or problem.reweights:
+            n, dtype = problem.y.size, jnp.result_type(problem.y, float)
+            self.blank = Curve(jnp.zeros(n, dtype), jnp.zeros((len(start), n), dtype))
+        if not problem.reweights:
+            return Round(start, self.effort.max_steps)
+        first = Round(start, self.effort.max_steps, reweighting.first_weighting(problem))
+        return fixed_point.begin(self, first)
+
+    def linearise(self, nuisance: Weighting | None) -> Linearise:
+        return self.problem._linearise(nuisance, keep=self.blank is not None)
+
+    def minimise(self, round_: Round) -> Outcome:
+        if self.problem.optimizer is None:
+            return super().minimise(round_)
+        search = Search(round_.start, self.bounds, round_.max_steps)
+        optimizer, mean_square = self.problem.optimizer.code, self.problem._mean_square
+        return minimise_with(optimizer, mean_square, self.linearise(None), search, self.accuracy)
+
+    def refresh(self, rounds: Rounds, outcome: Outcome) -> Rounds:
+        implied = reweighting.refresh(self.problem, outcome.kept, rounds.next.nuisance)
+        return fixed_point.advanced(rounds, outcome, implied, self.accuracy)
+
+    def conclude(self, nuisance: Weighting | None, outcome: Outcome) -> Solution:
+        return self.problem._conclude(outcome, nuisance)
+
+    def repeat(self, solution: Solution) -> Round:
+        self.problem = dataclasses.replace(self.problem, optimizer=None)
+        return Round(self.start, self.effort.max_steps, solution.details.weighting)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcal.core.protocol import Components, Solution
+from jaxcal.core.solution import Components, Solution
 from jaxcal.fitting.losses import ROBUST
 from jaxcal.fitting.noise import Whitener
 from jaxcal.numerics.curvature import Root

@@ -9,11 +9,13 @@ import numpy as np
 from jax import Array
 
 from jaxcal.core.arrays import as_count
-from jaxcal.core.protocol import Problem, Solution, Target, standard_errors
+from jaxcal.core.solution import Solution, standard_errors
 from jaxcal.core.status import ConvergenceWarning, Status, warn
 from jaxcal.inference.wald import check_level
 from jaxcal.runtime.batches import Batch, solve_many
 from jaxcal.runtime.columns import Lazy, Span, as_items, read
+from jaxcal.solve import driver
+from jaxcal.solve.problem import Effort, Problem, Target
 
 MAX_REPLICATIONS = 10**6
 
@@ -96,11 +98,11 @@ def _resampled(problem: Problem, shared: tuple[Solution, Array], index: Array) -
     return problem.resample(solution, jax.random.fold_in(jax.random.key(seed), index))
 
 
-def _refit(problem: Problem, shared: Any, index: Array, max_steps: Array) -> tuple[Array, Solution]:
-    solution = _resampled(problem, shared, index).solve(max_steps)
+def _refit(problem: Problem, shared: Any, index: Array, effort: Effort) -> tuple[Array, Solution]:
+    solution = driver.solve(_resampled(problem, shared, index), effort)
     return solution.status, solution
 
 
-def _measure(problem: Problem, shared: Any, item: Any, _: Array) -> tuple[Array, Any]:
+def _measure(problem: Problem, shared: Any, item: Any, _: Effort) -> tuple[Array, Any]:
     (shared, target), (index, refit) = shared, item
     return refit.status * 0, target.measure(_resampled(problem, shared, index), refit)

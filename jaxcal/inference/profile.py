@@ -10,11 +10,13 @@ import numpy as np
 from jax import Array
 
 from jaxcal.core.bounds import Box
-from jaxcal.core.protocol import Problem, Solution, degrees_of_freedom, standard_errors
+from jaxcal.core.solution import Solution, degrees_of_freedom, standard_errors
 from jaxcal.core.status import ConvergenceWarning, Status, warn
 from jaxcal.inference.wald import critical_value
 from jaxcal.runtime.batches import Batch, solve_to_host
 from jaxcal.runtime.columns import Span
+from jaxcal.solve import driver
+from jaxcal.solve.problem import Effort, Problem
 
 _OPEN = 1e6  # a profile that is still below its limit this many standard errors out is open
 _ROUNDS = 80
@@ -36,7 +38,7 @@ class Profiles:
         self.edge = np.concatenate([self.low, self.high])
         self.room = np.abs(self.edge - self.centre)
         # The path so far ends at `anchor`, and goes on along `slope`, at first the covariance's.
-        root = solution.basis * solution.determined
+        root = solution.cov_factor * solution.determined
         with np.errstate(all="ignore"):
             slope = (root @ root.T / (root**2).sum(axis=1)[:, None])[self.index]
         self.slope = np.nan_to_num(slope) * self.sign[:, None]
@@ -61,7 +63,7 @@ class Profiles:
         best = 2 * np.arange(len(value)) + least.argmin(axis=1)
         rise = 2 * (least.min(axis=1) - self.solution.value)
         with np.errstate(all="ignore"):
-            height = np.sqrt(np.maximum(rise / self.solution.rise[self.index], 0))
+            height = np.sqrt(np.maximum(rise / self.solution.profile_scale[self.index], 0))
             self.sure = (status == Status.CONVERGED).reshape(-1, 2).any(axis=1)
             follow = active & (height < below) & (distance > self.reached)
             slope = (theta[best] - self.anchor) / (distance - self.reached)[:, None]
@@ -130,13 +132,12 @@ def profile_curves(
     return tuple(np.concatenate([a[:0:-1, :p], a[:, p:]]).T for a in (values, heights))  # type: ignore[return-value]
 
 
-def _held(problem: Problem, shared: Any, item: Any, max_steps: Array) -> tuple[Array, Any]:
+def _held(problem: Problem, shared: Any, item: Any, effort: Effort) -> tuple[Array, Any]:
     """Minimise with one parameter held by its bounds, so that one program serves every profile."""
     (solution, low, high), (start, index, value, active) = shared, item
     held = jnp.arange(len(start)) == index
     start, low, high = (jnp.where(held, value, part) for part in (start, low, high))
     changes = {"start": problem.model.merged(problem.start, start), "bounds": (low, high)}
-    theta, status, _, least = dataclasses.replace(problem, **changes).descend(
-        solution, max_steps * active
-    )
-    return jnp.where(active, status, 0), (theta, least)
+    effort = dataclasses.replace(effort, max_steps=effort.max_steps * active)
+    outcome = driver.descend(dataclasses.replace(problem, **changes), solution, effort)
+    return jnp.where(active, outcome.status, 0), (outcome.theta, outcome.local.value)

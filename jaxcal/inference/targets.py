@@ -13,9 +13,10 @@ from jax import Array
 from jaxcal.core.black_box import BlackBox
 from jaxcal.core.derived import as_model
 from jaxcal.core.model import Model
-from jaxcal.core.protocol import Problem, Solution, degrees_of_freedom, standard_errors
+from jaxcal.core.solution import Solution, degrees_of_freedom, standard_errors
 from jaxcal.runtime.binding import bind
 from jaxcal.runtime.indices import check_indices
+from jaxcal.solve.problem import Problem
 
 
 class Start(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from jaxcal.core.protocol import Solution, standard_errors
+from jaxcal.core.solution import Solution, standard_errors
 
 
 def check_level(level: Any) -> float:
@@ -38,7 +38,7 @@ def wald_interval(value: Any, stderr: Any, level: float, dof: Any) -> tuple[Any,
 
 def covariance(solution: Solution) -> np.ndarray:
     """Of the free parameters. An undetermined one has infinite variance, and NaN beside it."""
-    root = solution.basis * solution.determined[..., None, :]
+    root = solution.cov_factor * solution.determined[..., None, :]
     matrix = root @ root.swapaxes(-1, -2) * np.asarray(solution.noise)[..., None, None] ** 2
     unknown = np.isinf(standard_errors(solution))
     matrix[unknown[..., None] | unknown[..., None, :]] = np.nan

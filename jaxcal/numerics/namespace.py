@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+AnyArray: TypeAlias = Any  # NumPy's on the host, and JAX's in compiled code
+PyTree: TypeAlias = Any  # nested containers of arrays
 
 
 def namespace(*arrays: Any) -> Any:

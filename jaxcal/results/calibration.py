@@ -15,7 +15,7 @@ import numpy as np
 from jaxcal.contrasts import Exceedance, Regression
 from jaxcal.core.arrays import as_array, as_count, as_tree, check_choice, one_row, read_only
 from jaxcal.core.model import Model, in_use
-from jaxcal.core.protocol import standard_errors
+from jaxcal.core.solution import standard_errors
 from jaxcal.inference import targets
 from jaxcal.inference.bootstrap import studentised_interval
 from jaxcal.inference.wald import check_level, critical_value, wald_interval
@@ -200,7 +200,7 @@ class Calibration(Estimate):
         if not isinstance(self._problem, ContrastProblem):
             return read_only(np.zeros_like(self._theta))
         with np.errstate(all="ignore"):
-            data = standard_errors(solution._replace(basis=solution.details.data_basis))
+            data = standard_errors(solution._replace(cov_factor=solution.details.data_basis))
             share = np.nan_to_num(1 - (data / standard_errors(solution)) ** 2)
         return read_only(self._parameters.widen(np.clip(share, 0, 1)))
 

@@ -12,7 +12,7 @@ import numpy as np
 from jaxcal.core.arrays import check_choice, read_only
 from jaxcal.core.model import in_use
 from jaxcal.core.parameters import Parameters
-from jaxcal.core.protocol import Solution, degrees_of_freedom, standard_errors
+from jaxcal.core.solution import Solution, degrees_of_freedom, standard_errors
 from jaxcal.core.status import ConvergenceError, IdentifiabilityWarning, Status, warn
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.inference import targets

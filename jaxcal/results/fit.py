@@ -123,7 +123,7 @@ class Fit(Estimate):
         """The diagonal of the weighted hat matrix, shaped like `y`. It sums to the rank."""
         solution, y = self._solution, self._problem.y
         columns = self._problem.whitener(solution.details.weighting)(solution.details.curve.columns)
-        rows = solution.basis[:, solution.determined].T @ columns
+        rows = solution.cov_factor[:, solution.determined].T @ columns
         return read_only(np.einsum("ij,ij->j", rows, rows).reshape(-1, *y.shape).sum(axis=0))
 
     def predict(

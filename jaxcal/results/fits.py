@@ -9,11 +9,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 
 from jaxcal.core.arrays import read_only
 from jaxcal.core.model import in_use
-from jaxcal.core.protocol import Solution
+from jaxcal.core.solution import Solution
 from jaxcal.core.status import Status
 from jaxcal.fitting.noise import repinned
 from jaxcal.fitting.problem import LeastSquares
@@ -163,7 +162,7 @@ def _check_row(index: int, problem: LeastSquares, solution: Solution, rss: float
         )
 
 
-def _measure(problem: LeastSquares, target: Any, item: tuple[Any, Solution], _: Array) -> Any:
+def _measure(problem: LeastSquares, target: Any, item: tuple[Any, Solution], _: object) -> Any:
     start, solution = item
     if start is not None:
         problem = dataclasses.replace(problem, start=start)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxcal.core.model import Model
-from jaxcal.core.protocol import Solution
+from jaxcal.core.solution import Solution
 from jaxcal.fitting import reweighting
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.runtime.fingerprint import is_complete

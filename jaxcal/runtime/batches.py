@@ -19,7 +19,6 @@ import numpy as np
 from jax import Array
 
 from jaxcal.core import callers
-from jaxcal.core.protocol import Problem
 from jaxcal.core.status import Status
 from jaxcal.runtime import chunks, devices
 from jaxcal.runtime.chunking import Chunking, Shape, chunking_for
@@ -28,7 +27,8 @@ from jaxcal.runtime.columns import Column, Span
 from jaxcal.runtime.devices import Site
 from jaxcal.runtime.programs import Call
 from jaxcal.runtime.progress import progress_bar
-from jaxcal.solve.local import NEEDS_CARE
+from jaxcal.solve.local import RETRY_WITH_FALLBACKS
+from jaxcal.solve.problem import Problem
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ _FIRST_STEPS = 16
 
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    """`member(problem, shared, item, max_steps)` for each of `count` items.
+    """`member(problem, shared, item, effort)` for each of `count` items.
 
     `member` is pure JAX and returns a status and a pytree. `items(span)` runs on the host, and
     gives those items stacked on the first axis, in NumPy or on a device.
@@ -171,25 +171,27 @@ class _Runner:
 
     def solve(self, loaded: tuple[Span, Any]) -> Segment:
         batch, (span, part) = self.batch, loaded
-        items, careful = part[0], not batch.one_solve
+        items, with_fallbacks = part[0], not batch.one_solve
         with batch.problem.model.in_use():
             call = self.call(
-                batch.member, self.chunking.first, careful, part, self._first_allowance
+                batch.member, self.chunking.first, with_fallbacks, part, self._first_allowance
             )
             if self.sends and self.size > self.site.width and call.memory() > self.memory:
                 raise _OverBudget
             solved = call.launch()
             tally = devices.on_host(solved.tally).sum(axis=0)
             if tally[len(Status) : -1].any():
-                solved = self._finish(solved, items, careful)
+                solved = self._finish(solved, items, with_fallbacks)
                 tally = devices.on_host(solved.tally).sum(axis=0)
         if jax.process_count() > 1:
             # Gathered now, while all take part, so that one alone can read them later.
             solved = jax.tree.map(devices.on_host, solved)
         return Segment(span.end - span.begin, solved.status, solved.results, tally)
 
-    def call(self, member: Member, shape: Shape, careful: bool, part: Any, allowed: int) -> Call:
-        program = chunks.Solve(member, self.batch.marked, shape, careful)
+    def call(
+        self, member: Member, shape: Shape, with_fallbacks: bool, part: Any, allowed: int
+    ) -> Call:
+        program = chunks.Solve(member, self.batch.marked, shape, with_fallbacks)
         limits = np.array([allowed, self.batch.max_steps], np.int32)
         return self._call(program, (self.common, limits), part, self.batch.problem.is_small)
 
@@ -199,32 +201,40 @@ class _Runner:
             return min(_FIRST_STEPS, self.batch.max_steps)
         return self.batch.max_steps
 
-    def _finish(self, solved: Solved, items: Any, careful: bool) -> Solved:
+    def _finish(self, solved: Solved, items: Any, with_fallbacks: bool) -> Solved:
         """Retry until every member has one of the public statuses."""
         batch = self.batch
-        solved = self._finish_slow(solved, items, careful)
-        solved = self._retry(solved, NEEDS_CARE, batch.member, items, True, self._first_allowance)
-        solved = self._finish_slow(solved, items, careful=True)
+        solved = self._finish_slow(solved, items, with_fallbacks)
+        solved = self._retry(
+            solved, RETRY_WITH_FALLBACKS, batch.member, items, True, self._first_allowance
+        )
+        solved = self._finish_slow(solved, items, with_fallbacks=True)
         if batch.revisit is None:
             return solved
         return self._retry(solved, NEEDS_REVISIT, batch.revisit, (items, solved.results), True, 0)
 
-    def _finish_slow(self, solved: Solved, items: Any, careful: bool) -> Solved:
+    def _finish_slow(self, solved: Solved, items: Any, with_fallbacks: bool) -> Solved:
         allowed, most = self._first_allowance, self.batch.max_steps
         while slow := _count(solved, SLOW):
             allowed = most if slow <= self.chunking.retry.group else min(4 * allowed, most)
-            solved = self._retry(solved, SLOW, self.batch.member, items, careful, allowed)
+            solved = self._retry(solved, SLOW, self.batch.member, items, with_fallbacks, allowed)
         return solved
 
     def _retry(
-        self, solved: Solved, code: int, member: Member, items: Any, careful: bool, allowed: int
+        self,
+        solved: Solved,
+        code: int,
+        member: Member,
+        items: Any,
+        with_fallbacks: bool,
+        allowed: int,
     ) -> Solved:
         """Run `member` again for those whose status is `code`."""
         shape, status = self.chunking.retry, solved.status
         for skipped in range(0, _count(solved, code), shape.size):
             wanted = np.array([code, skipped], np.int32)
             rows, part = self._call(chunks.Choose(shape.size), wanted, (status, items)).launch()
-            again = self.call(member, shape, careful, part, allowed).launch()
+            again = self.call(member, shape, with_fallbacks, part, allowed).launch()
             merge = chunks.Merge(self.batch.marked)
             solved = self._call(merge, None, (solved, rows, again)).launch()
         return solved

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxcal.core.protocol import Problem
 from jaxcal.numerics import kernels, layout
 from jaxcal.runtime import devices
 from jaxcal.runtime.devices import Site
+from jaxcal.solve.problem import Problem
 
 _CACHEFULS = 16  # of members in one call on a CPU: enough to hide the cost of the call
 _CPU_LANES = 32

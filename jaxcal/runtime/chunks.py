@@ -17,16 +17,16 @@ from jax.sharding import Mesh
 from jaxcal.core.status import Status
 from jaxcal.runtime import devices
 from jaxcal.runtime.chunking import Shape
-from jaxcal.runtime.single import hasty
-from jaxcal.solve.local import NEEDS_CARE
+from jaxcal.solve.local import RETRY_WITH_FALLBACKS
+from jaxcal.solve.problem import Effort, fast_path
 
-Member = Callable[[Any, Any, Any, Array], tuple[Array, Any]]
+Member = Callable[[Any, Any, Any, Effort], tuple[Array, Any]]
 
 # Statuses that never leave the runner.
 PADDING = -1
 SLOW = 97  # it used up a first allowance of steps
 NEEDS_REVISIT = 98
-CODES = (*map(int, Status), SLOW, NEEDS_REVISIT, NEEDS_CARE)
+CODES = (*map(int, Status), SLOW, NEEDS_REVISIT, RETRY_WITH_FALLBACKS)
 
 
 class Solved(NamedTuple):
@@ -49,17 +49,19 @@ class Solve:
     member: Member
     marked: Callable[[Any], Array] | None
     shape: Shape
-    careful: bool
+    with_fallbacks: bool
 
     def __call__(self, shared: Any, part: Any) -> Solved:
         (problem, for_all), (allowed, max_steps) = shared
         items, (count,) = part
         size, group, in_lanes = self.shape
-        if self.careful:
+        if self.with_fallbacks:
             allowed = max_steps  # its further starts share the limit, which must not vary
 
         def one(item: Any) -> Any:
-            return self.member(problem if self.careful else hasty(problem), for_all, *item)
+            own, limit = item
+            effort = Effort(limit) if self.with_fallbacks else fast_path(problem, limit)
+            return self.member(problem, for_all, own, effort)
 
         def in_turn(items: Any) -> Any:
             return _map_first(one, items, jnp.sum(items[1] >= 0), in_kernel=True)

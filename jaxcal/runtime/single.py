@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 import numpy as np
 
-from jaxcal.core.protocol import Problem, Solution
+from jaxcal.core.solution import Solution
 from jaxcal.core.status import ConvergenceWarning, warn
 from jaxcal.numerics.namespace import every
 from jaxcal.runtime.programs import run
-from jaxcal.solve.local import NEEDS_CARE
+from jaxcal.solve import driver
+from jaxcal.solve.local import RETRY_WITH_FALLBACKS
+from jaxcal.solve.problem import Problem, fast_path
 from jaxcal.solve.starts import is_doubtful, search_starts, wants_retry
 
 _SHOWN = 20  # parameters in a message
@@ -21,8 +22,8 @@ def solve_one(problem: Problem, cube: Any, max_steps: int) -> Solution:
     """Solve without the code for rare trouble first, and again with it if trouble is met."""
     dtype, steps = problem.model.dtype, np.array(max_steps, np.int32)
     if cube is None and not problem.model.is_black_box:
-        solution = run(_solve_hastily, dtype, problem, steps, small=problem.is_small)
-        if not _needs_care(problem, solution):
+        solution = run(_solve_on_fast_path, dtype, problem, steps, small=problem.is_small)
+        if not _needs_fallbacks(problem, solution):
             return solution
     found = run(search_starts, dtype, problem, cube, steps, small=problem.is_small)
     if found.rival_is_better:
@@ -37,19 +38,13 @@ def solve_one(problem: Problem, cube: Any, max_steps: int) -> Solution:
     return found.solution
 
 
-def _needs_care(problem: Problem, solution: Solution) -> bool:
+def _needs_fallbacks(problem: Problem, solution: Solution) -> bool:
     if not solution.status and every(solution.determined):
         return False
     if not is_doubtful(solution):
-        return bool(solution.status == NEEDS_CARE)
+        return bool(solution.status == RETRY_WITH_FALLBACKS)
     return bool(run(wants_retry, problem.model.dtype, problem, solution))
 
 
-def hasty(problem: Problem) -> Problem:
-    """The same problem, whose solves may end with `NEEDS_CARE`."""
-    # Calls to a black box cost more than compiling, and must not be spent twice.
-    return dataclasses.replace(problem, careful=problem.model.is_black_box)
-
-
-def _solve_hastily(problem: Problem, max_steps: Any) -> Solution:
-    return hasty(problem).solve(max_steps)
+def _solve_on_fast_path(problem: Problem, max_steps: Any) -> Solution:
+    return driver.solve(problem, fast_path(problem, max_steps))

@@ -12,7 +12,7 @@ import scipy
 from jax import Array
 
 from jaxcal.core.model import Model
-from jaxcal.core.protocol import Problem, Solution, standard_errors
+from jaxcal.core.solution import Solution, standard_errors
 from jaxcal.runtime.fingerprint import Pinned
 from jaxcal.simulation.build import pin_contrast
 from jaxcal.simulation.contrasts.exceedance import Exceedance
@@ -22,6 +22,7 @@ from jaxcal.simulation.draws.blocks import Block
 from jaxcal.simulation.influence import pulls_on
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Simulation, Totals
+from jaxcal.solve.problem import Problem
 
 PILOT_DRAWS = 1024  # at least, to place a feature's smoothing
 
@@ -68,7 +69,9 @@ class Feature(NamedTuple):
             )
 
         variance = jnp.maximum(jnp.diag(own.variance(own.draws.total(sums))), 0)
-        data = solution if moves is None else solution._replace(basis=solution.details.data_basis)
+        data = (
+            solution if moves is None else solution._replace(cov_factor=solution.details.data_basis)
+        )
         stderr = jnp.sqrt(standard_errors(data, gradients) ** 2 + variance)
         value = value + totals.failed
         if isinstance(self.quantity.code, Exceedance):

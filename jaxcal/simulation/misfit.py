@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxcal.core.protocol import Solution
+from jaxcal.core.solution import Solution
 from jaxcal.core.status import Status
 from jaxcal.runtime.fingerprint import Pinned
 from jaxcal.runtime.programs import run

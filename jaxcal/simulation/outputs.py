@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxcal import kde
 from jaxcal.core.arrays import as_tree
-from jaxcal.core.protocol import Solution
+from jaxcal.core.solution import Solution
 from jaxcal.core.units import check_unitless
 from jaxcal.inference.targets import Output, Start
 from jaxcal.runtime.programs import run
@@ -120,7 +120,7 @@ def published_risk(problem: ContrastProblem) -> Array:
 
 
 def value_at(problem: ContrastProblem, solution: Solution) -> Array:
-    return problem.objective(problem.matcher(solution.details.anchor), solution.theta)
+    return problem.risk(problem.matcher(solution.details.anchor), solution.theta)
 
 
 def with_errors(simulation: Simulation, start: Array, solution: Solution) -> tuple[Array, Array]:

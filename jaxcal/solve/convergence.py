@@ -15,7 +15,7 @@ _PATIENCE_IN_ROUNDING = 2
 
 
 class Approach(NamedTuple):
-    """The decrement is the squared distance to the stationary point, in units of `Local.unit`."""
+    """Follows the Newton decrement gᵀH⁻¹g, the squared distance to the stationary point."""
 
     near: Array
     least: Array  # decrement since the search came near
@@ -30,14 +30,14 @@ class Approach(NamedTuple):
         self, local: Local, decrement: Array, tolerance: float, enough: Array | float
     ) -> tuple[Approach, Array]:
         """The approach at a new point, and whether it has arrived."""
-        near = decrement <= NEAR**2 * local.unit + 1e4 * local.rounding
+        near = decrement <= NEAR**2 * local.decrement_at_one_se + 1e4 * local.noise_floor
         closer = decrement < _CLOSER * self.least
         least = jnp.where(near, jnp.where(closer, decrement, self.least), jnp.inf)
         idle = jnp.where(near & ~closer, self.idle + 1, 0)
         goal = jnp.where(jnp.isnan(self.goal), enough * decrement, self.goal)
 
-        tolerated = tolerance**2 * local.unit + 0.01 * local.rounding
-        in_rounding = decrement <= 1e-12 * local.unit + 10 * local.rounding
+        tolerated = tolerance**2 * local.decrement_at_one_se + 0.01 * local.noise_floor
+        in_rounding = decrement <= 1e-12 * local.decrement_at_one_se + 10 * local.noise_floor
         patience = jnp.where(in_rounding, _PATIENCE_IN_ROUNDING, _PATIENCE)
         arrived = (decrement <= jnp.maximum(tolerated, goal)) | (idle >= patience)
         return Approach(near, least, idle, goal), arrived

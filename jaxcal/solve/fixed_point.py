@@ -1,87 +1,86 @@
-"""Alternating a minimisation with a refresh of the weights or scales that it depends on."""
+"""Rounds that go on until neither the estimate nor its nuisance moves, as in reweighting."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxcal.core.status import Status
-from jaxcal.solve.gauss_newton import minimise, unstarted
-from jaxcal.solve.local import NEAR, RUNNING, Accuracy, Linearise, Outcome, Search
+from jaxcal.numerics.lanes import select
+from jaxcal.numerics.namespace import PyTree
+from jaxcal.solve.gauss_newton import unstarted
+from jaxcal.solve.local import NEAR, Accuracy, Outcome
+from jaxcal.solve.problem import Objective, Round, Rounds
 from jaxcal.solve.trust_region import predicted_gain
 
-State = TypeVar("State")
+_LATER_ROUNDS_ENOUGH = 1e-2  # the next refresh moves the optimum anyway
+_PATIENCE = 50  # rounds, after which near is enough: a noisy model never settles exactly
+_MOST_DAMPING = 0.75
 
 
-class _Round(NamedTuple):
-    outcome: Outcome
-    used: Any  # the state that `outcome` was found with
-    refreshed: Any  # the state that `outcome` implies
-    following: Any  # the state for the next round
-    number: Array
+class _Refresh(NamedTuple):
+    used: PyTree  # the nuisance of a round
+    implied: PyTree  # the nuisance that its outcome implies
 
 
-def minimise_refreshing(
-    linearise: Callable[[State], Linearise],
-    refresh: Callable[[Any, State], State],
-    state: State,
-    search: Search,
-    accuracy: Accuracy,
-    blank: Any,
-) -> tuple[Outcome, State]:
-    """Alternate `minimise` with `refresh`, until neither moves. The state's floats are positive."""
-
-    def advance(old: _Round) -> _Round:
-        last, state, rounds = old.outcome, old.following, old.number
-        rest = Search(last.theta, search.bounds, search.max_steps - last.steps)
-        # The next refresh moves the optimum anyway, so later rounds need not go all the way.
-        enough = jnp.where(rounds == 0, 0.0, 1e-2)
-        new = minimise(linearise(state), rest, accuracy, blank, enough, at_kink=last.polished)
-        curvature, move = new.local.curvature, new.theta - last.theta
-        moved = -2 * predicted_gain(jnp.zeros_like(move), curvature, move)
-        # A noisy model never settles exactly: once near, it is enough that progress has ended.
-        near = moved <= (NEAR / 10) ** 2 * new.local.unit
-        # Nor does a minimum at a kink, which is located less closely than a smooth one.
-        rough = False if new.polished is None else new.polished
-        settled = (rounds > 1) & (
-            (moved <= accuracy.tolerance**2 * new.local.unit + new.local.rounding)
-            | (near & (rough | (rounds > 50)))
-        )
-        status = jnp.where((new.status == Status.CONVERGED) & ~settled, RUNNING, new.status)
-        status = jnp.where(
-            (status == Status.NOT_FINITE) & (rounds > 0), jnp.int32(Status.BAD_WEIGHTS), status
-        )
-        new = new._replace(status=status, steps=last.steps + new.steps)
-        refreshed = refresh(new.kept, state)
-        return _Round(new, state, refreshed, _damped(old, refreshed), rounds + 1)
-
-    first = _Round(unstarted(search.start, blank, accuracy), state, state, state, jnp.int32(0))
-    last = lax.while_loop(lambda round_: round_.outcome.status == RUNNING, advance, first)
-    return last.outcome, last.used
+def begin(objective: Objective, first: Round) -> Rounds:
+    """The state before `first`, whose nuisance has positive floats."""
+    outcome = unstarted(first.start, objective.blank, objective.accuracy)
+    first = first._replace(enough=jnp.zeros((), first.start.dtype), at_kink=outcome.polished)
+    history = _Refresh(first.nuisance, first.nuisance)
+    return Rounds(first, outcome, jnp.int32(0), jnp.bool_(False), history)
 
 
-def _damped(old: _Round, refreshed: Any) -> Any:
+def advanced(rounds: Rounds, outcome: Outcome, implied: PyTree, accuracy: Accuracy) -> Rounds:
+    """The state after a round that ended in `outcome`, which implies a new nuisance."""
+    last, count = rounds.next, rounds.done
+    finished = (outcome.status != Status.CONVERGED) | _has_settled(rounds, outcome, accuracy)
+    bad_weights = (outcome.status == Status.NOT_FINITE) & (count > 0)
+    status = jnp.where(bad_weights, jnp.int32(Status.BAD_WEIGHTS), outcome.status)
+    refresh = _Refresh(last.nuisance, implied)
+    following = Round(
+        start=outcome.theta,
+        max_steps=last.max_steps - outcome.steps,
+        nuisance=select(finished, last.nuisance, _damped(refresh, rounds.history, count)),
+        enough=jnp.full_like(last.enough, _LATER_ROUNDS_ENOUGH),
+        at_kink=outcome.polished,
+    )
+    outcome = outcome._replace(status=status, steps=rounds.outcome.steps + outcome.steps)
+    return Rounds(following, outcome, count + 1, finished, refresh)
+
+
+def _has_settled(rounds: Rounds, outcome: Outcome, accuracy: Accuracy) -> Array:
+    local, move = outcome.local, outcome.theta - rounds.outcome.theta
+    moved = -2 * predicted_gain(jnp.zeros_like(move), local.curvature, move)
+    exactly = moved <= accuracy.tolerance**2 * local.decrement_at_one_se + local.noise_floor
+    nearly = moved <= (NEAR / 10) ** 2 * local.decrement_at_one_se
+    near_is_enough = rounds.done > _PATIENCE
+    if outcome.polished is not None:
+        near_is_enough |= outcome.polished  # a minimum at a kink is located less closely
+    return (rounds.done > 1) & (exactly | (nearly & near_is_enough))
+
+
+def _damped(new: _Refresh, old: _Refresh, count: Array) -> PyTree:
     """Where refreshes swing from side to side, the point between the last two that a secant gives.
 
     A robust scale can overshoot by more than it was off, and would then swing for ever.
     """
-
-    def changes(new: Any, used: Any) -> Array:
-        pairs = zip(jax.tree.leaves(new), jax.tree.leaves(used), strict=True)
-        floats = [(a / b - 1).ravel() for a, b in pairs if a.dtype.kind == "f"]
-        return jnp.concatenate(floats) if floats else jnp.zeros(1)
-
-    now, before = changes(refreshed, old.following), changes(old.refreshed, old.used)
+    now, before = _relative_changes(new), _relative_changes(old)
     share = jnp.sum(now * (now - before)) / jnp.sum((now - before) ** 2)
-    share = jnp.where((old.number > 2) & (share > 0), jnp.minimum(share, 0.75), 0)
+    share = jnp.where((count > 2) & (share > 0), jnp.minimum(share, _MOST_DAMPING), 0)
 
-    def mixed(new: Array, last: Array) -> Array:
-        return (
-            jnp.where(share > 0, new + share * (last - new), new) if new.dtype.kind == "f" else new
-        )
+    def mixed(latest: Array, previous: Array) -> Array:
+        if latest.dtype.kind != "f":
+            return latest
+        return jnp.where(share > 0, latest + share * (previous - latest), latest)
 
-    return jax.tree.map(mixed, refreshed, old.refreshed)
+    return jax.tree.map(mixed, new.implied, old.implied)
+
+
+def _relative_changes(refresh: _Refresh) -> Array:
+    pairs = zip(jax.tree.leaves(refresh.implied), jax.tree.leaves(refresh.used), strict=True)
+    changes = [(new / old - 1).ravel() for new, old in pairs if new.dtype.kind == "f"]
+    return jnp.concatenate(changes) if changes else jnp.zeros(1)

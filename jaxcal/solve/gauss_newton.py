@@ -15,7 +15,7 @@ from jaxcal.core.status import Status
 from jaxcal.numerics.lanes import any_lane, replace_if, select
 from jaxcal.solve.local import (
     NEAR,
-    NEEDS_CARE,
+    RETRY_WITH_FALLBACKS,
     RUNNING,
     Accuracy,
     Linearise,
@@ -56,13 +56,13 @@ def minimise(
     `blank` has the structure of what `linearise` keeps. Carrying that out of the loop spares a
     second copy of the model in the program. `at_kink` spares Gauss–Newton steps that would stall.
     """
-    polishes = accuracy.careful and accuracy.polish
+    polishes = accuracy.with_fallbacks and accuracy.polish
     iterate = Iterate.unstarted(search.start, blank, accuracy)
 
     def one_step(iterate: Iterate) -> Iterate:
         return step(iterate, linearise, search, accuracy, enough)
 
-    if not accuracy.careful and not accuracy.watchful:
+    if not accuracy.with_fallbacks and not accuracy.watchful:
         return Outcome(*lax.while_loop(_is_unfinished, one_step, iterate)[:5])
 
     def take_steps(iterate: Iterate, verdict: Array, window: Array) -> Iterate:
@@ -93,8 +93,8 @@ def minimise(
         new = old._replace(
             iterate=iterate, progress=progress, drift=drift, window=jnp.int32(_WINDOW)
         )
-        if not accuracy.careful:
-            return new._replace(iterate=iterate.ended(crawling, NEEDS_CARE))
+        if not accuracy.with_fallbacks:
+            return new._replace(iterate=iterate.ended(crawling, RETRY_WITH_FALLBACKS))
         was_searching = (old.iterate.status == RUNNING) & ~old.polished
         stalled = crawling | (was_searching & (iterate.status == Status.STALLED))
         new, hopeless = _restarted(new, stalled, faded)
@@ -114,7 +114,7 @@ def minimise(
     first = _Loop(
         iterate=iterate,
         window=jnp.int32(
-            _WINDOW if accuracy.careful else 2 * _WINDOW
+            _WINDOW if accuracy.with_fallbacks else 2 * _WINDOW
         ),  # within which most fits end
         progress=Progress.unstarted(search.start),
         drift=Drift.unstarted(search.start),
@@ -135,7 +135,7 @@ def minimise(
 def unstarted(start: Array, blank: Any, accuracy: Accuracy) -> Outcome:
     """An outcome of the right structure, for a loop to begin with."""
     outcome = Outcome(*Iterate.unstarted(start, blank, accuracy)[:5])
-    if accuracy.careful and accuracy.polish:
+    if accuracy.with_fallbacks and accuracy.polish:
         return outcome._replace(polished=jnp.bool_(False))
     return outcome
 
@@ -148,7 +148,7 @@ def _faded(iterate: Iterate, start: Array) -> Array:
     """The parameters that have lost all effect."""
     scale, size = iterate.local.curvature.scale, jnp.maximum(jnp.abs(iterate.theta), jnp.abs(start))
     shrunk = scale < _SHRUNK * iterate.region.column_norms
-    return shrunk & (scale * size < _NO_EFFECT * jnp.sqrt(iterate.local.unit))
+    return shrunk & (scale * size < _NO_EFFECT * jnp.sqrt(iterate.local.decrement_at_one_se))
 
 
 def _restarted(loop: _Loop, stalled: Array, faded: Array) -> tuple[_Loop, Array]:
@@ -158,7 +158,7 @@ def _restarted(loop: _Loop, stalled: Array, faded: Array) -> tuple[_Loop, Array]
     without either, for as long as restarts gain something.
     """
     iterate, local = loop.iterate, loop.iterate.local
-    gained = local.value < loop.stalled_at - NEAR**2 * local.unit
+    gained = local.value < loop.stalled_at - NEAR**2 * local.decrement_at_one_se
     again = stalled & (gained | faded.any())
     iterate = iterate.ended(stalled, Status.STALLED).restarted(again, iterate.theta)
     theta = iterate.theta

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcal.core.bounds import Box
 from jaxcal.numerics.curvature import Curvature
 
 RUNNING = -1
-NEEDS_CARE = 99  # how a solve that is not `careful` ends when it meets what only such a one handles
+RETRY_WITH_FALLBACKS = 99  # how a solve on the fast path ends when it meets rare trouble
 FAR = 30  # a start is far if the first step would be this many times its own size
 NEAR = 1e-2  # within this many standard errors of a stationary point, a stall is not a failure
 
@@ -28,13 +29,11 @@ class Search(NamedTuple):
 class Accuracy(NamedTuple):
     tolerance: float  # distance to the stationary point at which to stop, in standard errors
     cutoff: float  # relative size below which a singular value of the Jacobian is noise
-    # Whether ill-conditioning, broken derivatives and stalls are dealt with. Most solves meet
-    # none of them, and compile and run twice as fast without that code.
-    careful: bool = True
+    with_fallbacks: bool = True  # as in `Effort`
     smooth: bool = False  # whether the objective is smooth enough to extrapolate the last steps
-    polish: bool = False  # whether a careful solve that stalls goes on with quasi-Newton steps
-    # Whether a solve that is not careful still tells a search that runs to infinity. A batch may
-    # have many, and must end them cheaply. A single fit gains more by compiling less.
+    polish: bool = False  # whether the fallbacks include quasi-Newton steps after a stall
+    # Whether the fast path still tells a search that runs to infinity. A batch may have many,
+    # and must end them cheaply. A single fit gains more by compiling less.
     watchful: bool = True
 
 
@@ -44,14 +43,16 @@ class Local(NamedTuple):
     value: Array
     gradient: Array
     curvature: Curvature
-    unit: Array  # the decrement at one standard error from the optimum
-    rounding: Array  # the decrement that rounding alone can cause
+    decrement_at_one_se: Array  # gᵀH⁻¹g at one standard error from the optimum
+    noise_floor: Array  # the decrement that rounding alone can cause
 
     @property
     def value_noise(self) -> Array:
         """The change in `value` that rounding alone can cause."""
         eps = float(np.finfo(self.value.dtype).eps)
-        return 100 * eps * jnp.abs(self.value) + 10 * jnp.sqrt(self.rounding * self.unit)
+        return 100 * eps * jnp.abs(self.value) + 10 * jnp.sqrt(
+            self.noise_floor * self.decrement_at_one_se
+        )
 
 
 class Outcome(NamedTuple):
@@ -71,3 +72,9 @@ def generic_direction(like: Array) -> Array:
     """A fixed vector with distinct entries in (0.5, 1.5), which no symmetry of a model preserves."""
     golden_ratio = (1 + 5**0.5) / 2
     return jnp.asarray(0.5 + np.arange(1, len(like) + 1) * golden_ratio % 1, like.dtype)
+
+
+def on_bound(theta: Array, bounds: Box | None) -> Array:
+    if bounds is None:
+        return jnp.zeros(len(theta), bool)
+    return (theta <= bounds[0]) | (theta >= bounds[1])

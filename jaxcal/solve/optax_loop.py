@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxcal.core import callers
 from jaxcal.core.status import Status
 from jaxcal.numerics.lanes import select
-from jaxcal.solve.local import NEEDS_CARE, Accuracy, Linearise, Outcome, Search
+from jaxcal.solve.local import RETRY_WITH_FALLBACKS, Accuracy, Linearise, Outcome, Search
 from jaxcal.solve.trust_region import trust_step
 
 _ROUND = 50  # steps between checks, each of which costs a Jacobian
@@ -69,13 +69,15 @@ def minimise_with(
         decrement = trust_step(
             local.gradient, local.curvature, scale, radius, room, accuracy.cutoff
         ).decrement
-        distance = jnp.sqrt(decrement / (local.unit + 1e6 * local.rounding))
+        distance = jnp.sqrt(decrement / (local.decrement_at_one_se + 1e6 * local.noise_floor))
         # A fixed learning rate hovers round the optimum, so near is enough once progress ends.
         near = (distance < _NEAR) & ((distance >= jnp.abs(previous)) | (steps >= search.max_steps))
         status = jnp.where((distance < _ARRIVED) | near, Status.CONVERGED, Status.MAX_STEPS)
         status = jnp.where(jnp.isfinite(local.value), status, Status.NOT_FINITE)
-        if not accuracy.careful:
-            status = jnp.where(local.curvature.ill | jnp.isnan(distance), NEEDS_CARE, status)
+        if not accuracy.with_fallbacks:
+            status = jnp.where(
+                local.curvature.ill | jnp.isnan(distance), RETRY_WITH_FALLBACKS, status
+            )
         return Outcome(theta, local, status.astype(jnp.int32), steps, kept), distance
 
     def advance(carry: tuple[_Walk, Outcome, Array]) -> tuple[_Walk, Outcome, Array]:

@@ -25,6 +25,7 @@ from jaxcal.solve.local import (
     Local,
     Search,
     generic_direction,
+    on_bound,
 )
 from jaxcal.solve.trust_region import norm
 
@@ -77,13 +78,16 @@ def polish(
     If `enough` is positive, the objective will change again, and a rougher minimum will do.
     """
     start, bounds = search.start, search.bounds
-    scale, error = local.curvature.scale, jnp.sqrt(local.unit)
+    scale, error = local.curvature.scale, jnp.sqrt(local.decrement_at_one_se)
     held = frozen if bounds is None else frozen | (bounds[0] == bounds[1])
     plain = local.curvature._replace(triangle=None)  # the damping makes it well conditioned
     root = damped_root(plain, _DAMPING * scale, held, accuracy.cutoff).basis
     limit = jnp.minimum(search.max_steps, 100 + 50 * len(start))
     tolerance = jnp.where(enough > 0, max(accuracy.tolerance, _ROUGH), accuracy.tolerance)
-    noise, tolerated = local.value_noise, tolerance**2 * local.unit + local.rounding
+    noise, tolerated = (
+        local.value_noise,
+        tolerance**2 * local.decrement_at_one_se + local.noise_floor,
+    )
 
     def evaluate(theta: Array) -> _Point:
         inside = theta if bounds is None else jnp.clip(theta, *bounds)
@@ -126,7 +130,7 @@ def polish(
     first = _Loop(point, root, _new_line(noise), jnp.int32(0), jnp.int32(0), wanted & (limit > 0))
     last = lax.while_loop(lambda loop: any_lane(loop.running), advance, first)
 
-    gain, slight = local.value - last.point.value, NEAR**2 * local.unit + noise
+    gain, slight = local.value - last.point.value, NEAR**2 * local.decrement_at_one_se + noise
     decrement = add_up(times(last.root.T, last.point.gradient) ** 2)
     cut_short = last.steps >= limit
     arrived = (decrement <= slight) & (gain >= -slight) & ~(cut_short & (gain > slight))
@@ -143,8 +147,8 @@ def at_merged_terms(theta: Array, local: Local, bounds: tuple[Array, Array] | No
     The minimum is located only so closely, which leaves them small singular values. They show by a
     Gauss–Newton step that is long, although the slope is zero.
     """
-    curvature, error = local.curvature, jnp.sqrt(local.unit)
-    gradient = jnp.where(_on_bound(theta, bounds), 0, local.gradient)
+    curvature, error = local.curvature, jnp.sqrt(local.decrement_at_one_se)
+    gradient = jnp.where(on_bound(theta, bounds), 0, local.gradient)
     long = jnp.abs(curvature.root.half_solve(gradient)) > NEAR * error
     flat = norm(gradient / curvature.scale) < NEAR / 10 * error
     rank = jnp.where(flat & long.any(), jnp.argmax(long), len(theta))
@@ -177,7 +181,7 @@ def _settled(
 
     The errors differ between the sides of a kink, and rounding must not choose between them.
     """
-    slack = accuracy.tolerance * jnp.sqrt(local.unit) / local.curvature.scale
+    slack = accuracy.tolerance * jnp.sqrt(local.decrement_at_one_se) / local.curvature.scale
     nudge = slack * generic_direction(slack)
     theta = point.theta + jnp.where(held, 0, nudge)
     if bounds is None:
@@ -185,9 +189,3 @@ def _settled(
     low, high = bounds
     theta = jnp.where(point.theta <= low + 2 * slack, low, theta)
     return jnp.where(point.theta >= high - 2 * slack, high, theta)
-
-
-def _on_bound(theta: Array, bounds: tuple[Array, Array] | None) -> Array:
-    if bounds is None:
-        return jnp.zeros(len(theta), bool)
-    return (theta <= bounds[0]) | (theta >= bounds[1])

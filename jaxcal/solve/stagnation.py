@@ -13,10 +13,10 @@ from jaxcal.solve.local import Local, Search
 
 _CRAWL = 1e-4  # of the predicted gain in one window: at that rate no limit on steps is enough
 _MOVING = 0.2  # of a parameter, in one window
-_SLIGHT = 0.5  # of `Local.unit`: the gain while a parameter grows by a factor of e
+_SLIGHT = 0.5  # of `Local.decrement_at_one_se`: the gain while a parameter grows by a factor of e
 _GROWTH = 0.25  # in the logarithm of a parameter
 _SIGNS_TO_DIVERGE = 2
-_LITTLE = 0.02  # of `Local.unit` and of the predicted gain, in one window
+_LITTLE = 0.02  # of `Local.decrement_at_one_se` and of the predicted gain, in one window
 _WINDOWS_TO_DIVERGE = 8
 _WINDOWS_TO_SETTLE = 20
 
@@ -54,7 +54,7 @@ class Progress(NamedTuple):
         # Gains on a plateau are small too, but they grow as the search leaves it.
         crawling = (predicted > 0) & (gain < _CRAWL * predicted) & (gain <= self.gain)
         keeps_effect = jnp.abs(effect / self.effect - 1) < _MOVING / 4
-        little = gain < _LITTLE * jnp.minimum(local.unit, predicted)
+        little = gain < _LITTLE * jnp.minimum(local.decrement_at_one_se, predicted)
         wandered = self.wandered + (little & (moving & keeps_effect).any())
         lingered = jnp.where(predicted > 0, 0, self.lingered + 1)
         new = Progress(theta, effect, local.value, gain, moving.any(), crawling, wandered, lingered)
@@ -98,7 +98,7 @@ class Drift(NamedTuple):
         growth = jnp.max(jnp.where(outward & keeps_effect, change, 0))
         rate = (self.value - local.value) / growth
         # On the way to a finite optimum, the rate would be the decrement or more.
-        slight = rate < jnp.minimum(_SLIGHT * local.unit, decrement / 4)
+        slight = rate < jnp.minimum(_SLIGHT * local.decrement_at_one_se, decrement / 4)
         dying = rate < self.rate * jnp.exp(-growth / 2)
         diverging = (
             slight

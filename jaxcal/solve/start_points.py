@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcal.core.protocol import Solution, standard_errors
+from jaxcal.core.solution import Solution, standard_errors
 from jaxcal.core.status import Status
 from jaxcal.numerics.curvature import times
 from jaxcal.solve.local import generic_direction
@@ -34,7 +34,7 @@ def probe(solution: Solution, start: Array, bounds: Any, second: Array) -> Array
     size = jnp.where(size > 0, size, 1)
     generic = generic_direction(theta)
     # A projection does not depend on which basis of the null space the solve happened to find.
-    null_space = jnp.where(solution.determined, 0, solution.basis)
+    null_space = jnp.where(solution.determined, 0, solution.cov_factor)
     along = times(null_space, times(null_space.T, scale**2 * size * generic))
     step = _PROBE * along / jnp.max(jnp.abs(along) / size)
     aside = theta + jnp.where(second, -step, step)

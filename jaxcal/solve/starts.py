@@ -16,10 +16,12 @@ from jax import Array, lax
 
 from jaxcal.core import callers
 from jaxcal.core.arrays import as_count
-from jaxcal.core.protocol import Problem, Solution, standard_errors
+from jaxcal.core.solution import Solution, standard_errors
 from jaxcal.core.status import Status
 from jaxcal.numerics.lanes import replace_if, select
-from jaxcal.solve.local import NEEDS_CARE
+from jaxcal.solve import driver
+from jaxcal.solve.local import RETRY_WITH_FALLBACKS
+from jaxcal.solve.problem import Effort, Problem
 from jaxcal.solve.start_points import latin_hypercube, probe, spread
 
 MAX_STARTS = 100_000
@@ -28,7 +30,7 @@ _PROBES = 2  # beside each point that will not do
 _RESTARTS = 10  # spread round the start, while the best point misfits
 _FAR = 10  # the factor by which a parameter that has run off differs from its start
 _FEW_STEPS = 200
-# Differences of `Problem.score`, which rises by a half at one standard error.
+# Differences of `Problem.multistart_criterion`, which rises by a half at one standard error.
 _SLIGHT, _CLEAR = 1e-4, 0.5
 
 
@@ -52,7 +54,7 @@ class _Loop(NamedTuple):
     asked: Array  # how many of the points of `starts=` have been tried
 
 
-def scatter(starts: Any, size: int, seed: Any) -> np.ndarray | None:
+def extra_starts(starts: Any, size: int, seed: Any) -> np.ndarray | None:
     """`starts - 1` points of a Latin hypercube in the unit cube, or None for a single start."""
     if type(starts) is int and starts == 1:
         return None
@@ -60,15 +62,15 @@ def scatter(starts: Any, size: int, seed: Any) -> np.ndarray | None:
     return latin_hypercube(extra, size, int(seed)) if extra else None
 
 
-def solve_from_starts(problem: Problem, cube: Any, max_steps: Array) -> Solution:
-    """The best solution. A problem that is not `careful` takes no `cube`."""
-    if problem.careful:
-        return search_starts(problem, cube, max_steps).solution
-    solution = problem.solve(max_steps)
+def solve_from_starts(problem: Problem, cube: Any, effort: Effort) -> Solution:
+    """The best solution. Without fallbacks, it takes no `cube`."""
+    if effort.with_fallbacks:
+        return search_starts(problem, cube, effort.max_steps).solution
+    solution = driver.solve(problem, effort)
     retry = replace_if(
         is_doubtful(solution), lambda: wants_retry(problem, solution), jnp.bool_(False)
     )
-    return solution._replace(status=jnp.where(retry, NEEDS_CARE, solution.status))
+    return solution._replace(status=jnp.where(retry, RETRY_WITH_FALLBACKS, solution.status))
 
 
 def is_doubtful(solution: Solution) -> Any:
@@ -101,8 +103,8 @@ def search_starts(problem: Problem, cube: Any, max_steps: Array) -> Found:
     @jax.jit
     def solve(point: Array, steps: Array) -> tuple[Solution, Array]:
         moved = dataclasses.replace(problem, start=model.merged(problem.start, point))
-        solution = moved.solve(steps)
-        score = problem.score(solution)
+        solution = driver.solve(moved, Effort(steps))
+        score = problem.multistart_criterion(solution)
         unsolved = jnp.isnan(score) | (solution.status == Status.NOT_FINITE)
         return solution, jnp.where(unsolved, jnp.inf, score)
 

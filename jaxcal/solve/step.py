@@ -12,7 +12,16 @@ from jaxcal.core.status import Status
 from jaxcal.numerics.curvature import Curvature, Root, add_up
 from jaxcal.numerics.lanes import select
 from jaxcal.solve.convergence import Approach
-from jaxcal.solve.local import FAR, NEAR, NEEDS_CARE, RUNNING, Accuracy, Linearise, Local, Search
+from jaxcal.solve.local import (
+    FAR,
+    NEAR,
+    RETRY_WITH_FALLBACKS,
+    RUNNING,
+    Accuracy,
+    Linearise,
+    Local,
+    Search,
+)
 from jaxcal.solve.trust_region import (
     Secant,
     confine,
@@ -26,7 +35,7 @@ from jaxcal.solve.trust_region import (
 _ACCEPTED, _POOR, _GOOD, _EXACT = 1e-4, 0.25, 0.75, 0.95
 _CLOSE = 1  # standard errors from a stationary point, within which steps are extrapolated
 _FIRST_REACH = 0.9  # of the way to a bound
-_LONG = 200  # steps, after which a solve that is not careful may be stuck without knowing it
+_LONG = 200  # steps, after which the fast path may be stuck without knowing it
 
 
 class Region(NamedTuple):
@@ -66,7 +75,7 @@ class Iterate(NamedTuple):
         p, zero, no = len(start), jnp.zeros((), start.dtype), jnp.bool_(False)
         vector, matrix = jnp.zeros_like(start), jnp.zeros((p, p), start.dtype)
         none = jnp.zeros(p, bool)
-        triangle = matrix if accuracy.careful else None
+        triangle = matrix if accuracy.with_fallbacks else None
         curvature = Curvature(matrix, vector, no, triangle, Root(matrix, none))
         return cls(
             theta=start,
@@ -120,7 +129,7 @@ def step(
     )
     approach, arrived = old.approach.advanced(local, decrement, accuracy.tolerance, enough)
     # A step that has overflowed promises nothing either.
-    promising = trial.gain / local.unit > float(jnp.finfo(theta.dtype).eps)
+    promising = trial.gain / local.decrement_at_one_se > float(jnp.finfo(theta.dtype).eps)
     stuck = (~accept & ~approach.near & ~promising) | (trial.length == 0)
     arrived |= stuck & approach.near
 
@@ -130,7 +139,7 @@ def step(
         ((steps >= search.max_steps) | callers.has_left(steps), Status.MAX_STEPS),
         (arrived, Status.CONVERGED),
     ]
-    if accuracy.careful:
+    if accuracy.with_fallbacks:
         endings.append((is_start & ~finite, Status.NOT_FINITE))
     else:
         broken = (is_start | jnp.isfinite(tried.value)) & ~finite
@@ -140,7 +149,9 @@ def step(
             doubt = ill & (is_start | approach.near | ~jnp.isfinite(decrement) | long)
         else:
             doubt = ill | long
-        endings.append((doubt | broken | (is_start & is_far) | (stuck & ~arrived), NEEDS_CARE))
+        endings.append(
+            (doubt | broken | (is_start & is_far) | (stuck & ~arrived), RETRY_WITH_FALLBACKS)
+        )
         endings.append((is_start & ~jnp.isfinite(tried.value), Status.NOT_FINITE))
     status = jnp.int32(RUNNING)
     for condition, ending in endings:  # the last that holds decides
@@ -167,7 +178,9 @@ def _gain_ratio(old: Iterate, tried: Local, finite: Array) -> Array:
     gain, noise = local.value - tried.value, local.value_noise
     # A difference of values is mostly rounding long before the gradient is, so small gains are
     # measured by the trapezoid rule on the gradient. This supplies the last digits.
-    small = (old.approach.near | (predicted < noise)) & (gain > -noise - 10 * NEAR**2 * local.unit)
+    small = (old.approach.near | (predicted < noise)) & (
+        gain > -noise - 10 * NEAR**2 * local.decrement_at_one_se
+    )
     by_gradient = -add_up((local.gradient + tried.gradient) * (old.trial.theta - old.theta)) / 2
     gain = jnp.where(small, by_gradient, gain)
     usable = finite & (predicted > 0)
@@ -218,7 +231,7 @@ def _next_trial(
         gain=predicted_gain(local.gradient, local.curvature, point - theta),
         hit_bound=hit_bound,
         proposed=damped.move,
-        is_close=damped.undamped & (damped.decrement <= _CLOSE**2 * local.unit),
+        is_close=damped.undamped & (damped.decrement <= _CLOSE**2 * local.decrement_at_one_se),
     )
     return trial, damped.decrement
 

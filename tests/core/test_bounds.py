@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from scipy.optimize import Bounds
 
 import jaxcal as jc
-from jaxcal.solve.starts import scatter
+from jaxcal.solve.starts import extra_starts
 from tests.base_fit import START, X, Y, assert_base, assert_same, decay, wiggle
 
 HELD = [2.5224204422, 1.2127308263, 0.45]
@@ -107,7 +107,7 @@ def test_several_starts_recover_from_a_start_where_the_model_overflows():
 
 
 def test_extra_starts_fill_every_stratum_and_follow_the_seed():
-    cube = scatter(11, 3, seed=4)
+    cube = extra_starts(11, 3, seed=4)
     assert (np.sort(np.floor(10 * cube), axis=0) == np.arange(10)[:, None]).all()
-    assert (cube == scatter(11, 3, seed=4)).all()
-    assert (cube != scatter(11, 3, seed=5)).all()
+    assert (cube == extra_starts(11, 3, seed=4)).all()
+    assert (cube != extra_starts(11, 3, seed=5)).all()

@@ -71,7 +71,7 @@ def test_fits_with_every_kind_of_retry_equal_the_cpus(traffic, monkeypatch):
     monkeypatch.setattr(batches, "_FIRST_STEPS", 5)  # so that many are slow
     found, wanted = fit_many(HARD), fit_many(HARD, layout.CPU)
     solves = [c.function.program for c in traffic["launch"] if c.site.layout is SMALL_CARD]
-    widths = {(s.shape.size, s.careful) for s in solves if isinstance(s, chunks.Solve)}
+    widths = {(s.shape.size, s.with_fallbacks) for s in solves if isinstance(s, chunks.Solve)}
     assert widths == {(256, False), (16, False), (16, True)}
     assert found.steps[5] > 16 and np.isinf(found.stderr[699, 1])
     assert_agree(found, wanted, 1e-4)

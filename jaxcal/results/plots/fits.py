@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jaxcal.core.protocol import degrees_of_freedom, standard_errors
+from jaxcal.core.solution import degrees_of_freedom, standard_errors
 from jaxcal.inference.wald import wald_interval
 from jaxcal.results.fit import Fit
 from jaxcal.results.plots import canvas

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from matplotlib.figure import Figure
 
-from jaxcal.core.protocol import degrees_of_freedom
+from jaxcal.core.solution import degrees_of_freedom
 from jaxcal.inference.wald import critical_value
 from jaxcal.results.estimate import Estimate
 from jaxcal.results.plots import canvas

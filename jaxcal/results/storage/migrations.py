@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from jaxcal.core.new_inputs import NO_LABELS
-from jaxcal.core.protocol import standard_errors
+from jaxcal.core.solution import standard_errors
 from jaxcal.results.storage.problems import FIT_SOLUTION
 from jaxcal.storage.archive import Record
 

@@ -11,7 +11,7 @@ import numpy as np
 from jaxcal import contrasts
 from jaxcal.core.model import Model, Traits
 from jaxcal.core.new_inputs import InputLabels
-from jaxcal.core.protocol import Components, Solution
+from jaxcal.core.solution import Components, Solution
 from jaxcal.fitting.linear import linear_model
 from jaxcal.fitting.noise import Noise, NoiseForm
 from jaxcal.fitting.problem import Curve, FitDetails, LeastSquares, Weighting
@@ -27,7 +27,8 @@ from jaxcal.simulation.build import read_contrast as as_builtin
 from jaxcal.simulation.contrasts.density import Density
 from jaxcal.simulation.contrasts.protocol import Builtin, Sample
 from jaxcal.simulation.draws.blocks import Draws, Plan
-from jaxcal.simulation.problem import ContrastDetails, ContrastProblem
+from jaxcal.simulation.objective import ContrastDetails
+from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Simulation
 from jaxcal.storage.archive import Record
 
@@ -68,13 +69,13 @@ def _solution(details: Fields) -> Fields:
         status="status",
         steps="steps",
         objective="value",
-        basis="basis",
+        basis="cov_factor",
         determined="determined",
         scale="scale",
-        slack="slack",
+        slack="null_space_tolerance",
         noise="noise",
         t_dof="dof",
-        rise="rise",
+        rise="profile_scale",
         details=("details", details),
         components=("components", Fields(Components, roots="roots", dof="dof")),
     )

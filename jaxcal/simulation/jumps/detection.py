@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcal.core.protocol import Solution, standard_errors
+from jaxcal.core.solution import Solution, standard_errors
 from jaxcal.core.status import Status
 from jaxcal.runtime.fingerprint import Pinned
 from jaxcal.runtime.single import solve_one

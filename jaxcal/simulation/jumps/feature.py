@@ -5,7 +5,7 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcal.core.protocol import Problem, Solution, standard_errors
+from jaxcal.core.solution import Solution, standard_errors
 from jaxcal.simulation.contrasts.protocol import Summary
 from jaxcal.simulation.contrasts.quantile import Quantile
 from jaxcal.simulation.features import Feature
@@ -13,6 +13,7 @@ from jaxcal.simulation.jumps import differences
 from jaxcal.simulation.jumps.atoms import on_atoms
 from jaxcal.simulation.jumps.stencil import steps_of_estimate
 from jaxcal.simulation.simulation import Simulation, Totals
+from jaxcal.solve.problem import Problem
 
 
 class JumpFeature(Feature):

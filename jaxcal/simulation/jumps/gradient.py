@@ -12,6 +12,7 @@ from jaxcal.simulation.jumps.probing import jumps_in_trace
 from jaxcal.simulation.jumps.problem import JumpProblem
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Totals
+from jaxcal.solve.problem import Effort
 
 
 def differentiable_totals(problem: ContrastProblem, matcher: Matcher) -> Totals:
@@ -26,7 +27,8 @@ def differentiable_totals(problem: ContrastProblem, matcher: Matcher) -> Totals:
         return simulation.summarise(matcher, vector, derivatives=False)
     totals = simulation.summarise(matcher, _held_if(rough, vector), derivatives=False)
     none = jnp.zeros((len(vector), *totals.summaries.shape), vector.dtype)
-    tangents = replace_if(rough, lambda: JumpProblem.of(fixed).tangents_at_start(matcher), none)
+    objective = JumpProblem.of(fixed).objective(Effort(max_steps=0))
+    tangents = replace_if(rough, lambda: objective.tangents_at_start(matcher), none)
     change = _zero_with_slope(vector, lax.stop_gradient(tangents))
     return totals._replace(summaries=totals.summaries + change)
 

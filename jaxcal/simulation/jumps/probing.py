@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from jaxcal.core.model import Model
-from jaxcal.core.protocol import Solution, standard_errors
+from jaxcal.core.solution import Solution, standard_errors
 from jaxcal.numerics.jaxprs import operations
 from jaxcal.numerics.namespace import namespace
 from jaxcal.runtime.fingerprint import Pinned

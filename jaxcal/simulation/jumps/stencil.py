@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcal.core.protocol import Solution
+from jaxcal.core.solution import Solution
 
 T = TypeVar("T")
 Bounds = tuple[Array, Array] | None
@@ -73,7 +73,7 @@ def steps_of_estimate(solution: Solution, n: int) -> Array:
     """Steps that follow the estimate's covariance."""
     # An exact regression has no noise to go by.
     noise = jnp.where(solution.noise > 0, solution.noise, 1)
-    root = solution.basis.T * noise * step_length(n, jnp.inf)
+    root = solution.cov_factor.T * noise * step_length(n, jnp.inf)
     return jnp.linalg.qr(root[:, ::-1], mode="r")[::-1, ::-1]
 
 

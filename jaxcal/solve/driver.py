@@ -1,0 +1,34 @@
+"""The one driver, which solves every problem: minimise, refresh the nuisance, and repeat."""
+
+from __future__ import annotations
+
+from jax import lax
+
+from jaxcal.core.solution import Solution
+from jaxcal.solve.local import Outcome
+from jaxcal.solve.problem import Effort, Problem, Round, Rounds
+
+# A profile wants the least value, whose error is the square of the point's.
+_PROFILE_TOLERANCE = 1e-5
+
+
+def solve(problem: Problem, effort: Effort) -> Solution:
+    """The estimate from the problem's own start, and its uncertainty."""
+    objective = problem.objective(effort)
+    first = objective.begin()
+    if isinstance(first, Round):
+        return objective.conclude(first.nuisance, objective.minimise(first))
+
+    def advance(rounds: Rounds) -> Rounds:
+        return objective.refresh(rounds, objective.minimise(rounds.next))
+
+    last = lax.while_loop(lambda rounds: ~rounds.finished, advance, first)
+    return objective.conclude(last.next.nuisance, last.outcome)
+
+
+def descend(problem: Problem, solution: Solution, effort: Effort) -> Outcome:
+    """Minimise the very objective that `solution` minimised, from another start or in other bounds."""
+    objective = problem.objective(effort)
+    tolerance = max(objective.accuracy.tolerance, _PROFILE_TOLERANCE)
+    objective.accuracy = objective.accuracy._replace(tolerance=tolerance)
+    return objective.minimise(objective.repeat(solution))

@@ -1,0 +1,165 @@
+"""The seam between the kinds of estimation and everything that is written once for all of them.
+
+A `Problem` holds the data. It gives an `Objective`, which the driver minimises in rounds.
+"""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
+
+import jax
+from jax import Array
+
+from jaxcal.core.bounds import Box
+from jaxcal.core.model import Model
+from jaxcal.core.solution import Solution
+from jaxcal.numerics.namespace import AnyArray, PyTree
+from jaxcal.solve import gauss_newton
+from jaxcal.solve.local import Accuracy, Linearise, Outcome, Search
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Effort:
+    """How hard a solve tries.
+
+    Most solves meet no ill-conditioning, broken derivative or stall, and compile and run twice as
+    fast without the code for those. Without it, one that does ends with `RETRY_WITH_FALLBACKS`.
+    """
+
+    max_steps: AnyArray
+    with_fallbacks: bool = dataclasses.field(default=True, metadata={"static": True})
+
+
+class Round(NamedTuple):
+    """One minimisation."""
+
+    start: Array
+    max_steps: AnyArray
+    nuisance: PyTree = None  # what it holds fixed: weights, scales, bandwidths
+    enough: Array | float = 0.0  # it may stop once the decrement has fallen by this factor
+    at_kink: Array | None = None  # spares Gauss–Newton steps that would stall
+
+
+class Rounds(NamedTuple):
+    """The driver's state between two rounds."""
+
+    next: Round  # once finished, its nuisance is the one that belongs to `outcome`
+    outcome: Outcome
+    done: Array  # how many
+    finished: Array
+    history: PyTree = None  # whatever else `Objective.refresh` remembers
+
+
+class Objective(abc.ABC):
+    """What a problem minimises. It lives for one trace, so it may hold anything."""
+
+    accuracy: Accuracy
+    bounds: Box | None
+    blank: PyTree = None  # zeros, shaped like what `linearise` keeps
+
+    @abc.abstractmethod
+    def begin(self) -> Round | Rounds:
+        """The only round, or the state before the first of several."""
+
+    @abc.abstractmethod
+    def linearise(self, nuisance: PyTree) -> Linearise:
+        """The function that gives the value, gradient and curvature at a point."""
+
+    @abc.abstractmethod
+    def refresh(self, rounds: Rounds, outcome: Outcome) -> Rounds:
+        """Estimate the nuisance from the last round's `outcome`, and decide whether to go on."""
+
+    @abc.abstractmethod
+    def conclude(self, nuisance: PyTree, outcome: Outcome) -> Solution:
+        """The estimate with its covariance."""
+
+    @abc.abstractmethod
+    def repeat(self, solution: Solution) -> Round:
+        """A round from the problem's start, under the nuisance that `solution` ended with."""
+
+    def minimise(self, round_: Round) -> Outcome:
+        search = Search(round_.start, self.bounds, round_.max_steps)
+        linearise = self.linearise(round_.nuisance)
+        return gauss_newton.minimise(
+            linearise, search, self.accuracy, self.blank, round_.enough, round_.at_kink
+        )
+
+
+class Problem(Protocol):
+    """A frozen dataclass and a pytree, whose methods are pure JAX."""
+
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+
+    @property
+    def model(self) -> Model: ...
+
+    @property
+    def start(self) -> AnyArray:
+        """All parameters as one vector, the fixed ones included."""
+
+    @property
+    def bounds(self) -> Box | None:
+        """Lower and upper limits of the free parameters."""
+
+    @property
+    def y(self) -> AnyArray:
+        """The observations."""
+
+    @property
+    def work(self) -> int:
+        """About how many numbers one step works out. None of a black box's count."""
+
+    @property
+    def footprint(self) -> int:
+        """About how many numbers a solve holds at once."""
+
+    @property
+    def in_cache(self) -> int:
+        """How many such problems fit a core's cache together: a power of two."""
+
+    @property
+    def is_small(self) -> bool:
+        """Whether a step's operations take less time than handing them to threads would."""
+
+    @property
+    def depends_on_path(self) -> bool:
+        """Whether a few such problems have estimates that rounding on the way can change."""
+
+    def undivided(self) -> Self:
+        """This problem whole, where its parts lie on several devices."""
+
+    def objective(self, effort: Effort) -> Objective: ...
+
+    def resample(self, solution: Solution, key: Array) -> Self:
+        """One bootstrap replicate."""
+
+    def multistart_criterion(self, solution: Solution) -> Array:
+        """A number by which solutions from different starts compare: the least is best.
+
+        Like minus a log-likelihood, it rises by about a half at one standard error.
+        """
+
+    def is_exact(self, solution: Solution) -> Array:
+        """Whether the objective is as good as zero, so that no other start can do better."""
+
+    def misfits(self, solution: Solution) -> Array:
+        """Whether the data hold structure that `solution` misses, and a far start might find."""
+
+    def is_singular_at_start(self) -> Array:
+        """Whether the Jacobian has lost rank there."""
+
+
+class Target(Protocol):
+    """Something to predict from an estimate. A pytree."""
+
+    def measure(self, problem: Any, solution: Solution) -> tuple[Array, Array]:
+        """Its value and standard error."""
+
+
+def fast_path(problem: Problem, max_steps: AnyArray) -> Effort:
+    """The effort to try first."""
+    # Calls to a black box cost more than compiling, and must not be spent twice.
+    return Effort(max_steps, with_fallbacks=problem.model.is_black_box)
