@@ -124,7 +124,7 @@ def calibrate(
     )
     max_steps = check_common(options, options.default_steps)
     regression = isinstance(read_contrast(contrast), Regression)
-    with in_use(simulator), devices.beside(y), clock(progress, "calibrating"):
+    with in_use(simulator), devices.on_device_of(y), clock(progress, "calibrating"):
         result = (_by_regression if regression else _by_contrast)(
             simulator, y, start, options, max_steps
         )

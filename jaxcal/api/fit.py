@@ -96,7 +96,7 @@ def fit(
         dtype,
     )
     max_steps = check_common(options)
-    with in_use(model), devices.beside(x, y):
+    with in_use(model), devices.on_device_of(x, y):
         problem, groups, lost = build_fit(model, x, y, start, options)
         solution = solve_least_squares(problem, starts, seed, max_steps)
     result = Fit(problem, solution, max_steps, groups, lost)

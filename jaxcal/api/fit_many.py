@@ -60,7 +60,7 @@ def fit_many(
     """
     settings = read_options(FitOptions, options, "fit_many")
     max_steps = check_common(settings)
-    with in_use(model), devices.beside(ys):
+    with in_use(model), devices.on_device_of(ys):
         rows, groups = build_rows(model, x, ys, start, per_fit, settings)
         cube = extra_starts(settings.starts, len(rows.problem.model.parameters.free), settings.seed)
         batch = Batch(

@@ -15,7 +15,7 @@ from jaxcal.api.preparing import Run, start_or_truth, true_vector
 from jaxcal.api.replications import Design, Generated, Generator, Row, estimate
 from jaxcal.api.running import Prepared
 from jaxcal.core.arrays import as_array, as_tree
-from jaxcal.core.labels import check_indexes
+from jaxcal.core.labels import check_row_labels
 from jaxcal.core.model import in_use
 from jaxcal.core.options import check_common, read_options
 from jaxcal.core.parameters import read_start
@@ -44,7 +44,7 @@ def prepare_fit(
     start = start_or_truth(truth, start, generate)
     with in_use(model):
         parameters, vector = read_start(start, model)
-        check_indexes(x=x, noise=noise)
+        check_row_labels(x=x, noise=noise)
         if generate is None:
             traits = bind(model, parameters, as_tree(x, "x"), vector, settings.dtype).traits
             pinned, y = None, np.zeros(traits.shape, complex if traits.is_complex else float)

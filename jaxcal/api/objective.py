@@ -11,14 +11,14 @@ from jax import Array
 
 from jaxcal.contrasts import LogDensity, Regression
 from jaxcal.core.arrays import as_count, as_tree, inexact, one_row
-from jaxcal.core.labels import check_indexes
+from jaxcal.core.labels import check_row_labels
 from jaxcal.core.parameters import read_traced
 from jaxcal.fitting.build import check_output
 from jaxcal.numerics.settings import in_users_trace
 from jaxcal.runtime.binding import bind_traced
-from jaxcal.runtime.devices import aside
-from jaxcal.runtime.fingerprint import Pinned
-from jaxcal.runtime.indices import guarded
+from jaxcal.runtime.devices import on_new_thread
+from jaxcal.runtime.fingerprint import KeyedCode
+from jaxcal.runtime.indices import nan_if_out_of_range
 from jaxcal.simulation.build import read_contrast, read_sample
 from jaxcal.simulation.contrasts import rounding
 from jaxcal.simulation.draws.blocks import unmade_draws
@@ -64,7 +64,7 @@ def objective(
     else:
         steps = read_steps(resolution, chosen, table)
     if isinstance(chosen, Regression):
-        check_indexes(x=chosen.x, y=y)
+        check_row_labels(x=chosen.x, y=y)
         return _regression_risk(simulator, table, as_tree(chosen.x, "Regression's x"))
     if not traced:
         chosen.check(table)
@@ -86,14 +86,16 @@ def objective(
         key = plan, model.dtype
         if key not in made:
             unmade = Simulation(model, unmade_draws(law, plan, seed))
-            made[key] = jax.device_get(aside(lambda: with_draws(unmade, law, divide=False).draws))
+            made[key] = jax.device_get(
+                on_new_thread(lambda: with_draws(unmade, law, divide=False).draws)
+            )
         simulation = Simulation(model, jax.tree.map(jnp.array, made[key]))
         if model.traits.has_lookups:
-            vector = guarded(model, simulation.draws.probe(), vector)
+            vector = nan_if_out_of_range(model, simulation.draws.probe(), vector)
         observed = jnp.array(table, vector.dtype)
         problem = ContrastProblem(
             simulation,
-            Pinned(chosen, id(chosen)),
+            KeyedCode(chosen, id(chosen)),
             observed,
             group=jnp.zeros(len(table), jnp.int32),
             start=vector,
@@ -121,7 +123,7 @@ def _regression_risk(simulator: Callable[..., Any], y: Any, x: Any) -> Callable[
             simulator, parameters, jax.tree.map(jnp.array, example), vector, True, y.shape[1:]
         )
         check_output(model, y.shape[1:], is_complex=False)
-        vector = guarded(model, x, vector)
+        vector = nan_if_out_of_range(model, x, vector)
         return jnp.sum(
             (model(jax.tree.map(jnp.array, x), vector).reshape(y.shape) - jnp.array(y)) ** 2
         ) / len(y)

@@ -14,7 +14,7 @@ from jax import Array
 from jaxcal.core.arrays import inexact
 from jaxcal.core.solution import degrees_of_freedom, standard_errors
 from jaxcal.runtime.binding import explain
-from jaxcal.runtime.fingerprint import Pinned, pin
+from jaxcal.runtime.fingerprint import KeyedCode, fingerprint
 from jaxcal.runtime.programs import run
 from jaxcal.runtime.tracing import with_trace
 from jaxcal.simulation.draws.keys import check_generate
@@ -29,7 +29,7 @@ _DATA_STREAM = 2**31  # folded into a replication's key, which keeps its data ap
 class Design(NamedTuple):
     """Where a study's data come from."""
 
-    generate: Pinned | None
+    generate: KeyedCode | None
     truth: Any  # all parameters as one vector, or None
     seed: np.uint32
     noise: np.ndarray | None = None  # in a study of fits: standard deviations, or None for `sigma`
@@ -64,7 +64,7 @@ class Generator:
             return _generated(generate, jax.random.key(seed))
 
         try:
-            self.code = pin(generate, probe, (np.uint32(0),), dtype)
+            self.code = fingerprint(generate, probe, (np.uint32(0),), dtype)
             self._shapes = with_trace(probe, (np.uint32(0),), dtype, lambda traced: traced.out_info)
             check_generate(lambda seed: probe(seed).y, dtype)
         except TypeError as error:
@@ -107,7 +107,7 @@ def _data_key(seed: Array | np.uint32, index: Array | int) -> Array:
     return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), index + 1), _DATA_STREAM)
 
 
-def _first_generated(generate: Pinned, seed: Array) -> Generated:
+def _first_generated(generate: KeyedCode, seed: Array) -> Generated:
     return _generated(generate.code, _data_key(seed, 0))
 
 

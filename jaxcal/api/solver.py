@@ -20,11 +20,11 @@ from jaxcal.fitting import kinks, reweighting
 from jaxcal.fitting.build import FitOptions, check_labels, check_output
 from jaxcal.fitting.noise import read_noise
 from jaxcal.fitting.problem import Curve, LeastSquares, Weighting
-from jaxcal.numerics.derivatives import central, forward_columns, suited_steps
+from jaxcal.numerics.derivatives import central, difference_steps, forward_columns
 from jaxcal.numerics.lanes import replace_if
 from jaxcal.numerics.settings import in_users_trace
 from jaxcal.runtime.binding import bind_traced, own_precision
-from jaxcal.runtime.indices import guarded
+from jaxcal.runtime.indices import nan_if_out_of_range
 from jaxcal.solve.problem import Effort
 from jaxcal.solve.starts import extra_starts, solve_from_starts
 
@@ -81,7 +81,7 @@ def solver(
             x, y = _omit_inputs(x, y, bound.traits.reads)
         noise, _ = read_noise(y, None, None, *settings[:4])
         noise, limits = jax.tree.map(jnp.array, (noise, box))
-        vector = guarded(bound, x, vector, noise.kept(y))
+        vector = nan_if_out_of_range(bound, x, vector, noise.kept(y))
         problem = LeastSquares(bound, x, y, noise, vector, limits, omit, detailed=False)
         theta, status = _implicit(problem, cube, max_steps)
         return parameters.unpack(bound.merged(vector, theta)), status
@@ -147,8 +147,8 @@ def _curve(problem: LeastSquares, theta: Array) -> Curve:
         return problem.flat(problem.model(problem.x, problem.model.merged(problem.start, theta)))
 
     value = fitted(theta)
-    rough = central(fitted, theta, suited_steps(theta, value, jnp.zeros_like(theta)))
-    return Curve(value, central(fitted, theta, suited_steps(theta, value, rough)))
+    rough = central(fitted, theta, difference_steps(theta, value, jnp.zeros_like(theta)))
+    return Curve(value, central(fitted, theta, difference_steps(theta, value, rough)))
 
 
 def _differenced(problem: LeastSquares, point: Array) -> Array:
@@ -157,7 +157,7 @@ def _differenced(problem: LeastSquares, point: Array) -> Array:
     curve = _curve(problem, point[:p])
     steps = jnp.concatenate(
         [
-            suited_steps(point[:p], curve.fitted, curve.columns),
+            difference_steps(point[:p], curve.fitted, curve.columns),
             jnp.finfo(point.dtype).eps ** (1 / 3) * point[p:],
         ]
     )

@@ -21,7 +21,7 @@ class _Axis(NamedTuple):
     labels: Any  # an array or a pandas index, or None
 
 
-def check_indexes(**arguments: Any) -> None:
+def check_row_labels(**arguments: Any) -> None:
     """Refuse pandas indexes, and xarray coordinates or orders of dimensions, that disagree."""
     parts = [
         (name, part)
@@ -57,16 +57,16 @@ def check_alignment(y: Any, **arguments: Any) -> None:
 def check_batch(ys: Any, shared: Mapping[str, Any], per_fit: Mapping[str, Any]) -> None:
     """The same checks for `fit_many`, where the first axis of `ys` and of `per_fit` counts the fits."""
     if isinstance(ys, list | tuple):
-        check_indexes(ys=ys, **shared)
+        check_row_labels(ys=ys, **shared)
         for name, argument in per_fit.items():
             if isinstance(argument, list) and len(argument) == len(ys):
                 for row, own in zip(ys, argument, strict=True):
-                    check_indexes(ys=row, **{name: own})
+                    check_row_labels(ys=row, **{name: own})
         return
     # The parts of a list are single fits, whose first axis is not that of ys.
     stacked = {name: part for name, part in per_fit.items() if not isinstance(part, list)}
-    check_indexes(ys=ys, **stacked)
-    check_indexes(**shared)
+    check_row_labels(ys=ys, **stacked)
+    check_row_labels(**shared)
     check_same_unit(noted_unit(ys), "ys", {**shared, **per_fit}.get("sigma"), "sigma")
     axes = _axes(ys, "ys")
     if len(axes) < 2:

@@ -106,14 +106,18 @@ class Model:
         """As `linearised`, mended where it must be."""
         value, columns = self.linearised(x, vector, bounds)
         broken = jnp.any(jnp.isfinite(value) & ~jnp.isfinite(columns))
-        return value, replace_if(broken, lambda: self.mended(x, vector, columns, value), columns)
+        return value, replace_if(
+            broken, lambda: self.patch_nonfinite_jacobian(x, vector, columns, value), columns
+        )
 
-    def mended(self, x: Any, vector: Array, columns: Array, value: Array | None = None) -> Array:
+    def patch_nonfinite_jacobian(
+        self, x: Any, vector: Array, columns: Array, value: Array | None = None
+    ) -> Array:
         """`columns`, with differences in place of derivatives that are not finite."""
         if self.is_black_box:
             return columns
         value = self(x, vector) if value is None else value
-        return derivatives.mend_columns(
+        return derivatives.patch_nonfinite_columns(
             lambda t: self(x, self.merged(vector, t)), self.free_part(vector), value, columns
         )
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxcal.core.arrays import as_array, as_tree, one_row, squeezed
 from jaxcal.core.bounds import constrain
-from jaxcal.core.labels import check_alignment, check_indexes
+from jaxcal.core.labels import check_alignment, check_row_labels
 from jaxcal.core.model import Model
 from jaxcal.core.new_inputs import input_labels
 from jaxcal.core.observations import missing_inputs, missing_values
@@ -79,7 +79,7 @@ def check_labels(x: Any, y: Any, options: FitOptions, name: str = "x") -> None:
         "noise_groups": options.noise_groups,
     }
     check_alignment(y, **noise)
-    check_indexes(**{name: x}, y=y, **noise)
+    check_row_labels(**{name: x}, y=y, **noise)
 
 
 def check_output(model: Model, shape: tuple[int, ...], is_complex: bool) -> None:

@@ -21,7 +21,7 @@ from jaxcal.fitting.noise import read_noise
 from jaxcal.fitting.problem import Curve, FitDetails, LeastSquares
 from jaxcal.numerics.derivatives import forward_columns
 from jaxcal.numerics.linear import solve_linear
-from jaxcal.runtime.fingerprint import pin
+from jaxcal.runtime.fingerprint import fingerprint
 
 
 def linear_model(design: Any, theta: Any) -> Any:
@@ -69,7 +69,7 @@ def build_linear(
         data[gaps] = np.nan
     noise, _ = read_noise(data, None if gaps is None else ~gaps, "float64", sigma, weights)
     parameters = Parameters(Node("array", (p,)), names, "theta", tuple(range(p)))
-    key = pin(linear_model, None, None, "float64").key
+    key = fingerprint(linear_model, None, None, "float64").key
     model = Model(
         linear_model, key, parameters, "float64", Traits((n,), False, forward_columns, (True,))
     ).labelled(input_labels(design, columns or ()))

@@ -20,7 +20,7 @@ from jaxcal.core.arrays import (
     squeezed,
 )
 from jaxcal.numerics.namespace import namespace
-from jaxcal.runtime.fingerprint import Pinned, pin
+from jaxcal.runtime.fingerprint import KeyedCode, fingerprint
 from jaxcal.runtime.tracing import precision
 
 MAX_COVARIANCE = 20_000
@@ -30,7 +30,7 @@ MAX_GROUPS = 1_000
 class NoiseForm(NamedTuple):
     known: bool = False  # from `sigma`, rather than `weights`
     matrix: bool = False
-    function: Pinned | None = None
+    function: KeyedCode | None = None
     groups: int = 0
     loss: str = "squares"
 
@@ -157,7 +157,9 @@ def read_noise(
         )
     if callable(weights):
         # Without a dtype this is the user's own trace, where nothing is cached.
-        function = pin(weights, weights, (y,), dtype) if dtype else Pinned(weights, id(weights))
+        function = (
+            fingerprint(weights, weights, (y,), dtype) if dtype else KeyedCode(weights, id(weights))
+        )
         values = None
     elif values is not None:
         traced = isinstance(values, jax.core.Tracer)
@@ -281,5 +283,5 @@ def repinned(noise: Noise, y: np.ndarray, dtype: str) -> Noise:
             "This needs the weights function, which a saved result does not hold. Load it with "
             "jc.load(path, model=..., weights=...)."
         )
-    form = noise.form._replace(function=pin(function.code, function.code, (y,), dtype))
+    form = noise.form._replace(function=fingerprint(function.code, function.code, (y,), dtype))
     return dataclasses.replace(noise, form=form)

@@ -31,7 +31,7 @@ from jaxcal.numerics.curvature import (
 )
 from jaxcal.numerics.lanes import replace_if
 from jaxcal.numerics.namespace import namespace
-from jaxcal.runtime.fingerprint import Pinned
+from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.solve import fixed_point
 from jaxcal.solve.local import Accuracy, Linearise, Local, Outcome, Search
 from jaxcal.solve.optax_loop import minimise_with
@@ -62,7 +62,7 @@ class LeastSquares:
     bounds: Any
     omit: bool = dataclasses.field(metadata={"static": True})  # whether to skip NaN in y
     detailed: bool = dataclasses.field(metadata={"static": True})  # whether to return the curve
-    optimizer: Pinned | None = None
+    optimizer: KeyedCode | None = None
     with_fallbacks: bool = dataclasses.field(default=True, metadata={"static": True})
 
     @property
@@ -279,7 +279,7 @@ class LeastSquares:
                 return multiply(weighted(columns), residuals * root_weights)
 
             def mended() -> tuple[Array, tuple[Array, Array, Array]]:
-                better = self.model.mended(self.x, vector, raw, fitted)
+                better = self.model.patch_nonfinite_jacobian(self.x, vector, raw, fitted)
                 return better, summed(white(self.flat(better, 1)))
 
             gram, gradient, squares = usual = summed(columns)

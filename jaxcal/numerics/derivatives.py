@@ -63,13 +63,15 @@ def reverse_rows(function: Function, theta: Array) -> tuple[Array, Array]:
     return value, rows.T.reshape(len(theta), *value.shape)
 
 
-def mend_columns(function: Function, theta: Array, value: Array, columns: Array) -> Array:
+def patch_nonfinite_columns(
+    function: Function, theta: Array, value: Array, columns: Array
+) -> Array:
     """Replace derivatives that are not finite by differences.
 
     Automatic differentiation gives NaN for 0 × ∞, as in `sqrt(D * t)` at `t = 0`, and the NaN
     spreads to the other parameters, whose derivatives are not zero.
     """
-    steps = suited_steps(theta, value, columns)
+    steps = difference_steps(theta, value, columns)
     return jnp.where(jnp.isfinite(columns), columns, central(function, theta, steps))
 
 
@@ -85,7 +87,7 @@ def central(function: Function, theta: Array, steps: Array) -> Array:
     return rise / (sides * steps.reshape(p, *[1] * here.ndim))
 
 
-def suited_steps(theta: Array, value: Array, columns: Array) -> Array:
+def difference_steps(theta: Array, value: Array, columns: Array) -> Array:
     """Steps for differences, from what is known of the derivatives: the finite `columns`.
 
     A parameter's own size is no guide where it is near zero, or a position far from the origin.

@@ -11,7 +11,7 @@ import scipy
 
 from jaxcal.core.arrays import as_array, as_tree, check_choice, read_only
 from jaxcal.core.frames import column_names
-from jaxcal.core.labels import check_indexes
+from jaxcal.core.labels import check_row_labels
 from jaxcal.core.model import Model, in_use
 from jaxcal.core.new_inputs import check_like_fitted
 from jaxcal.fitting.linear import design_like, linear_model
@@ -23,7 +23,7 @@ from jaxcal.results.estimate import Estimate
 from jaxcal.results.prediction import Prediction
 from jaxcal.results.unchanged import check_weights
 from jaxcal.runtime.binding import bind
-from jaxcal.runtime.fingerprint import Pinned
+from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.runtime.indices import check_indices
 from jaxcal.runtime.programs import run
 
@@ -151,7 +151,7 @@ class Fit(Estimate):
         """
         check_choice(method, "method", ("wald", "bootstrap"))
         function = self._function()
-        check_indexes(x=x, noise=noise)
+        check_row_labels(x=x, noise=noise)
         check_like_fitted(x, self._problem.model.labels)
         inputs = self._like_x(x)
         with in_use(function):
@@ -234,5 +234,5 @@ class Fit(Estimate):
         return distinct[0] if form.known else level / np.sqrt(distinct[0])
 
 
-def _weights_of(weights: Pinned, fitted: Any) -> Any:
+def _weights_of(weights: KeyedCode, fitted: Any) -> Any:
     return weights.code(fitted)

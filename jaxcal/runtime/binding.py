@@ -20,7 +20,7 @@ from jaxcal.core.parameters import Parameters
 from jaxcal.numerics import derivatives
 from jaxcal.numerics.jaxprs import LOOPS, largest_array, operations
 from jaxcal.numerics.lookups import unguarded
-from jaxcal.runtime.fingerprint import pin
+from jaxcal.runtime.fingerprint import fingerprint
 from jaxcal.runtime.signatures import NOT_JAX, settled
 from jaxcal.runtime.tracing import unmixed, with_trace
 
@@ -59,7 +59,7 @@ def bind(
     call = functools.partial(evaluate, function, parameters)
     leaves, structure = jax.tree.flatten(x)
     try:
-        key = pin(function, call, (x, vector), dtype).key
+        key = fingerprint(function, call, (x, vector), dtype).key
         lookup = (key, parameters, dtype, structure, *[(a.shape, a.dtype) for a in leaves])
         traits = _TRAITS.get(lookup) or _remember(lookup, _trace_traits(call, x, vector, dtype))
     except (TypeError, LookupError, ValueError, AttributeError) as error:
@@ -100,7 +100,7 @@ def bind_traced(
 def own_precision(function: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
     """A context for `bind_traced` and the model's use, if it may have run in another precision."""
     dtype = str(jax.dtypes.canonicalize_dtype(float))
-    pin(function, None, None, dtype)  # notes the arrays that it reads
+    fingerprint(function, None, None, dtype)  # notes the arrays that it reads
     return unmixed(dtype)
 
 

@@ -99,7 +99,7 @@ def work_of(tree: Any) -> int:
     return sum(node.work if hasattr(node, "work") else node.size for node in nodes)
 
 
-def beside(*data: Any) -> contextlib.AbstractContextManager[Any]:
+def on_device_of(*data: Any) -> contextlib.AbstractContextManager[Any]:
     """A context in which work stays on an accelerator that the user has committed `data` to."""
     for array in data:
         if on_device(array) and array.committed:
@@ -109,7 +109,7 @@ def beside(*data: Any) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
-def aside(function: Callable[[], T]) -> T:
+def on_new_thread(function: Callable[[], T]) -> T:
     """`function()` on a new thread, with this one's device and layout but not its trace or mesh."""
     layout, device = layouts.choices()
 

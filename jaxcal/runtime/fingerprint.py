@@ -42,27 +42,29 @@ class _Opaque(Exception):
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Pinned:
+class KeyedCode:
     """Users' code as a static argument. Equal keys promise equal behaviour."""
 
     code: Any = dataclasses.field(compare=False)
     key: Hashable
 
 
-def pin(code: Any, probe: Callable[..., Any] | None, arguments: Any, dtype: str) -> Pinned:
+def fingerprint(
+    code: Any, probe: Callable[..., Any] | None, arguments: Any, dtype: str
+) -> KeyedCode:
     """Key `code` by what it is made of or, failing that, by the program `probe(*arguments)`."""
     try:
-        return Pinned(code, _walk(code, []))
+        return KeyedCode(code, _walk(code, []))
     except _Opaque:
         if probe is None:
-            return Pinned(code, _Identity(code))
+            return KeyedCode(code, _Identity(code))
     digest, calls_back = with_trace(probe, arguments, dtype, _digest)
     # A callback's text does not say which Python function it calls.
-    return Pinned(code, _WithCallback(digest, _Identity(code)) if calls_back else digest)
+    return KeyedCode(code, _WithCallback(digest, _Identity(code)) if calls_back else digest)
 
 
 def is_complete(key: Hashable) -> bool:
-    """Whether a key from `pin` covers all that the code reads. A callback may read anything."""
+    """Whether a key from `fingerprint` covers all that the code reads. A callback may read anything."""
     return not isinstance(key, _WithCallback)
 
 

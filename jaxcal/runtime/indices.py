@@ -47,7 +47,7 @@ def check_indices(
             raise _out_of_range(strays, lookup, where)
 
 
-def guarded(model: Model, x: Any, vector: Array, y: Array | None = None) -> Array:
+def nan_if_out_of_range(model: Model, x: Any, vector: Array, y: Array | None = None) -> Array:
     """`vector`, after the same check in pure JAX. Where values are traced, NaN stands for the error."""
     if not model.traits.has_lookups:
         return vector

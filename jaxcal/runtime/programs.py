@@ -96,7 +96,7 @@ class _Program:
             with precision(self.dtype):
                 return self.executable(*arguments)
 
-        return devices.aside(start)
+        return devices.on_new_thread(start)
 
     def _packed(self, outputs: list[Any], dtype: str) -> list[Any]:
         small: list[Any]

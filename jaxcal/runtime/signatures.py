@@ -13,7 +13,7 @@ from jaxcal.core.arrays import squeezed
 from jaxcal.core.black_box import BlackBox
 from jaxcal.core.model import evaluate
 from jaxcal.core.parameters import VECTOR_NAMES, Parameters
-from jaxcal.runtime.fingerprint import pin
+from jaxcal.runtime.fingerprint import fingerprint
 from jaxcal.runtime.tracing import with_trace
 
 Shape = tuple[int, ...]
@@ -49,7 +49,7 @@ def settled(
         return parameters.called(_spreads(probe, parameters, vector, wanted))
     leaves, structure = jax.tree.flatten(x)
     shapes = [leaf.shape for leaf in leaves]
-    key = (pin(function, None, None, dtype).key, parameters, wanted, structure, *shapes)
+    key = (fingerprint(function, None, None, dtype).key, parameters, wanted, structure, *shapes)
     if key not in _SPREADS:
         if len(_SPREADS) >= 256:
             _SPREADS.clear()

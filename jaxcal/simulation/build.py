@@ -12,12 +12,12 @@ import numpy as np
 from jaxcal.core.arrays import as_array, as_tree, one_row, squeezed
 from jaxcal.core.black_box import BlackBox
 from jaxcal.core.bounds import constrain
-from jaxcal.core.labels import check_indexes
+from jaxcal.core.labels import check_row_labels
 from jaxcal.core.model import Model
 from jaxcal.core.observations import missing_inputs, missing_values
 from jaxcal.core.parameters import Parameters, read_start
 from jaxcal.runtime.binding import bind, explain
-from jaxcal.runtime.fingerprint import Pinned, pin
+from jaxcal.runtime.fingerprint import KeyedCode, fingerprint
 from jaxcal.runtime.tracing import with_trace
 from jaxcal.simulation.contrasts.custom import Contrast, Custom
 from jaxcal.simulation.contrasts.density import LogDensity
@@ -73,10 +73,10 @@ def read_contrast(contrast: Any) -> Builtin | Regression:
     )
 
 
-def pin_contrast(contrast: Builtin, output: tuple[int, ...], dtype: str) -> Pinned:
+def pin_contrast(contrast: Builtin, output: tuple[int, ...], dtype: str) -> KeyedCode:
     own: Any = getattr(contrast, "contrast", contrast)
     if not hasattr(own, "features"):
-        return Pinned(contrast, contrast)
+        return KeyedCode(contrast, contrast)
 
     def probe(y: Any) -> Any:
         features = jnp.asarray(own.features(y))
@@ -84,25 +84,25 @@ def pin_contrast(contrast: Builtin, output: tuple[int, ...], dtype: str) -> Pinn
 
     try:
         feature_shape(own.features, output)
-        return pin(contrast, probe, (np.zeros(output),), dtype)
+        return fingerprint(contrast, probe, (np.zeros(output),), dtype)
     except TypeError as error:
         explain(error, "contrast")
         raise
 
 
-def pin_optimizer(optimizer: Any, dtype: str) -> Pinned | None:
+def pin_optimizer(optimizer: Any, dtype: str) -> KeyedCode | None:
     if optimizer is None:
         return None
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(
             f"optimizer must come from optax, such as optax.lbfgs(), not {optimizer!r}."
         )
-    return pin(optimizer, None, None, dtype)
+    return fingerprint(optimizer, None, None, dtype)
 
 
 def read_sample(y: Any, conditions: Any, nan_policy: str) -> tuple[np.ndarray, Any]:
     """The observations, and their conditions, without the rows that are to be omitted."""
-    check_indexes(y=y, conditions=conditions)
+    check_row_labels(y=y, conditions=conditions)
     data = as_array(y, "y")
     if data.ndim not in (1, 2) or not data.size:
         raise ValueError(f"y has shape {data.shape}, but must be (n,), or (n, d) for d outputs.")
@@ -117,7 +117,7 @@ def read_sample(y: Any, conditions: Any, nan_policy: str) -> tuple[np.ndarray, A
 
 
 def read_conditions(conditions: Any, n: int) -> Any:
-    check_indexes(conditions=conditions)
+    check_row_labels(conditions=conditions)
     recorded = as_tree(conditions, "conditions")
     if recorded is None:
         return None
@@ -260,7 +260,7 @@ def _sampler_example(sampler: Callable[..., Any], dtype: str, real: bool) -> Any
         return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), traced.out_info)
 
     try:
-        key = pin(sampler, first, (np.uint32(0),), dtype).key, dtype, real
+        key = fingerprint(sampler, first, (np.uint32(0),), dtype).key, dtype, real
         if key not in _EXAMPLES:
             check_sampler(sampler, dtype)
             if len(_EXAMPLES) >= 256:

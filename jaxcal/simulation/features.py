@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxcal.core.model import Model
 from jaxcal.core.solution import Solution, standard_errors
-from jaxcal.runtime.fingerprint import Pinned
+from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.simulation.build import pin_contrast
 from jaxcal.simulation.contrasts.exceedance import Exceedance
 from jaxcal.simulation.contrasts.protocol import Quantity, Sample, Summary
@@ -30,7 +30,7 @@ PILOT_DRAWS = 1024  # at least, to place a feature's smoothing
 class Feature(NamedTuple):
     """A mean, probability or quantile of the output. Probabilities are measured as logits."""
 
-    quantity: Pinned
+    quantity: KeyedCode
     overrides: Any  # the conditions to predict under, and any pinned inputs
     simulation: Simulation | None  # where the problem has no draws of its own
 
@@ -103,7 +103,7 @@ class Feature(NamedTuple):
         return simulation.summarise(smooth, vector, derivatives=True)
 
 
-def pin_quantity(quantity: Any, model: Model) -> Pinned:
+def pin_quantity(quantity: Any, model: Model) -> KeyedCode:
     if not isinstance(quantity, Quantity):
         raise TypeError(
             f"predict takes Mean(), Exceedance(s), Quantile(level) or Moments(features) from "

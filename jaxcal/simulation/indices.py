@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxcal.core.model import Model
-from jaxcal.runtime.fingerprint import Pinned, pin
+from jaxcal.runtime.fingerprint import KeyedCode, fingerprint
 from jaxcal.runtime.indices import check_indices
 from jaxcal.runtime.programs import run
 from jaxcal.simulation.draws.blocks import sample
@@ -31,8 +31,8 @@ def check_simulator(model: Model, vector: np.ndarray, inputs: Inputs, recorded: 
         draws = inputs.draw(size, (0,), rows)
     else:
         sampler, seed = inputs.sampler, np.uint32(0)
-        pinned = pin(
-            sampler, lambda seed: _sampled(Pinned(sampler, None), seed), (seed,), model.dtype
+        pinned = fingerprint(
+            sampler, lambda seed: _sampled(KeyedCode(sampler, None), seed), (seed,), model.dtype
         )
         draws = run(_sampled, model.dtype, pinned, seed)
     if recorded:
@@ -42,5 +42,5 @@ def check_simulator(model: Model, vector: np.ndarray, inputs: Inputs, recorded: 
     check_indices(model, draws, vector)
 
 
-def _sampled(sampler: Pinned, seed: Array) -> Any:
+def _sampled(sampler: KeyedCode, seed: Array) -> Any:
     return sample(sampler.code, jax.random.key(seed), _DRAWS)

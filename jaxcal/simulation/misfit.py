@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxcal.core.solution import Solution
 from jaxcal.core.status import Status
-from jaxcal.runtime.fingerprint import Pinned
+from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.runtime.programs import run
 from jaxcal.simulation.check import FitCheck, check_fit
 from jaxcal.simulation.contrasts.density import Density
@@ -106,7 +106,7 @@ def _serves(second: Checked, first: Checked) -> bool:
 
 def _under_asinh(problem: ContrastProblem) -> ContrastProblem:
     plain = problem.contrast.code.under_asinh()
-    return dataclasses.replace(problem, contrast=Pinned(plain, plain))
+    return dataclasses.replace(problem, contrast=KeyedCode(plain, plain))
 
 
 def _checked(problem: ContrastProblem, inputs: Inputs, cube: Any, max_steps: int) -> Checked:

@@ -16,7 +16,7 @@ from jaxcal.core.solution import Solution
 from jaxcal.core.status import Status
 from jaxcal.numerics.curvature import curvature_of
 from jaxcal.numerics.namespace import AnyArray
-from jaxcal.runtime.fingerprint import Pinned
+from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.simulation.contrasts import rounding
 from jaxcal.simulation.contrasts.protocol import Matcher, Sample
 from jaxcal.simulation.influence import Respond, measure_influences
@@ -60,9 +60,9 @@ class Matched(Protocol):
     @property
     def model(self) -> Model: ...
     @property
-    def contrast(self) -> Pinned: ...
+    def contrast(self) -> KeyedCode: ...
     @property
-    def optimizer(self) -> Pinned | None: ...
+    def optimizer(self) -> KeyedCode | None: ...
     @property
     def y(self) -> AnyArray: ...
     @property

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxcal.core.model import Model
 from jaxcal.runtime import devices
-from jaxcal.runtime.fingerprint import Pinned, pin
+from jaxcal.runtime.fingerprint import KeyedCode, fingerprint
 from jaxcal.simulation.contrasts.custom import Contrast
 from jaxcal.simulation.contrasts.moments import Moments, feature_shape
 from jaxcal.simulation.draws.blocks import RUN, Draws, Plan, make_draws, sample
@@ -49,7 +49,7 @@ def plan_draws(
     unit = max(teams, RUN) if inputs.sampler or site.layout.block else teams
     block = unit * math.ceil(m / (math.ceil(m / size) * unit))  # even, of whole runs and teams
     probe = min(m, 512 if model.is_black_box else max(256, min(2**14, 2**20 // groups)))
-    sampler = inputs.sampler and Pinned(inputs.sampler, id(inputs.sampler))
+    sampler = inputs.sampler and KeyedCode(inputs.sampler, id(inputs.sampler))
     if cached:
         sampler = _pin_sampler(inputs.sampler, model.dtype)
     return Plan(m, block, probe, sampler, width=model.traits.input_size)
@@ -88,9 +88,9 @@ def repin_sampler(simulation: Simulation, inputs: Inputs) -> Simulation:
     return dataclasses.replace(simulation, draws=dataclasses.replace(simulation.draws, plan=plan))
 
 
-def _pin_sampler(sampler: Any, dtype: str) -> Pinned | None:
+def _pin_sampler(sampler: Any, dtype: str) -> KeyedCode | None:
     if sampler is None:
         return None
-    return pin(
+    return fingerprint(
         sampler, lambda seed: sample(sampler, jax.random.key(seed), RUN), (np.uint32(0),), dtype
     )

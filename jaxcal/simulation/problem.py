@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxcal.core.model import Model
 from jaxcal.core.solution import Solution
 from jaxcal.core.status import Status
-from jaxcal.runtime.fingerprint import Pinned
+from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.simulation.contrasts import rounding
 from jaxcal.simulation.contrasts.density import Density
 from jaxcal.simulation.contrasts.protocol import Matcher, Sample
@@ -29,12 +29,12 @@ PILOT_DRAWS = 512  # at least, unless there are many conditions
 @dataclasses.dataclass(frozen=True)
 class ContrastProblem:
     simulation: Simulation
-    contrast: Pinned
+    contrast: KeyedCode
     y: Any  # (n, d)
     group: Any  # (n,)
     start: Any
     bounds: Any
-    optimizer: Pinned | None
+    optimizer: KeyedCode | None
     largest_group: int = dataclasses.field(metadata={"static": True})
     detailed: bool = dataclasses.field(metadata={"static": True})
     resolution: Any = None  # as in `Sample`

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxcal as jc
-from jaxcal.runtime.fingerprint import pin
+from jaxcal.runtime.fingerprint import fingerprint
 from tests.base_fit import START, X, Y, assert_base, decay, wiggle
 
 GAIN = 1.0
@@ -24,7 +24,7 @@ def slope(model):
 
 
 def key(model):
-    return pin(model, model, (X, np.float64(1)), "float64").key
+    return fingerprint(model, model, (X, np.float64(1)), "float64").key
 
 
 @pytest.fixture

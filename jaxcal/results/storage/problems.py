@@ -22,7 +22,7 @@ from jaxcal.results.storage.values import (
     write_tree,
 )
 from jaxcal.runtime.devices import on_host
-from jaxcal.runtime.fingerprint import Pinned, pin
+from jaxcal.runtime.fingerprint import KeyedCode, fingerprint
 from jaxcal.simulation.build import read_contrast as as_builtin
 from jaxcal.simulation.contrasts.density import Density
 from jaxcal.simulation.contrasts.protocol import Builtin, Sample
@@ -32,7 +32,7 @@ from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Simulation
 from jaxcal.storage.archive import Record
 
-ABSENT = Pinned(None, "absent")
+ABSENT = KeyedCode(None, "absent")
 
 
 class Fields:
@@ -207,7 +207,7 @@ def read_contrast_problem(
         contrast = contrast.under_asinh()
     return ContrastProblem(
         simulation=simulation,
-        contrast=ABSENT if isinstance(contrast, AbsentContrast) else Pinned(contrast, contrast),
+        contrast=ABSENT if isinstance(contrast, AbsentContrast) else KeyedCode(contrast, contrast),
         y=record["y"],
         group=record["group"],
         start=record["start"],
@@ -265,7 +265,7 @@ def _write_model(model: Model) -> Record:
 
 
 def _read_model(record: Record) -> Model:
-    code = pin(linear_model, None, None, record["dtype"]) if record["linear"] else ABSENT
+    code = fingerprint(linear_model, None, None, record["dtype"]) if record["linear"] else ABSENT
     return Model(
         function=code.code,
         key=code.key,

@@ -24,7 +24,7 @@ from jaxcal.results.storage.problems import AbsentContrast, write_contrast
 from jaxcal.results.study import Study
 from jaxcal.results.unchanged import check_outputs, check_weights
 from jaxcal.runtime.binding import bind
-from jaxcal.runtime.fingerprint import Pinned
+from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.runtime.programs import run
 from jaxcal.simulation import outputs
 from jaxcal.simulation.build import pin_contrast, read_contrast
@@ -115,7 +115,7 @@ def _least_squares(problem: LeastSquares, code: Code) -> LeastSquares:
     if code.weights is not None:
         if not callable(code.weights):
             raise TypeError("weights must be the function of the fitted values that the fit had.")
-        noise = replace(noise, form=noise.form._replace(function=Pinned(code.weights, None)))
+        noise = replace(noise, form=noise.form._replace(function=KeyedCode(code.weights, None)))
         noise = repinned(noise, problem.y, problem.model.dtype)
     x = _in_classes_of(code.x, problem.x)
     return replace(problem, model=_unbound(problem.model, code), x=x, noise=noise)

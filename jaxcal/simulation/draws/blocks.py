@@ -17,7 +17,7 @@ from jaxcal.numerics import kernels, layout
 from jaxcal.numerics.lanes import select
 from jaxcal.runtime import devices
 from jaxcal.runtime.devices import Site
-from jaxcal.runtime.fingerprint import Pinned
+from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.runtime.programs import Call
 from jaxcal.simulation.draws.inputs import Inputs
 from jaxcal.simulation.draws.laws import Laws
@@ -34,7 +34,7 @@ class Plan(NamedTuple):
     m: int
     block: int
     probe: int  # how many draws serve for first guesses and for the check of fit
-    sampler: Pinned | None
+    sampler: KeyedCode | None
     mesh: Mesh | None = None
     width: int = 1  # the numbers in one draw
 

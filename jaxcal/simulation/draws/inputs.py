@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxcal.core.arrays import as_count, as_tree, first_position, is_rectangular
-from jaxcal.core.labels import check_indexes
+from jaxcal.core.labels import check_row_labels
 from jaxcal.core.units import check_unitless
 from jaxcal.simulation.draws.host import check_law, draw_law, is_law, law_name
 from jaxcal.simulation.draws.laws import Constant, Law, Laws, tabulate
@@ -112,7 +112,7 @@ def read_inputs(inputs: Any) -> Inputs:
         )
     if callable(inputs) and not is_law(inputs):
         return Inputs(inputs, None)
-    check_indexes(inputs=inputs)
+    check_row_labels(inputs=inputs)
     tree = _read(inputs, "inputs")
     leaves = jax.tree.leaves(tree)
     lengths = {len(leaf) for leaf in leaves if _is_ready(leaf)}

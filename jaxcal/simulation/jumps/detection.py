@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxcal.core.solution import Solution, standard_errors
 from jaxcal.core.status import Status
-from jaxcal.runtime.fingerprint import Pinned
+from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.runtime.single import solve_one
 from jaxcal.simulation.build import DEFAULT_STEPS
 from jaxcal.simulation.draws.inputs import Inputs
@@ -71,7 +71,11 @@ def study_places(start: np.ndarray, truth: np.ndarray | None) -> list[Near]:
 
 
 def feature_kind(
-    problem: Any, simulation: Simulation, inputs: Inputs, quantity: Pinned, places: Sequence[Near]
+    problem: Any,
+    simulation: Simulation,
+    inputs: Inputs,
+    quantity: KeyedCode,
+    places: Sequence[Near],
 ) -> type[Feature]:
     """A simulator may jump under the conditions of a prediction, though not under the data's."""
     simulation = dataclasses.replace(simulation, bounds=problem.bounds)

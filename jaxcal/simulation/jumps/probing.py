@@ -17,7 +17,7 @@ from jaxcal.core.model import Model
 from jaxcal.core.solution import Solution, standard_errors
 from jaxcal.numerics.jaxprs import operations
 from jaxcal.numerics.namespace import namespace
-from jaxcal.runtime.fingerprint import Pinned
+from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.runtime.programs import run
 from jaxcal.runtime.tracing import with_trace
 from jaxcal.simulation.draws.blocks import make_draws
@@ -50,7 +50,7 @@ def near_estimate(problem: Any, solution: Solution) -> Near:
 def jumps(
     simulation: Simulation,
     inputs: Inputs,
-    contrast: Pinned,
+    contrast: KeyedCode,
     places: Sequence[Near],
     thorough: bool = False,
 ) -> bool:
@@ -102,7 +102,7 @@ def jumps_in_trace(problem: ContrastProblem) -> Array | None:
 
 
 def from_traces(
-    simulation: Simulation, inputs: Inputs, contrast: Pinned, vector: np.ndarray
+    simulation: Simulation, inputs: Inputs, contrast: KeyedCode, vector: np.ndarray
 ) -> Check | None:
     """The check that is still needed, or None if the traces rule out any jump."""
     model, shape = simulation.model, simulation.model.traits.shape
@@ -126,7 +126,7 @@ class Check:
 
     of_model: Suspicion
     of_features: Suspicion
-    contrast: Pinned | None
+    contrast: KeyedCode | None
 
     def finds_jump(self, simulation: Simulation, ends: Array) -> Array:
         """Whether anything jumps for the probe's draws, on the paths between these `ends`."""
