@@ -25,8 +25,8 @@ from jaxcal.results.estimate import Estimate
 from jaxcal.results.fit import Fit
 from jaxcal.results.fits import Fits
 from jaxcal.results.grid import StudyGrid
+from jaxcal.results.loading import load
 from jaxcal.results.prediction import Prediction
-from jaxcal.results.storage import load
 from jaxcal.results.study import Study
 from jaxcal.simulation.check import FitCheck
 

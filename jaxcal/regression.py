@@ -7,8 +7,11 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax
+import jax.numpy as jnp
+from jax import Array
 
 from jaxcal.contrasts import Mean
+from jaxcal.core.model import Model
 from jaxcal.fitting.build import FitOptions, build_fit
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.simulation.build import (
@@ -26,14 +29,12 @@ from jaxcal.simulation.simulation import Simulation
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RegressionProblem(LeastSquares):
-    """Least squares that can also simulate, as a `ContrastProblem` can.
-
-    The draws serve predictions alone, so they add no noise to the estimate.
-    """
+    """Least squares that can also simulate, as a `ContrastProblem` can. Its draws only predict."""
 
     simulation: Simulation
 
     resolution: ClassVar[None] = None  # the observations are taken as exact
+    draws_move_estimate: ClassVar[bool] = False
 
     @classmethod
     def of(cls, problem: LeastSquares, simulation: Simulation) -> Self:
@@ -79,3 +80,11 @@ def build_regression(
     )
     simulation, _ = simulate_under(model, inputs, m, None, len(problem.y), Mean(), options.seed)
     return RegressionProblem.of(problem, simulation), inputs
+
+
+def regression_risk(
+    model: Model, x: Any, y: Array, vector: Array, used: Array | None = None
+) -> Array:
+    """The mean over the observations of `‖y − h(x, θ)‖²`, from the elements of `y` that are `used`."""
+    squares = (model(x, vector).reshape(y.shape) - y) ** 2
+    return jnp.mean(squares, where=used) * (y.size // len(y))

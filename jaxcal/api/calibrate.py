@@ -16,6 +16,7 @@ from jaxcal.core.options import check_common
 from jaxcal.core.status import MisfitWarning, OutOfReachWarning, warn
 from jaxcal.regression import build_regression
 from jaxcal.results.calibration import Calibration
+from jaxcal.results.regression import RegressionCalibration
 from jaxcal.runtime import devices
 from jaxcal.runtime.programs import run
 from jaxcal.runtime.progress import clock
@@ -128,7 +129,7 @@ def calibrate(
         result = (_by_regression if regression else _by_contrast)(
             simulator, y, start, options, max_steps
         )
-    result._vouch(_ADVICE)
+    result._raise_or_warn(_ADVICE)
     if isinstance(contrast, Density):  # the others are meant for imperfect simulators
         _warn_of_misfit(result.check)
     return result
@@ -170,9 +171,7 @@ def _by_contrast(
     problem, solution, check = found
     if check is None:
         raise ValueError(_not_finite(problem))
-    return Calibration(
-        problem, solution, max_steps, options.contrast, check, problem.simulation, inputs
-    )
+    return Calibration(problem, solution, max_steps, options.contrast, check, inputs)
 
 
 def _by_regression(
@@ -187,9 +186,7 @@ def _by_regression(
     data = data[np.isfinite(data).all(axis=1)]
     probe = run(outputs.probe_outputs, options.dtype, simulation, vector)
     check = check_fit(data, np.zeros(len(data), int), probe)
-    return Calibration(
-        problem.least_squares, solution, max_steps, options.contrast, check, simulation, inputs
-    )
+    return RegressionCalibration(problem, solution, max_steps, options.contrast, check, inputs)
 
 
 def _not_finite(problem: ContrastProblem) -> str:

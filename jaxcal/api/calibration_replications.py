@@ -46,7 +46,6 @@ def regression_replication(
     index, from_host = item
     draws = _fresh(problem.simulation.draws, design, index, from_host)
     problem = with_data(problem, design, index).with_draws(draws.held())
-    targets = [target._replace(simulation=problem.simulation) for target in targets]
     return estimate(problem, cube, effort, targets)
 
 
@@ -62,7 +61,6 @@ def recorded_replication(problem: RegressionProblem, shared: Any, item: Any, eff
     rows = problem.simulation.draws
     draws = dataclasses.replace(rows, stored=inputs_at(rows.stored), chosen=inputs_at(rows.chosen))
     problem = problem.with_draws(draws)
-    targets = [target._replace(simulation=problem.simulation) for target in targets]
     return estimate(problem, cube, effort, targets)
 
 

@@ -146,7 +146,7 @@ def _by_contrast(run: Run, given: _Arguments) -> Prepared:
     overrides = recorded_in_turn(problem) if given.conditions else None
     places = study_places(problem.start, design.truth)
     kinds = [feature_kind(problem, problem.simulation, inputs, own, places) for own in quantities]
-    targets = [kind(own, overrides, None) for kind, own in zip(kinds, quantities, strict=True)]
+    targets = [kind(own, overrides) for kind, own in zip(kinds, quantities, strict=True)]
     drawn = _host_part(problem.simulation, inputs, options.seed, 0 if generator else given.n)
     problem = dataclasses.replace(problem, detailed=False)
     if options.optimizer is None:
@@ -168,7 +168,7 @@ def _by_regression(run: Run, given: _Arguments) -> Prepared:
 
     places = study_places(problem.start, design.truth)
     kinds = [feature_kind(problem, problem.simulation, inputs, own, places) for own in quantities]
-    targets = [kind(own, None, None) for kind, own in zip(kinds, quantities, strict=True)]
+    targets = [kind(own, None) for kind, own in zip(kinds, quantities, strict=True)]
     if not inputs.ready:
         drawn = _host_part(problem.simulation, inputs, options.seed, 0)
         return run.prepared(regression_replication, problem, design, targets, predictions, drawn)

@@ -8,7 +8,7 @@ import numpy as np
 import scipy
 
 from jaxcal.results.calibration import Calibration
-from jaxcal.results.comparison import CalibrationComparison, Comparison, FitComparison
+from jaxcal.results.comparison import CalibrationComparison, Comparison, Evidence, FitComparison
 from jaxcal.results.fit import Fit
 from jaxcal.simulation.build import read_contrast
 
@@ -35,35 +35,39 @@ def compare(*estimates: Fit | Calibration, **named: Fit | Calibration) -> Compar
         raise TypeError(
             "compare takes two or more fits, or two or more calibrations, as separate arguments."
         )
-    data = [_data(estimate) for estimate in every]
-    if not all(np.array_equal(data[0], other) for other in data):
+    if isinstance(every[0], Fit):
+        return _of_fits(every, (*(f"fit {i + 1}" for i in range(len(estimates))), *named))
+    return _of_calibrations(every, tuple(named))
+
+
+def _check_same(observations: list[np.ndarray]) -> None:
+    if not all(np.array_equal(observations[0], other) for other in observations):
         raise ValueError(
             "These estimates are not from the same observations, so they cannot be compared."
         )
-    if isinstance(every[0], Fit):
-        return _of_fits(every, (*(f"fit {i + 1}" for i in range(len(estimates))), *named))
+
+
+def _of_calibrations(
+    every: list[Calibration], last_labels: tuple[str, ...]
+) -> CalibrationComparison:
+    observations = [calibration._observations() for calibration in every]
+    _check_same(observations)
     contrasts = tuple(repr(read_contrast(e.contrast)) for e in every)
     labels = [
         name if contrasts.count(name) == 1 else f"{name} {i + 1}"
-        for i, name in enumerate(contrasts)
+        for i, name in enumerate(contrasts[: len(every) - len(last_labels)])
     ]
     risks = np.array([[row.risk(column.contrast) for column in every] for row in every])
     outputs = tuple(e.check.outputs for e in every)
     return CalibrationComparison(
-        (*labels[: len(estimates)], *named), contrasts, risks, every[0]._y, outputs
+        (*labels, *last_labels), contrasts, risks, observations[0], outputs
     )
 
 
-def _data(estimate: Any) -> np.ndarray:
-    if isinstance(estimate, Calibration):
-        return estimate._y
-    problem = estimate._problem
-    used = problem.whitener(None).used
-    return np.sort(problem.y.ravel()[slice(None) if used is None else used])
-
-
 def _of_fits(fits: list[Fit], labels: tuple[str, ...]) -> FitComparison:
-    if any(fit._problem.noise.form.loss != "squares" for fit in fits):
+    evidence = [fit._evidence() for fit in fits]
+    _check_same([own.observations for own in evidence])
+    if not all(own.is_likelihood for own in evidence):
         raise ValueError(
             "A robust loss is not a likelihood, so AIC and the F test do not apply to it."
         )
@@ -71,36 +75,26 @@ def _of_fits(fits: list[Fit], labels: tuple[str, ...]) -> FitComparison:
         np.array([getattr(f, name) for f in fits], float) for name in ("dof", "rss", "aic", "bic")
     )
     statistic, pvalue = np.full((2, len(fits)), np.nan)
-    for i, fit in enumerate(fits):
-        smaller = [j for j in range(len(fits)) if dof[j] > dof[i] > 0 and _same_noise(fit, fits[j])]
+    for i, own in enumerate(evidence):
+        smaller = [
+            j for j, other in enumerate(evidence) if dof[j] > dof[i] > 0 and _same_noise(own, other)
+        ]
         if not smaller:
             continue
         j = min(smaller, key=lambda j: (dof[j], rss[j]))
-        extra, gain = dof[j] - dof[i], max(rss[j] - rss[i], 0)
-        with np.errstate(all="ignore"):
-            known = fit._problem.noise.form.known
-            statistic[i] = gain / extra / (1 if known else rss[i] / dof[i])
-        pvalue[i] = (
-            scipy.special.chdtrc(extra, gain)
-            if known
-            else scipy.special.fdtrc(extra, dof[i], statistic[i])
-        )
+        extra = dof[j] - dof[i]
+        gain = max(rss[j] - rss[i], 0)
+        if own.is_noise_known:
+            statistic[i] = gain / extra
+            pvalue[i] = scipy.special.chdtrc(extra, gain)
+        else:
+            with np.errstate(all="ignore"):
+                statistic[i] = gain / extra / (rss[i] / dof[i])
+            pvalue[i] = scipy.special.fdtrc(extra, dof[i], statistic[i])
     return FitComparison(labels, dof, rss, aic, bic, statistic, pvalue)
 
 
-def _same_noise(a: Fit, b: Fit) -> bool:
-    first, second = a._problem, b._problem
-    if first.reweights or second.reweights or first.noise.form.known != second.noise.form.known:
+def _same_noise(a: Evidence, b: Evidence) -> bool:
+    if a.noise_mark is None or b.noise_mark is None:
         return False
-    if first.noise.form.matrix != second.noise.form.matrix:
-        return False
-    return bool(np.allclose(_weighted_data(a), _weighted_data(b), rtol=1e-9, atol=0))
-
-
-def _weighted_data(fit: Fit) -> np.ndarray:
-    """A mark of the weights, which neither the rows' order nor omitted rows affect."""
-    problem = fit._problem
-    white = problem.whitener(None)
-    return np.array(
-        [np.sum(white(problem.y.ravel()) ** 2), np.exp(white.log_det(problem.y.size) / fit.n)]
-    )
+    return bool(np.allclose(a.noise_mark, b.noise_mark, rtol=1e-9, atol=0))

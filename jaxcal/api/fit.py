@@ -100,7 +100,7 @@ def fit(
         problem, groups, lost = build_fit(model, x, y, start, options)
         solution = solve_least_squares(problem, starts, seed, max_steps)
     result = Fit(problem, solution, max_steps, groups, lost)
-    result._vouch(_ADVICE)
+    result._raise_or_warn(_ADVICE)
     return result
 
 
@@ -134,7 +134,7 @@ def fit_linear(
     iterated = problem.reweights
     solution = solve_one(problem, None, DEFAULT_STEPS) if iterated else solve_directly(problem)
     result = Fit(problem, solution, DEFAULT_STEPS, (), lost)
-    result._vouch("Their columns of X are zero, or combinations of each other. Drop one.")
+    result._raise_or_warn("Their columns of X are zero, or combinations of each other. Drop one.")
     return result
 
 

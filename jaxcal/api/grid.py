@@ -15,11 +15,12 @@ from jaxcal.api.calibration_study import prepare_calibration
 from jaxcal.api.fit_study import prepare_fit
 from jaxcal.api.running import Labels, Prepared, check_progress, open_checkpoint, run_studies
 from jaxcal.api.study import study_calibration, study_fit
-from jaxcal.results.grid import StudyGrid, describe_cell, label_of
+from jaxcal.results.grid import StudyGrid, label_of
 from jaxcal.results.study import Study
 from jaxcal.runtime import programs
 from jaxcal.runtime.batches import first_call
 from jaxcal.runtime.programs import Call
+from jaxcal.views.grids import describe_cell
 
 MAX_CELLS = 10_000
 _COMPILED_AHEAD = 12  # programs; any more are compiled when needed, and dropped after their use

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxcal.api.fit_many import warn_of_failures, warn_of_open
 from jaxcal.core.status import Status
-from jaxcal.results.storage.studies import write_setup
+from jaxcal.results.checkpoints import write_setup
 from jaxcal.results.study import Setup, Study
 from jaxcal.runtime.batches import Batch, segments
 from jaxcal.runtime.progress import progress_bar
@@ -69,6 +69,7 @@ def run_studies(
 ) -> dict[Labels, Study]:
     """Run each study in its own context, with one bar and one warning of each kind for all."""
     results = {}
+    undetermined = 0
     with (
         progress_bar(total, progress, "replications") as bar,
         checkpoint.writing() if checkpoint else contextlib.nullcontext(),
@@ -77,10 +78,10 @@ def run_studies(
             with prepared() as study, study.batch.problem.model.in_use():
                 rows = _all_rows(study, labels, checkpoint, bar.update)
             results[labels] = study.setup.study(rows)
+            undetermined += np.isinf(rows["stderr"]).any(axis=1).sum()  # failures are NaN by now
     counts = sum(np.bincount(study.status, minlength=len(Status)) for study in results.values())
     warn_of_failures(np.asarray(counts), "replications")
-    open_count = sum(np.isinf(study._stderr).any(axis=1).sum() for study in results.values())
-    warn_of_open(open_count, total, "replications")
+    warn_of_open(undetermined, total, "replications")
     return results
 
 

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import operator
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import numpy as np
 
-from jaxcal.contrasts import Exceedance, Regression
+from jaxcal.contrasts import Contrast, Exceedance, Regression
 from jaxcal.core.arrays import as_array, as_count, as_tree, check_choice, one_row, read_only
 from jaxcal.core.model import Model, in_use
 from jaxcal.core.solution import standard_errors
 from jaxcal.inference import targets
 from jaxcal.inference.bootstrap import studentised_interval
 from jaxcal.inference.wald import check_level, critical_value, wald_interval
-from jaxcal.results.estimate import Estimate
+from jaxcal.regression import regression_risk
+from jaxcal.results.estimate import Bootstrap, Estimate
 from jaxcal.results.prediction import Prediction
 from jaxcal.results.unchanged import CHANGED, check_outputs, may_differ, same_values
 from jaxcal.runtime.binding import bind
@@ -27,7 +27,8 @@ from jaxcal.runtime.programs import run
 from jaxcal.simulation import outputs
 from jaxcal.simulation.build import bind_simulator, pin_contrast, read_contrast
 from jaxcal.simulation.check import FitCheck
-from jaxcal.simulation.draws.inputs import Inputs
+from jaxcal.simulation.contrasts.density import Density
+from jaxcal.simulation.draws.inputs import Inputs, read_inputs
 from jaxcal.simulation.features import (
     check_reach,
     from_logits,
@@ -37,11 +38,28 @@ from jaxcal.simulation.features import (
 from jaxcal.simulation.indices import check_simulator
 from jaxcal.simulation.jumps.detection import feature_kind, suited
 from jaxcal.simulation.jumps.probing import Near, near_estimate
-from jaxcal.simulation.planning import repin_sampler
+from jaxcal.simulation.planning import repin_sampler, with_draws
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Simulation
+from jaxcal.storage import laws, problems
+from jaxcal.storage.archive import Record
+from jaxcal.storage.code import (
+    Code,
+    model_with,
+    reproducing,
+)
+from jaxcal.storage.fields import Fields
+from jaxcal.storage.problems import AbsentContrast, write_contrast
+from jaxcal.views.estimates import strong_correlations
+from jaxcal.views.tables import Column, Report
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 MAX_SIMULATED = 10**8
+_LARGE_SHARE = 0.1  # of the simulation in a variance, from which the report advises a larger m
+
+CHECK = Fields(FitCheck, "distance", "pvalue", "out_of_reach", "ranks", "outputs")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -55,8 +73,9 @@ class Calibration(Estimate):
 
     contrast: Any
     check: FitCheck
-    _simulation: Simulation  # the problem's own, but for `Regression`, where it only predicts
     _inputs: Inputs
+
+    _kind = "calibration"
 
     @property
     def n(self) -> int:
@@ -71,7 +90,7 @@ class Calibration(Estimate):
     @property
     def resolution(self) -> Any:
         """The step to which `y` was taken to be rounded, for each output; 0 where it is exact."""
-        steps = self._problem.resolution if isinstance(self._problem, ContrastProblem) else None
+        steps = self._problem.resolution
         steps = np.zeros(self._y.shape[1]) if steps is None else steps
         return read_only(steps.reshape(self._simulation.model.traits.shape))[()]
 
@@ -114,11 +133,11 @@ class Calibration(Estimate):
         check_choice(method, "method", ("wald", "bootstrap"))
         check_level(level)
         with in_use(self._function()):
-            problem, simulation = self._live(), self._under(at)
-            own = None if isinstance(problem, ContrastProblem) else simulation
-            pinned, near = pin_quantity(quantity, simulation.model), self._near
-            kind = feature_kind(problem, simulation, self._inputs, pinned, near)
-            target = kind(pinned, simulation.overrides, own)
+            problem = self._rebound_with_draws()
+            simulation = self._simulation_at(at, problem.simulation)
+            pinned = pin_quantity(quantity, simulation.model)
+            kind = feature_kind(problem, simulation, self._inputs, pinned, self._near)
+            target = kind(pinned, simulation.overrides)
             check_reach(quantity, self.m)
             value, stderr = run(
                 targets.measure, simulation.model.dtype, target, problem, self._solution
@@ -130,9 +149,9 @@ class Calibration(Estimate):
             if method == "wald":
                 limits = wald_interval(value, stderr, level, self._solution.dof)
             else:
-                limits = studentised_interval(
-                    value, stderr, *self._replicate(target, replications, seed, progress), level
-                )
+                bootstrap = Bootstrap(replications=replications, seed=seed, progress=progress)
+                refits = self._replicate(target, bootstrap, problem)
+                limits = studentised_interval(value, stderr, *refits, level)
             parts = value, stderr, *limits
             if isinstance(quantity, Exceedance):
                 parts = from_logits(value, stderr, limits, self.m, level)
@@ -151,9 +170,8 @@ class Calibration(Estimate):
                 f"points has shape {points.shape}, but needs {d} outputs on its last axis."
             )
         with in_use(self._function()):
-            values = outputs.density(
-                self._under(at), self._inputs, self._theta, points.reshape(-1, d)
-            )
+            simulation = self._simulation_at(at, self._rebound_simulation())
+            values = outputs.density(simulation, self._inputs, self._theta, points.reshape(-1, d))
         return values.reshape(points.shape[: -1 if d > 1 else None])[()]
 
     def simulate(
@@ -162,31 +180,31 @@ class Calibration(Estimate):
         """`size` outputs from new draws, or from a random choice of ready ones."""
         size = as_count(size, "size", most=MAX_SIMULATED)
         with in_use(self._function()):
-            return outputs.simulate(
-                self._under(at), self._inputs, self._theta, size, as_count(seed, "seed", 0)
-            )
+            simulation = self._simulation_at(at, self._rebound_simulation())
+            seed = as_count(seed, "seed", least=0)
+            return outputs.simulate(simulation, self._inputs, self._theta, size, seed)
 
     def risk(self, contrast: Any = None) -> np.float64:
         """The mean of a contrast's published Ψ over the data, in `y`'s units; by default, its own."""
         is_own = contrast is None or contrast is self.contrast
         contrast = read_contrast(self.contrast if is_own else contrast)
         with in_use(self._function()):
-            simulation = self._current()
+            simulation = self._rebound_simulation()
             if isinstance(contrast, Regression):
                 return self._regression_risk(contrast)
-            model, problem = simulation.model, self._problem
+            model = simulation.model
             pinned = pin_contrast(contrast, model.traits.shape, model.dtype)
-            if not isinstance(problem, ContrastProblem):
-                group = np.zeros(self.n, np.int32)
-                problem = ContrastProblem(
-                    simulation, pinned, self._y, group, self._theta, None, None, self.n, False
-                )
-            elif is_own and pinned != problem.contrast:
-                self._live()  # which refuses features that have changed
+            problem = self._contrast_problem()
+            if is_own and pinned != problem.contrast:
+                self._rebound_problem()  # which refuses features that have changed
             problem = dataclasses.replace(
                 problem, simulation=simulation, contrast=pinned, start=self._theta, optimizer=None
             )
             return run(outputs.published_risk, model.dtype, problem)
+
+    @property
+    def _simulation(self) -> Simulation:
+        return self._problem.simulation
 
     @cached_property
     def _y(self) -> np.ndarray:
@@ -197,7 +215,7 @@ class Calibration(Estimate):
     @cached_property
     def _share(self) -> np.ndarray:
         solution = self._solution
-        if not isinstance(self._problem, ContrastProblem):
+        if not self._problem.draws_move_estimate:
             return read_only(np.zeros_like(self._theta))
         with np.errstate(all="ignore"):
             data = standard_errors(solution._replace(cov_factor=solution.details.data_basis))
@@ -208,8 +226,12 @@ class Calibration(Estimate):
     def _near(self) -> list[Near]:
         return [near_estimate(self._problem, self._solution)]
 
-    def _bound(self) -> Model:
-        if self._inputs.sampler is None and self._inputs.tree is None:
+    @property
+    def _has_inputs(self) -> bool:
+        return self._inputs.sampler is not None or self._inputs.tree is not None
+
+    def _bind_model(self) -> Model:
+        if not self._has_inputs:
             raise ValueError(
                 "This needs the inputs, which could not be saved. Load the result with "
                 "jc.load(path, model=..., inputs=...)."
@@ -219,63 +241,54 @@ class Calibration(Estimate):
             self._function(), self._parameters, self._theta, self._inputs, conditions, dtype
         )
 
-    def _current(self) -> Simulation:
+    def _rebound_simulation(self) -> Simulation:
         """The simulation with its code as it is now, if that still gives the same outputs."""
         then = self._simulation
-        now = repin_sampler(dataclasses.replace(then, model=self._bound()), self._inputs)
+        now = repin_sampler(dataclasses.replace(then, model=self._bind_model()), self._inputs)
         if may_differ(now.model, then.model) or now.draws.plan.sampler != then.draws.plan.sampler:
             check_outputs(now, self._theta, self.check.outputs)
         return now
 
-    def _under(self, at: Any) -> Simulation:
+    def _simulation_at(self, at: Mapping[str, Any] | None, simulation: Simulation) -> Simulation:
         """The simulation as one group, whose draws take the recorded conditions or those in `at`."""
-        simulation = self._current()
         overrides = recorded_in_turn(self._problem) if simulation.conditions else {}
         if at is not None:
             overrides = {**overrides, **outputs.read_pins(at, simulation)}
             check_simulator(simulation.model, self._theta, self._inputs, overrides)
         return Simulation(simulation.model, simulation.draws, None, overrides or None)
 
-    def _live(self) -> Any:
+    def _rebound_problem(self) -> Any:
+        self._attach_pickled_code()
         problem, solution = self._problem, self._solution
-        if not isinstance(problem, ContrastProblem):
-            example = one_row(problem.x, len(problem.y), "x")
-            model = bind(
-                self._function(), self._parameters, example, self._theta, problem.model.dtype, True
-            )
-            return self._checked(dataclasses.replace(problem, model=model))
         if problem.contrast.code is None:
             raise ValueError(
                 "This needs the contrast's own code, which a saved result does not hold. Load it "
                 "with jc.load(path, model=..., contrast=...)."
             )
-        model = self._current().model
-        simulation = dataclasses.replace(
-            repin_sampler(problem.simulation, self._inputs), model=model
-        )
+        simulation = self._rebound_simulation()
+        model = simulation.model
         contrast = pin_contrast(problem.contrast.code, model.traits.shape, model.dtype)
-        live = dataclasses.replace(problem, simulation=simulation, contrast=contrast)
-        if not operator.eq(*map(jax.tree.structure, (live, problem))):
-            value = run(outputs.value_at, model.dtype, live, solution)
+        rebound = dataclasses.replace(problem, simulation=simulation, contrast=contrast)
+        if jax.tree.structure(rebound) != jax.tree.structure(problem):  # type: ignore[operator]
+            value = run(outputs.value_at, model.dtype, rebound, solution)
             if not same_values(np.atleast_1d(value), np.atleast_1d(solution.value), model.dtype):
                 raise ValueError(CHANGED)
         # A file does not record whether the simulator jumps.
-        return suited(live, self._inputs, self._near, thorough=False)
+        return suited(rebound, self._inputs, self._near, thorough=False)
+
+    def _rebound_with_draws(self) -> Any:
+        """As `_rebound_problem`, with the simulation that predicts bound again too."""
+        return self._rebound_problem()
+
+    def _contrast_problem(self) -> ContrastProblem:
+        """The observations, as any contrast but `Regression` takes them."""
+        return self._problem
 
     def _regression_risk(self, contrast: Regression) -> np.float64:
         x, y = as_tree(contrast.x, "Regression's x"), self._problem.y
-        model = bind(
-            self._function(),
-            self._parameters,
-            one_row(x, len(y), "Regression's x"),
-            self._theta,
-            self._problem.model.dtype,
-            True,
-        )
-        squares = (
-            run(Model.__call__, model.dtype, model, x, self._theta).reshape(y.shape) - y
-        ) ** 2
-        return np.mean(squares[np.isfinite(y)]) * self._y.shape[1]
+        row, dtype = one_row(x, len(y), "Regression's x"), self._problem.model.dtype
+        model = bind(self._function(), self._parameters, row, self._theta, dtype, each_draw=True)
+        return np.float64(run(regression_risk, dtype, model, x, y, self._theta, np.isfinite(y)))
 
     def _beyond_the_draws(
         self, quantity: Exceedance, simulation: Simulation, parts: tuple[Any, ...], level: float
@@ -285,10 +298,8 @@ class Calibration(Estimate):
         drawn, errors = run(
             outputs.with_errors, simulation.model.dtype, simulation, self._start, self._solution
         )
-        reach, table = (
-            critical_value(level, self._solution.dof) * errors,
-            quantity.table(drawn.shape[1]),
-        )
+        reach = critical_value(level, self._solution.dof) * errors
+        table = quantity.table(drawn.shape[1])
         least, most = (
             np.mean((drawn + side)[:, None] >= table, axis=0).reshape(np.shape(value))
             for side in (-reach, reach)
@@ -299,3 +310,173 @@ class Calibration(Estimate):
             np.where(value == 1, np.minimum(low, least), low),
             np.where(value == 0, np.maximum(high, most), high),
         )
+
+    def _observations(self) -> np.ndarray:
+        """For `compare`."""
+        return self._y
+
+    def _report(self) -> Report:
+        share, check = self._share, self.check
+        table = self._parameter_table(
+            Column("simulation_share", share, form=".1%", heading="simulation share")
+        )
+        evidence = f"largest gap in probability {check.distance:.2g}, p = {check.pvalue:.2g}"
+        if check.out_of_reach:
+            evidence += f"; {check.out_of_reach:,} of the observations out of the simulator's reach"
+        facts = [
+            ("contrast", self._contrast_name()),
+            ("n", f"{self.n:,}"),
+            ("m", f"{self.m:,}"),
+            *self._rounding(),
+            *strong_correlations(self.corr, self.names),
+            ("check of fit", f"{self._verdict()} ({evidence})"),
+        ]
+        alerts = self._alerts()
+        notes = []
+        if not check.passed and isinstance(self.contrast, Density):
+            alerts.append(
+                "THE SIMULATOR DOES NOT REPRODUCE THE DATA. These are the parameters that bring it "
+                "closest, and its predictions may be biased. See plot() for where it misses."
+            )
+        elif not check.passed:
+            notes.append(
+                "This contrast does not aim at the output's distribution. Use the result for the "
+                "contrast's own quantity, and LogDensity to predict others."
+            )
+        if share.max() > _LARGE_SHARE:
+            notes.append(
+                f"The simulation's own noise is up to {share.max():.0%} of a variance. About "
+                f"m = {self.enough_m:,} would bring that down to 5%."
+            )
+        return Report(f"Calibration: {self._ending()}", [table], facts, notes, alerts)
+
+    def _contrast_name(self) -> str:
+        contrast = self.contrast
+        return repr(read_contrast(contrast) if isinstance(contrast, Contrast) else contrast)
+
+    def _verdict(self) -> str:
+        """The check of fit in a few words. Only a density contrast can be said to fail it."""
+        if self.check.passed:
+            return "no misfit detected"
+        if isinstance(self.contrast, Density):
+            return "the simulator does not reproduce the data"
+        return "the output's distribution differs from the data's"
+
+    def _rounding(self) -> Iterator[tuple[str, str]]:
+        if np.any(self.resolution):
+            steps = ", ".join(f"{step:g}" for step in np.ravel(self.resolution))
+            yield (
+                "resolution",
+                f"{steps} (matched as rounded data; resolution=0 takes them as exact)",
+            )
+
+    def _draw(self) -> Figure:
+        from jaxcal.views.plots.calibrations import draw_calibration
+        from jaxcal.views.plots.canvas import literal
+
+        title = [f"{literal(self._contrast_name())}: {self._verdict()}"]
+        if not self.converged:
+            title.append(f"Not converged ({self.status})")
+        ranks = self.check.ranks if self._simulation.conditions else None
+        is_alert = not (self.check.passed and self.converged)
+        return draw_calibration(self._y, self.check.outputs, ranks, title, is_alert)
+
+    def _record(self) -> Record:
+        return {
+            **self._problem_record(),
+            "max_steps": self._max_steps,
+            "simulation": problems.write_simulation(self._simulation),
+            "inputs": laws.write_inputs(self._inputs),
+            "tabulated": self._inputs.tabulated,
+            "check": CHECK.write(self.check),
+        }
+
+    @classmethod
+    def _from_record(cls, record: Record) -> Calibration:
+        return cls(
+            **cls._read_problem(record, problems.read_simulation(record["simulation"])),
+            _max_steps=record["max_steps"],
+            check=CHECK.read(record["check"]),
+            _inputs=laws.read_inputs(record["inputs"], record["tabulated"]),
+        )
+
+    def _problem_record(self) -> Record:
+        return {
+            "contrast": write_contrast(self.contrast),
+            "problem": problems.write_contrast_problem(self._problem),
+            "solution": problems.CONTRAST_SOLUTION.write(self._solution),
+        }
+
+    @staticmethod
+    def _read_problem(record: Record, simulation: Simulation) -> dict[str, Any]:
+        contrast = problems.read_contrast(record["contrast"])
+        return {
+            "contrast": contrast,
+            "_problem": problems.read_contrast_problem(record["problem"], simulation, contrast),
+            "_solution": problems.CONTRAST_SOLUTION.read(record["solution"]),
+        }
+
+    def _code(self) -> dict[str, Any]:
+        code = {"inputs": self._inputs.sampler or self._inputs.tree, "contrast": None}
+        is_absent = isinstance(self.contrast, AbsentContrast)
+        if not is_absent and write_contrast(self.contrast)["kind"] == "code":
+            code["contrast"] = self.contrast
+        return super()._code() | code
+
+    def _with_code(self, code: Code) -> Self:
+        if code.contrast is None or not isinstance(self.contrast, AbsentContrast):
+            return self._with_simulator(code, divide=True)
+        model = self._simulation.model
+        contrast: Any = read_contrast(code.contrast)
+        pinned = pin_contrast(contrast, model.traits.shape, model.dtype)
+        problem = dataclasses.replace(self._problem, contrast=pinned)
+        result = dataclasses.replace(self, _problem=problem, contrast=code.contrast)
+        result = result._with_simulator(code._replace(contrast=None), divide=True)
+        if code.model is not None and result._has_inputs:
+            with reproducing("contrast"):
+                value = run(outputs.value_at, model.dtype, result._problem, self._solution)
+                # The objective may be zero, and one standard error raises it by about ½.
+                tolerance = 100 * np.sqrt(np.finfo(model.dtype).eps)
+                if not np.isclose(
+                    value, self._solution.value, tolerance, tolerance, equal_nan=True
+                ):
+                    raise ValueError("Its values differ from the stored ones.")
+        return result
+
+    def _with_simulator(self, code: Code, divide: bool) -> Self:
+        """With the simulator and its inputs and, if both are there, with the draws made again."""
+        # A built-in contrast is checked by its record.
+        if code.contrast is not None and write_contrast(code.contrast) != write_contrast(
+            self.contrast
+        ):
+            raise ValueError(
+                f"The result was calibrated with {self.contrast!r}, not {code.contrast!r}."
+            )
+        inputs, draws = self._inputs, self._simulation.draws
+        if code.inputs is not None:
+            inputs = dataclasses.replace(read_inputs(code.inputs), allowed=inputs.tabulated)
+            if (inputs.sampler is None) != (draws.plan.sampler is None):
+                had = "distributions or arrays" if inputs.sampler else "a sampler"
+                raise ValueError(
+                    f"inputs must be those that the result was calibrated with: {had}."
+                )
+        simulation = dataclasses.replace(
+            self._simulation, model=model_with(self._simulation.model, code)
+        )
+        result = dataclasses.replace(self._with_simulation(simulation), _inputs=inputs)
+        if code.model is None or not result._has_inputs:
+            return result
+        with reproducing("simulator, with these inputs,"):
+            model = result._bind_model()
+            # The stored plan keeps its blocks, so these are the same draws on any number of devices.
+            draws = dataclasses.replace(
+                draws, plan=draws.plan._replace(width=model.traits.input_size)
+            )
+            simulation = dataclasses.replace(simulation, model=model, draws=draws)
+            simulation = with_draws(repin_sampler(simulation, inputs), inputs, divide)
+            check_outputs(simulation, self._theta, self.check.outputs)
+        return result._with_simulation(simulation)
+
+    def _with_simulation(self, simulation: Simulation) -> Self:
+        problem = dataclasses.replace(self._problem, simulation=simulation)
+        return dataclasses.replace(self, _problem=problem)

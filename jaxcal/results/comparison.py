@@ -3,10 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from jaxcal.results.presentation import Presentable
+from jaxcal.storage.archive import Record
+from jaxcal.storage.fields import Fields
+from jaxcal.views.tables import Column, Report, Table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Evidence(NamedTuple):
+    """What `compare` must know of a fit, beside its public figures."""
+
+    observations: np.ndarray  # those that were used, sorted
+    is_likelihood: bool
+    is_noise_known: bool
+    noise_mark: np.ndarray | None  # equal for fits of equal weights; None if those were estimated
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -42,6 +58,8 @@ class FitComparison(Comparison):
     f_statistic: np.ndarray
     pvalue: np.ndarray
 
+    _kind = "fit_comparison"
+
     @property
     def delta_aic(self) -> np.ndarray:
         """AIC less the best one's."""
@@ -51,6 +69,47 @@ class FitComparison(Comparison):
     def delta_bic(self) -> np.ndarray:
         """BIC less the best one's."""
         return self.bic - self.bic.min()
+
+    def _report(self) -> Report:
+        untested = np.isnan(self.pvalue)
+        columns = [
+            Column("dof", self.dof, form=",.0f"),
+            Column("rss", self.rss),
+            Column("aic", self.aic, heading="AIC"),
+            Column("delta_aic", self.delta_aic, form=".2f", heading="delta AIC"),
+            Column("bic", self.bic, heading="BIC"),
+            Column("delta_bic", self.delta_bic, form=".2f", heading="delta BIC"),
+            Column(
+                "f_statistic", np.ma.array(self.f_statistic, mask=untested), form=".4g", heading="F"
+            ),
+            Column("pvalue", np.ma.array(self.pvalue, mask=untested), form=".2g", heading="p"),
+        ]
+        facts = [
+            (f"least {name}", self.labels[np.argmin(values)])
+            for name, values in (("AIC", self.aic), ("BIC", self.bic))
+        ]
+        note = (
+            "F tests each fit against the largest one with fewer parameters. It holds only if that "
+            "one is a special case of it."
+        )
+        return Report(
+            f"Comparison of {len(self.labels)} fits",
+            [Table("fit", self.labels, columns)],
+            facts,
+            [] if untested.all() else [note],
+        )
+
+    def _draw(self) -> Figure:
+        from jaxcal.views.plots.comparisons import draw_criteria
+
+        return draw_criteria(self.labels, {"AIC": self.delta_aic, "BIC": self.delta_bic})
+
+    def _record(self) -> Record:
+        return _FITS.write(self)
+
+    @classmethod
+    def _from_record(cls, record: Record) -> FitComparison:
+        return _FITS.read(record)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -66,3 +125,46 @@ class CalibrationComparison(Comparison):
     risks: np.ndarray
     _y: np.ndarray  # (n, d)
     _outputs: tuple[np.ndarray, ...]  # a sample (size, d) from each calibrated simulator
+
+    _kind = "calibration_comparison"
+
+    def _report(self) -> Report:
+        judges = self._risk_columns()
+        winners = (
+            f"{judge.name}: {self.labels[np.argmin(np.nan_to_num(judge.values, nan=np.inf))]}"
+            for judge in judges
+        )
+        return Report(
+            f"Comparison of {len(self.labels)} calibrations: the risk under each contrast",
+            [Table("calibration", self.labels, judges)],
+            [("" if i else "least risk under", text) for i, text in enumerate(winners)],
+            ["Lower is better. Risks compare down a column, not across columns."],
+        )
+
+    def _risk_columns(self) -> list[Column]:
+        """The risks under each contrast, with enough digits to tell the calibrations apart."""
+        columns = []
+        for name, risks in zip(self.contrasts, self.risks.T, strict=True):
+            distinct = np.unique(risks[np.isfinite(risks)])
+            size = np.abs(risks)
+            step = np.clip(np.diff(distinct).min(initial=np.inf), 1e-5 * size, 1e-2 * size)
+            columns.append(Column(name, risks, step))
+        return columns
+
+    def _draw(self) -> Figure:
+        from jaxcal.views.plots.comparisons import draw_risks
+
+        return draw_risks(self.labels, self._y, self._outputs, self._risk_columns())
+
+    def _record(self) -> Record:
+        return _CALIBRATIONS.write(self)
+
+    @classmethod
+    def _from_record(cls, record: Record) -> CalibrationComparison:
+        return _CALIBRATIONS.read(record)
+
+
+_FITS = Fields(FitComparison, "labels", "dof", "rss", "aic", "bic", "f_statistic", "pvalue")
+_CALIBRATIONS = Fields(
+    CalibrationComparison, "labels", "contrasts", "risks", y="_y", outputs="_outputs"
+)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,16 +14,31 @@ from jaxcal.core.model import in_use
 from jaxcal.core.parameters import Parameters
 from jaxcal.core.solution import Solution, degrees_of_freedom, standard_errors
 from jaxcal.core.status import ConvergenceError, IdentifiabilityWarning, Status, warn
-from jaxcal.fitting.problem import LeastSquares
 from jaxcal.inference import targets
 from jaxcal.inference.bootstrap import replicate, studentised_interval, uncensored
 from jaxcal.inference.profile import profile_curves, profile_interval
-from jaxcal.inference.wald import check_level, covariance, inside, wald_interval
+from jaxcal.inference.wald import check_level, covariance, critical_value, inside, wald_interval
 from jaxcal.numerics.namespace import every
 from jaxcal.results.prediction import Prediction, prediction
 from jaxcal.results.presentation import Presentable
-from jaxcal.results.unchanged import check_curve, may_differ
 from jaxcal.runtime.programs import run
+from jaxcal.solve.problem import Problem, Target
+from jaxcal.storage.code import (
+    own_start,
+)
+from jaxcal.views.estimates import LEVEL, first_few, notes_column
+from jaxcal.views.tables import Column, Table, measured
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Bootstrap(NamedTuple):
+    """The options of a bootstrap, as `Estimate.interval` takes them."""
+
+    replications: int
+    seed: int
+    progress: bool | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -107,7 +122,7 @@ class Solved(Presentable):
         return low, high
 
     def _function(self) -> Callable[..., Any]:
-        self._attach_code()
+        self._attach_pickled_code()
         function = self._problem.model.function
         if function is None:
             raise ValueError(
@@ -115,6 +130,9 @@ class Solved(Presentable):
                 "jc.load(path, model=...)."
             )
         return function
+
+    def _code(self) -> dict[str, Any]:
+        return {"start": own_start(self._parameters), "model": self._problem.model.function}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -162,9 +180,11 @@ class Estimate(Solved):
             limits = self._wald(level)
         elif method == "profile":
             with in_use(self._function()):
-                limits = profile_interval(self._live(), solution, self._max_steps, level)
+                limits = profile_interval(self._rebound_problem(), solution, self._max_steps, level)
         else:
-            refits = self._replicate(None, replications, seed, progress)
+            refits = self._replicate(
+                None, Bootstrap(replications=replications, seed=seed, progress=progress)
+            )
             limits = studentised_interval(solution.theta, standard_errors(solution), *refits, level)
             limits = uncensored(limits, self._wald(level), refits[0], self._problem.bounds, level)
         low, high = self._widened(limits)
@@ -176,7 +196,7 @@ class Estimate(Solved):
         The height is in standard errors: the profile interval ends where it reaches t.
         """
         with in_use(self._function()):
-            curves = profile_curves(self._live(), self._solution, self._max_steps, level)
+            curves = profile_curves(self._rebound_problem(), self._solution, self._max_steps, level)
         names = (self.names[i] for i in self._parameters.free)
         return dict(zip(names, zip(*curves, strict=True), strict=True))
 
@@ -197,14 +217,15 @@ class Estimate(Solved):
         """
         check_choice(method, "method", ("wald", "bootstrap"))
         target = targets.derived(g, self._problem.model, self._theta)
-        return self._predict(target, level, method, (replications, seed, progress))
+        bootstrap = Bootstrap(replications=replications, seed=seed, progress=progress)
+        return self._predict(target, level, method, bootstrap)
 
     def _predict(
         self,
         target: targets.Output,
         level: float,
         method: str,
-        bootstrap: tuple[Any, ...],
+        bootstrap: Bootstrap,
         noise: Any = 0.0,
     ) -> Prediction:
         """The target's prediction; with `noise`, that of a new observation of it."""
@@ -220,31 +241,30 @@ class Estimate(Solved):
             if method == "wald":
                 limits = wald_interval(value, stderr, level, dof)
             else:
-                values, errors = self._replicate(target, *bootstrap)
+                values, errors = self._replicate(target, bootstrap)
                 if np.any(noise):
-                    values = values + noise * np.random.default_rng(bootstrap[1]).normal(
-                        size=values.shape
-                    )
+                    random = np.random.default_rng(bootstrap.seed)
+                    values = values + noise * random.normal(size=values.shape)
                 limits = studentised_interval(value, stderr, values, np.hypot(errors, noise), level)
         return prediction(
             (value, stderr, *limits), level, 0 if target.model.traits.is_complex else None
         )
 
-    def _replicate(self, target: Any, *options: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _replicate(
+        self, target: Target | None, bootstrap: Bootstrap, problem: Problem | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The bootstrap's values and errors. Pass the `problem` if it has just been bound again."""
         with in_use(self._function()):
-            return replicate(self._live(), self._solution, target, self._max_steps, *options)
+            problem = problem or self._rebound_problem()
+            return replicate(
+                problem, self._solution, target, self._max_steps, **bootstrap._asdict()
+            )
 
-    def _live(self) -> Any:
+    def _rebound_problem(self) -> Any:
         """The problem, ready to be solved again, once its code is known to give the same results."""
         raise NotImplementedError
 
-    def _checked(self, problem: LeastSquares) -> LeastSquares:
-        """A least-squares problem whose model was bound anew, if it still gives the same curve."""
-        if may_differ(problem.model, self._problem.model):
-            check_curve(problem, self._solution, self._theta)
-        return problem
-
-    def _vouch(self, advice: str) -> None:
+    def _raise_or_warn(self, advice: str) -> None:
         """Raise unless the estimate converged, and warn of what the data leave open."""
         solution = self._solution
         if not self.converged:
@@ -260,13 +280,39 @@ class Estimate(Solved):
                 IdentifiabilityWarning,
             )
         elif not every(solution.determined):
-            names = [
-                n for n, error in zip(self.names, self._stderr, strict=True) if np.isinf(error)
-            ]
-            shown = ", ".join(names[:20]) + (
-                f" and {len(names) - 20} more" if len(names) > 20 else ""
-            )
+            shown = first_few([self.names[i] for i in np.flatnonzero(np.isinf(self._stderr))])
             warn(
                 f"The data do not determine {shown}: the standard errors are infinite. {advice}",
                 IdentifiabilityWarning,
             )
+
+    def _parameter_table(self, *more: Column) -> Table:
+        fixed = self._parameters.widen(np.zeros(len(self._solution.theta), bool), True)
+        notes = notes_column(
+            {"fixed": fixed, "on a bound": self._at_bound, "not determined": np.isinf(self._stderr)}
+        )
+        low, high = self._widened(self._wald(LEVEL))
+        columns = measured("estimate", self._theta, self._stderr, low, high, LEVEL)
+        return Table("parameter", self.names, [*columns, *more, notes])
+
+    def _ending(self) -> str:
+        """How the solver ended, for a report's title."""
+        after = {0: "", 1: " after 1 step"}.get(self.steps, f" after {self.steps:,} steps")
+        return f"converged{after}" if self.converged else f"NOT CONVERGED{after} ({self.status})"
+
+    def _alerts(self) -> list[str]:
+        return [] if self.converged else [f"{self.status.message} This is the last point."]
+
+    def _drawings(self) -> dict[str | None, Callable[[], Figure]]:
+        return {**super()._drawings(), "profile": self._draw_profiles}
+
+    def _draw_profiles(self) -> Figure:
+        from jaxcal.views.plots.profiles import Profile, draw_profiles
+
+        curves = self.profile(LEVEL)
+        limits = np.resize(critical_value(LEVEL, degrees_of_freedom(self._solution)), len(curves))
+        profiles = [
+            Profile(self.names[i], *curves[self.names[i]], self._theta[i], self._stderr[i], limit)
+            for i, limit in zip(self._parameters.free, limits, strict=True)
+        ]
+        return draw_profiles(profiles)

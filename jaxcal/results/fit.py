@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
+import jax
 import numpy as np
 import scipy
 
@@ -14,18 +17,34 @@ from jaxcal.core.frames import column_names
 from jaxcal.core.labels import check_row_labels
 from jaxcal.core.model import Model, in_use
 from jaxcal.core.new_inputs import check_like_fitted
+from jaxcal.core.solution import degrees_of_freedom, standard_errors
 from jaxcal.fitting.linear import design_like, linear_model
 from jaxcal.fitting.noise import Noise, repinned
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.inference.targets import Output
-from jaxcal.inference.wald import check_level
-from jaxcal.results.estimate import Estimate
+from jaxcal.inference.wald import check_level, wald_interval
+from jaxcal.results.comparison import Evidence
+from jaxcal.results.estimate import Bootstrap, Estimate
 from jaxcal.results.prediction import Prediction
-from jaxcal.results.unchanged import check_weights
+from jaxcal.results.unchanged import bind_and_check, check_weights, may_differ, same_values
 from jaxcal.runtime.binding import bind
 from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.runtime.indices import check_indices
 from jaxcal.runtime.programs import run
+from jaxcal.storage import problems, values
+from jaxcal.storage.archive import Record
+from jaxcal.storage.code import (
+    Code,
+    code_of_least_squares,
+    least_squares_with,
+    reproducing,
+)
+from jaxcal.views.estimates import LEVEL, first_few, strong_correlations
+from jaxcal.views.plots.layout import Layout, layout_of
+from jaxcal.views.tables import Report
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -39,6 +58,8 @@ class Fit(Estimate):
     _problem: LeastSquares
     groups: tuple[Any, ...] = ()
     _lost: np.ndarray | None = None  # the elements whose inputs are missing
+
+    _kind = "fit"
 
     @property
     def sigma(self) -> Any:
@@ -155,24 +176,27 @@ class Fit(Estimate):
         check_like_fitted(x, self._problem.model.labels)
         inputs = self._like_x(x)
         with in_use(function):
-            if function is not linear_model:
-                self._with_model()
-            target = Output(self._bound(inputs), inputs)
+            then = self._problem.model
+            model = bind(function, self._parameters, inputs, self._theta, then.dtype)
+            if function is not linear_model and may_differ(model, then):
+                self._with_model()  # which refuses a model that has changed
+            target = Output(model, inputs)
             check_indices(target.model, inputs, self._theta)
             spread = 0.0 if np.isscalar(noise) and not noise else self._new_noise(noise, target)
-            return self._predict(target, level, method, (replications, seed, progress), spread)
+            bootstrap = Bootstrap(replications=replications, seed=seed, progress=progress)
+            return self._predict(target, level, method, bootstrap, spread)
 
     @property
     def _estimated(self) -> int:
         form = self._problem.noise.form
         return self.n - self.dof + (0 if form.known else form.groups or 1)
 
-    def _vouch(self, advice: str) -> None:
+    def _raise_or_warn(self, advice: str) -> None:
         problem = self._problem
         # Indices may depend on the parameters, and have been checked only at the start.
         if problem.model.traits.has_lookups:
             check_indices(problem.model, problem.x, self._theta, problem.noise.kept(problem.y))
-        super()._vouch(advice)
+        super()._raise_or_warn(advice)
 
     def _like_x(self, x: Any) -> Any:
         if self._function() is linear_model:
@@ -181,21 +205,17 @@ class Fit(Estimate):
             return as_array(x, "x")
         return as_tree(x, "x")
 
-    def _bound(self, x: Any) -> Model:
-        return bind(self._function(), self._parameters, x, self._theta, self._problem.model.dtype)
-
-    def _live(self) -> LeastSquares:
+    def _rebound_problem(self) -> LeastSquares:
         problem = self._with_model()
         model = problem.model.measured(problem.x, self._theta, problem.bounds)
-        return dataclasses.replace(problem, model=model, noise=self._live_noise())
+        return dataclasses.replace(problem, model=model, noise=self._rebound_noise())
 
     def _with_model(self) -> LeastSquares:
         """The problem with its model as it is now, if that still gives the fitted values."""
-        problem = self._problem
-        model = self._bound(problem.x).labelled(problem.model.labels)
-        return self._checked(dataclasses.replace(problem, model=model))
+        function = self._function()  # first, since an unpickled result takes up its code here
+        return bind_and_check(self._problem, function, self._solution, self._theta)
 
-    def _live_noise(self) -> Noise:
+    def _rebound_noise(self) -> Noise:
         """The noise with its weights function as it is now, if that still gives the weights."""
         problem = self._problem
         noise = repinned(problem.noise, problem.y, problem.model.dtype)
@@ -218,20 +238,142 @@ class Fit(Estimate):
                     f"to the prediction's shape {shape}."
                 )
             return spread
-        form, values = self._problem.noise.form, self._problem.noise.values
+        form, given = self._problem.noise.form, self._problem.noise.values
         level = np.nan_to_num(self.sigma, nan=np.inf)
         if form.function is not None and not form.groups:
             model = target.model
             fitted = run(Model.__call__, model.dtype, model, target.x, self._theta)
-            weights = self._live_noise().form.function
+            weights = self._rebound_noise().form.function
             return level / np.sqrt(run(_weights_of, model.dtype, weights, fitted))
-        distinct = np.ones(1) if values is None or form.matrix else np.unique(values[values > 0])
+        distinct = np.ones(1) if given is None or form.matrix else np.unique(given[given > 0])
         if form.groups or form.matrix or len(distinct) > 1:
             raise ValueError(
                 "The noise of this fit is uneven, so noise=True does not say how noisy a new "
                 "observation is. Pass its standard deviation as noise= instead."
             )
         return distinct[0] if form.known else level / np.sqrt(distinct[0])
+
+    def _root_weights(self) -> np.ndarray:
+        """What each residual is multiplied by in the fit; 1 under a full covariance."""
+        problem = self._problem
+        if problem.noise.form.matrix:
+            return np.ones(problem.y.size)
+        return problem.whitener(self._solution.details.weighting)(np.ones(problem.y.size))
+
+    def _evidence(self) -> Evidence:
+        problem = self._problem
+        white = problem.whitener(None)
+        y = problem.y.ravel()
+        form = problem.noise.form
+        mark = None
+        if not problem.reweights:
+            # Neither the rows' order nor omitted rows affect these two numbers.
+            size = np.exp(white.log_det(y.size) / self.n)
+            mark = np.array([form.known, form.matrix, np.sum(white(y) ** 2), size])
+        return Evidence(
+            observations=np.sort(y if white.used is None else y[white.used]),
+            is_likelihood=form.loss == "squares",
+            is_noise_known=form.known,
+            noise_mark=mark,
+        )
+
+    def _report(self) -> Report:
+        form = self._problem.noise.form
+        if self.groups:
+            sigma = first_few(
+                [f"{g}: {s:.4g}" for g, s in zip(self.groups, self.sigma, strict=True)]
+            )
+        elif form.known:
+            sigma = f"known; the residuals are {self.sigma:.4g} times as large"
+        else:
+            sigma = f"{self.sigma:.4g}"
+        facts = [
+            ("n", f"{self.n:,}"),
+            ("dof", f"{self.dof:,}"),
+            ("loss", form.loss),
+            ("sigma", sigma),
+            ("rss", f"{self.rss:.6g}"),
+        ]
+        if form.loss == "squares":  # a robust loss is not a likelihood
+            facts += [("AIC", f"{self.aic:.6g}"), ("BIC", f"{self.bic:.6g}")]
+        facts += strong_correlations(self.corr, self.names)
+        title = f"Least-squares fit: {self._ending()}"
+        return Report(title, [self._parameter_table()], facts, alerts=self._alerts())
+
+    def _draw(self) -> Figure:
+        from jaxcal.views.plots.fits import FitValues, draw_fit
+
+        model, x = self._problem.model, self._problem.x
+        has_code = model.function is not None and not model.is_black_box
+        has_curve = has_code and self.converged and isinstance(x, np.ndarray) and x.ndim <= 1
+        shown = FitValues(
+            y=self._problem.y.ravel(),
+            fitted=self.fitted.ravel(),
+            root_weights=self._root_weights(),
+            layout=self._layout(),
+            limits=self._band_at_data,
+            predict=self._band_at if has_curve else None,
+            agree=functools.partial(same_values, dtype=model.dtype),
+            alert=None if self.converged else f"Not converged ({self.status})",
+        )
+        return draw_fit(shown)
+
+    def _layout(self) -> Layout:
+        model = self._problem.model
+        leaves = jax.tree.leaves_with_path(self._problem.x)
+        read = [
+            (jax.tree_util.keystr(path, simple=True, separator="."), leaf)
+            for (path, leaf), is_read in zip(leaves, model.traits.reads, strict=True)
+            if is_read
+        ]
+        has_named_columns = model.function is linear_model and self.names[0] != "theta[0]"
+        return layout_of(self.fitted, read, self.names if has_named_columns else None)
+
+    def _band_at_data(
+        self, elements: np.ndarray, part: Callable[[np.ndarray], np.ndarray]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """From the stored derivatives, so that it needs no model."""
+        solution = self._solution
+        gradients = part(solution.details.curve.columns[:, elements].T)
+        stderr = standard_errors(solution, gradients)
+        dof = degrees_of_freedom(solution, gradients)
+        return wald_interval(part(self.fitted.ravel()[elements]), stderr, LEVEL, dof)
+
+    def _band_at(self, x: np.ndarray) -> tuple[np.ndarray, ...]:
+        band = self.predict(x, LEVEL)
+        return band.value, band.low, band.high
+
+    def _record(self) -> Record:
+        return {
+            "problem": problems.write_least_squares(self._problem),
+            "solution": problems.FIT_SOLUTION.write(self._solution),
+            "max_steps": self._max_steps,
+            "group_labels": values.write_label(self.groups),
+            "lost": self._lost,
+        }
+
+    @classmethod
+    def _from_record(cls, record: Record) -> Fit:
+        return cls(
+            _problem=problems.read_least_squares(record["problem"]),
+            _solution=problems.FIT_SOLUTION.read(record["solution"]),
+            _max_steps=record["max_steps"],
+            groups=values.read_label(record["group_labels"]),
+            _lost=record["lost"],
+        )
+
+    def _code(self) -> dict[str, Any]:
+        return super()._code() | code_of_least_squares(self._problem)
+
+    def _with_code(self, code: Code) -> Self:
+        fit = dataclasses.replace(self, _problem=least_squares_with(self._problem, code))
+        if code.weights is not None and fit.converged:
+            with reproducing("weights function"):
+                check_weights(fit._problem, fit._solution)
+        if code.model is None:
+            return fit
+        with reproducing("model"):
+            return dataclasses.replace(fit, _problem=fit._with_model())
 
 
 def _weights_of(weights: KeyedCode, fitted: Any) -> Any:

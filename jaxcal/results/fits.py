@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import numpy as np
@@ -22,11 +22,31 @@ from jaxcal.inference.wald import inside, wald_interval
 from jaxcal.results.estimate import Solved
 from jaxcal.results.fit import Fit
 from jaxcal.results.prediction import Prediction, prediction
-from jaxcal.results.unchanged import may_differ
+from jaxcal.results.unchanged import bind_again, may_differ
 from jaxcal.runtime.batches import Batch, solve_many
-from jaxcal.runtime.binding import bind
-from jaxcal.runtime.columns import Column, Span, as_items, read, row_of
+from jaxcal.runtime.columns import Column, Lazy, Span, as_items, check_alive, read, row_of
 from jaxcal.runtime.programs import run
+from jaxcal.storage import problems, values
+from jaxcal.storage.archive import Record
+from jaxcal.storage.code import (
+    Code,
+    code_of_least_squares,
+    in_classes_of,
+    least_squares_with,
+    reproducing,
+)
+from jaxcal.views import tables
+from jaxcal.views.studies import (
+    count_column,
+    failure_alerts,
+    or_nan,
+)
+from jaxcal.views.tables import Report, Table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_PER_FIT = ("x", "start", "noise")  # what each row may have of its own
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -44,6 +64,8 @@ class Fits(Solved):
     _rows: Rows
     _errors: Column | np.ndarray  # of the free parameters
     groups: tuple[Any, ...] = ()
+
+    _kind = "fits"
 
     def __len__(self) -> int:
         return len(self._rows.ys)
@@ -66,8 +88,8 @@ class Fits(Solved):
         theta = self._parameters.widen(estimate, problem.start)
         theta = np.where(np.isnan(theta), problem.start, theta)
         with in_use(function):
-            model = bind(function, self._parameters, problem.x, theta, problem.model.dtype)
-            model = model.measured(problem.x, theta, problem.bounds).labelled(problem.model.labels)
+            model = bind_again(problem, function, theta).model
+            model = model.measured(problem.x, theta, problem.bounds)
             noise = repinned(problem.noise, problem.y, model.dtype)
             problem = dataclasses.replace(problem, model=model, noise=noise, detailed=True)
             point = solution._replace(theta=model.free_part(theta))
@@ -147,6 +169,106 @@ class Fits(Solved):
     @property
     def _free_stderr(self) -> np.ndarray:
         return self._errors.read() if isinstance(self._errors, Column) else self._errors
+
+    def _report(self) -> Report:
+        kept, levels = self.converged, (0.5, 0.025, 0.975)
+        median, low, high = np.transpose(
+            [or_nan(np.quantile, t[kept], levels) for t in self._theta.T]
+        )
+        stderr = np.array([or_nan(np.median, errors[kept]) for errors in self._stderr.T])
+        summary = [
+            tables.Column("median", median, stderr),
+            tables.Column("2.5% of fits", low, stderr),
+            tables.Column("97.5% of fits", high, stderr),
+            tables.Column("median stderr", stderr, stderr),
+            count_column("on a bound", self._at_bound[kept]),
+            count_column("not determined", np.isinf(self._stderr[kept])),
+        ]
+        return Report(
+            f"{len(self):,} least-squares fits: {kept.sum():,} converged",
+            [Table("parameter", self.names, summary)],
+            [("median rss", f"{or_nan(np.median, self.rss[kept]):.6g}")],
+            alerts=failure_alerts(self.status),
+            detail=Table("fit", range(len(self)), list(self._each_fit())),
+        )
+
+    def _each_fit(self) -> Iterator[tables.Column]:
+        yield from map(tables.Column, self.names, self._theta.T)
+        yield from map(tables.Column, (f"{name}_stderr" for name in self.names), self._stderr.T)
+        noise_names = [f"sigma_{group}" for group in self.groups] or ["sigma"]
+        yield from map(tables.Column, noise_names, self.sigma.reshape(len(self), -1).T)
+        yield from (
+            tables.Column(name, getattr(self, name)) for name in ("rss", "dof", "converged")
+        )
+        yield tables.Column(
+            "status", np.array([str(status) for status in Status], object)[self.status]
+        )
+
+    def _draw(self) -> Figure:
+        from jaxcal.views.plots.batches import draw_estimates
+
+        kept = self.converged
+        return draw_estimates(
+            f"Estimates of {kept.sum():,} converged fits, of {len(self):,}",
+            [(self.names[i], self._theta[kept, i]) for i in self._parameters.free],
+        )
+
+    def _record(self) -> Record:
+        rows = self._rows
+        check_alive((rows.ys, rows.own))
+        own = {name: jax.tree.map(np.asarray, part) for name, part in rows.own.items()}
+        return {
+            "problem": problems.write_least_squares(self._problem),
+            "solution": problems.FIT_SOLUTION.write(self._solution),
+            "max_steps": self._max_steps,
+            "group_labels": values.write_label(self.groups),
+            "lost": rows.lost,
+            "stderr": self._free_stderr,
+            "ys": np.asarray(rows.ys),
+            "mask": np.ma.getmaskarray(rows.ys) if np.ma.isMaskedArray(rows.ys) else None,
+            "nan_policy": rows.nan_policy,
+            "per_fit": {name: values.write_tree(own.get(name)) for name in _PER_FIT},
+        }
+
+    @classmethod
+    def _from_record(cls, record: Record) -> Fits:
+        problem = problems.read_least_squares(record["problem"], detailed=False)
+        ys, mask = record["ys"], record["mask"]
+        own = {name: record["per_fit"][name] for name in _PER_FIT}
+        rows = Rows(
+            problem=problem,
+            ys=ys if mask is None else np.ma.masked_array(ys, mask),
+            own={name: values.read_tree(part) for name, part in own.items() if part is not None},
+            lost=record["lost"],
+            nan_policy=record["nan_policy"],
+        )
+        return cls(
+            _problem=problem,
+            _solution=Lazy(problems.FIT_SOLUTION.read(record["solution"])),
+            _max_steps=record["max_steps"],
+            _rows=rows,
+            _errors=record["stderr"],
+            groups=values.read_label(record["group_labels"]),
+        )
+
+    def _code(self) -> dict[str, Any]:
+        return super()._code() | code_of_least_squares(self._problem)
+
+    def _with_code(self, code: Code) -> Self:
+        problem = least_squares_with(self._problem, code)
+        own = dict(self._rows.own)
+        if "x" in own:
+            own["x"] = in_classes_of(code.x, own["x"])
+        if code.model is not None:
+            with reproducing("model"):
+                problem = bind_again(problem, code.model, problem.start)
+        rows = dataclasses.replace(self._rows, problem=problem, own=own)
+        fits = dataclasses.replace(self, _problem=problem, _rows=rows)
+        lacks_weights = code.weights is None and "weights" in self._code()
+        if code.model is not None and fits.converged.any() and not lacks_weights:
+            with reproducing("model" if code.weights is None else "model or weights function"):
+                fits[int(np.argmax(fits.converged))]  # a row checks itself as it is rebuilt
+        return fits
 
 
 def _check_row(index: int, problem: LeastSquares, solution: Solution, rss: float) -> None:

@@ -7,7 +7,7 @@ import hashlib
 import math
 import types
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import numpy as np
@@ -15,6 +15,17 @@ import numpy as np
 from jaxcal.core.frames import is_pandas
 from jaxcal.results.presentation import Presentable
 from jaxcal.results.study import Study
+from jaxcal.storage.archive import Record
+from jaxcal.storage.code import (
+    Code,
+    dumps,
+    loads,
+)
+from jaxcal.views.grids import Cells, describe_cell, grid_report
+from jaxcal.views.tables import Report
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _LONGEST = 8  # numbers in a label
 
@@ -32,6 +43,8 @@ class StudyGrid(Presentable):
     cells: Mapping[tuple[Any, ...], Study]
     _values: Mapping[str, Mapping[Any, Any]] | None = None  # by label; a file does not hold them
 
+    _kind = "study_grid"
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "cells", types.MappingProxyType(dict(self.cells)))
 
@@ -40,6 +53,9 @@ class StudyGrid(Presentable):
 
     def __iter__(self) -> Iterator[Study]:
         return iter(self.cells.values())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (self.varied, dict(self.cells), dumps(self._values))
 
     @property
     def labels(self) -> dict[str, tuple[Any, ...]]:
@@ -84,9 +100,36 @@ class StudyGrid(Presentable):
             raise KeyError(f"Give {name} by its label, which is one of {list(options)}.")
         return label
 
+    def _outcomes(self) -> Cells:
+        return {labels: study._outcomes() for labels, study in self.cells.items()}
 
-def describe_cell(names: tuple[str, ...], labels: tuple[Any, ...]) -> str:
-    return ", ".join(f"{name}={label}" for name, label in zip(names, labels, strict=True))
+    def _report(self) -> Report:
+        return grid_report(self.varied, self._outcomes())
+
+    def _draw(self) -> Figure:
+        from jaxcal.views.plots.grids import draw_grid
+
+        return draw_grid(self.labels, self._outcomes())
+
+    def _record(self) -> Record:
+        cells = [[labels, study._record()] for labels, study in self.cells.items()]
+        return {"varied": self.varied, "cells": cells}
+
+    @classmethod
+    def _from_record(cls, record: Record) -> StudyGrid:
+        cells = {labels: Study._from_record(study) for labels, study in record["cells"]}
+        return cls(record["varied"], cells)
+
+    def _code(self) -> dict[str, Any]:
+        return {"start": None}
+
+    def _with_code(self, code: Code) -> Self:
+        cells = {labels: study._with_code(code) for labels, study in self.cells.items()}
+        return dataclasses.replace(self, cells=cells)
+
+
+def _unpickle(varied: tuple[str, ...], cells: dict[Any, Study], values: bytes | None) -> StudyGrid:
+    return StudyGrid(varied, cells, loads(values))
 
 
 def label_of(value: Any) -> Any:

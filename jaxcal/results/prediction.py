@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxcal.core.arrays import read_only
 from jaxcal.results.presentation import Presentable
+from jaxcal.storage.archive import Record
+from jaxcal.storage.fields import Fields
+from jaxcal.views.tables import Column, Report, Table, measured
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -34,6 +40,8 @@ class Prediction(Presentable):
     level: float
     truth: Any = None
 
+    _kind = "prediction"
+
     def __post_init__(self) -> None:
         for name in ("value", "stderr", "low", "high"):
             object.__setattr__(self, name, read_only(getattr(self, name))[()])
@@ -49,6 +57,41 @@ class Prediction(Presentable):
     def undetermined(self) -> Any:
         """In a study, the number of replications whose error is infinite."""
         return np.isinf(self.stderr).sum(axis=0)
+
+    def _report(self) -> Report:
+        shape = np.shape(self.value)
+        value, stderr, low, high = (part.ravel() for part in self._parts())
+        notes = np.full(len(value), "", object)
+        notes[np.isinf(stderr)] = "not determined"
+        columns = measured("value", value, stderr, low, high, self.level)
+        facts = []
+        if self.truth is not None:
+            facts = [
+                ("truth", ", ".join(f"{v:.12g}" for v in np.ravel(self.truth))),
+                ("coverage", ", ".join(f"{v:.1%}" for v in np.ravel(self.coverage))),
+            ]
+        labels = list(np.ndindex(shape)) if len(shape) > 1 else range(len(value))
+        title = f"Prediction of shape {shape}" if shape else "Prediction"
+        return Report(title, [Table("", labels, [*columns, Column("note", notes, form="")])], facts)
+
+    def _draw(self) -> Figure:
+        from jaxcal.views.plots.predictions import draw_prediction
+
+        value, _, low, high = self._parts()
+        return draw_prediction((value, low, high), self.level, self.truth)
+
+    def _parts(self) -> tuple[np.ndarray, ...]:
+        return np.broadcast_arrays(self.value, self.stderr, self.low, self.high)
+
+    def _record(self) -> Record:
+        return PREDICTION.write(self)
+
+    @classmethod
+    def _from_record(cls, record: Record) -> Prediction:
+        return PREDICTION.read(record)
+
+
+PREDICTION = Fields(Prediction, "value", "stderr", "low", "high", "level", "truth")
 
 
 def share_covering(low: Any, high: Any, stderr: Any, truth: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import types
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -13,9 +13,27 @@ from jaxcal.core.arrays import read_only
 from jaxcal.core.parameters import Parameters
 from jaxcal.core.status import Status
 from jaxcal.inference.wald import inside, wald_interval
-from jaxcal.results.prediction import Prediction, share_covering
+from jaxcal.results.prediction import PREDICTION, Prediction, share_covering
 from jaxcal.results.presentation import Presentable
 from jaxcal.simulation.features import from_logits
+from jaxcal.storage import values
+from jaxcal.storage.archive import Record
+from jaxcal.storage.code import (
+    Code,
+    own_start,
+    restructured,
+)
+from jaxcal.storage.fields import Fields
+from jaxcal.views.studies import (
+    Outcomes,
+    Replicated,
+    replicated,
+    study_report,
+)
+from jaxcal.views.tables import Report
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -41,6 +59,8 @@ class Study(Presentable):
     level: float
     status: np.ndarray
     predictions: Mapping[str, Prediction]
+
+    _kind = "study"
 
     def __post_init__(self) -> None:
         for name in ("_theta", "_stderr", "_low", "_high", "status"):
@@ -124,6 +144,60 @@ class Study(Presentable):
 
     def _shaped(self, vector: np.ndarray | None) -> Any:
         return None if vector is None else self._parameters.unpack(vector)
+
+    def _outcomes(self) -> Outcomes:
+        kept = self.converged
+        parameters = replicated(
+            self.names, kept, self._theta, self._stderr, self._truth, self._coverage
+        )
+        predictions: list[Replicated] = []
+        for name, p in self.predictions.items():
+            names = [f"{name}{list(i)}" if i else name for i in np.ndindex(p.value.shape[1:])]
+            predictions += replicated(names, kept, p.value, p.stderr, p.truth, p.coverage)
+        return Outcomes(self.level, self.status, list(parameters), predictions)
+
+    def _report(self) -> Report:
+        return study_report(self._outcomes())
+
+    def _draw(self) -> Figure:
+        from jaxcal.views.plots.batches import draw_study
+
+        return draw_study(self._outcomes(), self._parameters.free)
+
+    def _record(self) -> Record:
+        return {
+            **_STUDY.write(self),
+            "parameters": values.write_parameters(self._parameters),
+            "predictions": [[name, PREDICTION.write(p)] for name, p in self.predictions.items()],
+        }
+
+    @classmethod
+    def _from_record(cls, record: Record) -> Study:
+        predictions = {name: PREDICTION.read(part) for name, part in record["predictions"]}
+        return _STUDY.read(
+            record,
+            _parameters=values.read_parameters(record["parameters"]),
+            predictions=types.MappingProxyType(predictions),
+        )
+
+    def _code(self) -> dict[str, Any]:
+        return {"start": own_start(self._parameters)}
+
+    def _with_code(self, code: Code) -> Self:
+        parameters = restructured(self._parameters, code.start, by_name=True)
+        return dataclasses.replace(self, _parameters=parameters)
+
+
+_STUDY = Fields(
+    Study,
+    theta="_theta",
+    stderr="_stderr",
+    low="_low",
+    high="_high",
+    truth="_truth",
+    level="level",
+    status="status",
+)
 
 
 class Predicted(NamedTuple):

@@ -1,17 +1,21 @@
-"""Refusing to use a result with code that no longer gives its values."""
+"""Binding a result's code again, and refusing code that no longer gives the result's values."""
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
+from jaxcal.core.arrays import one_row
 from jaxcal.core.model import Model
 from jaxcal.core.solution import Solution
 from jaxcal.fitting import reweighting
 from jaxcal.fitting.problem import LeastSquares
+from jaxcal.runtime.binding import bind
 from jaxcal.runtime.fingerprint import is_complete
 from jaxcal.runtime.programs import run
 from jaxcal.simulation.simulation import Simulation
@@ -23,6 +27,26 @@ CHANGED = (
 )
 CHANGED_WEIGHTS = CHANGED.replace("model", "weights function")
 _BLACK_BOX_DRAWS = 16  # that a simulator is checked on, where each one costs a call
+
+
+def bind_again(
+    problem: LeastSquares, function: Callable[..., Any], vector: np.ndarray
+) -> LeastSquares:
+    """The problem with `function`, as it is now, for its model. Its values are not checked."""
+    then = problem.model
+    x = one_row(problem.x, len(problem.y), "x") if then.each_draw else problem.x
+    now = bind(function, then.parameters, x, vector, then.dtype, then.each_draw)
+    return dataclasses.replace(problem, model=now.labelled(then.labels))
+
+
+def bind_and_check(
+    problem: LeastSquares, function: Callable[..., Any], solution: Solution, vector: np.ndarray
+) -> LeastSquares:
+    """As `bind_again`, but raise unless the model still gives the fitted values."""
+    rebound = bind_again(problem, function, vector)
+    if may_differ(rebound.model, problem.model):
+        _check_curve(rebound, solution, vector)
+    return rebound
 
 
 def may_differ(now: Model, then: Model) -> bool:
@@ -37,7 +61,7 @@ def same_values(now: np.ndarray, then: np.ndarray, dtype: str) -> bool:
     return now.size in (1, then.size) and bool((np.abs(now - then)[finite] <= tolerance).all())
 
 
-def check_curve(problem: LeastSquares, solution: Solution, vector: np.ndarray) -> None:
+def _check_curve(problem: LeastSquares, solution: Solution, vector: np.ndarray) -> None:
     """Raise unless the model still gives the fitted values."""
     model, details = problem.model, solution.details
     then = details.curve.fitted

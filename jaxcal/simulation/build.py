@@ -188,6 +188,24 @@ def build_calibration(
     ), inputs
 
 
+def ungrouped_problem(
+    simulation: Simulation, contrast: KeyedCode, y: Any, start: Any, resolution: Any = None
+) -> ContrastProblem:
+    """The problem of observations (n, d) without conditions, to evaluate and not to solve."""
+    return ContrastProblem(
+        simulation=simulation,
+        contrast=contrast,
+        y=y,
+        group=np.zeros(len(y), np.int32),
+        start=start,
+        bounds=None,
+        optimizer=None,
+        largest_group=len(y),
+        detailed=False,
+        resolution=resolution,
+    )
+
+
 def bind_simulator(
     simulator: Callable[..., Any],
     parameters: Parameters,

@@ -32,10 +32,9 @@ class Feature(NamedTuple):
 
     quantity: KeyedCode
     overrides: Any  # the conditions to predict under, and any pinned inputs
-    simulation: Simulation | None  # where the problem has no draws of its own
 
     def measure(self, problem: Any, solution: Solution) -> tuple[Array, Array]:
-        own = self.simulation or problem.simulation
+        own = problem.simulation
         plain, pilot = self.setting(problem, solution)
         vector = own.model.merged(problem.start, solution.theta)
         shape = own.model.traits.shape
@@ -59,7 +58,7 @@ class Feature(NamedTuple):
             value = plain.summarise(exact, vector, False).summaries[0]
 
         # The same draws made the estimate, so their two effects are correlated, and may cancel.
-        moves = _moves_of_estimate(problem, solution) if self.simulation is None else None
+        moves = _moves_of_estimate(problem, solution) if problem.draws_move_estimate else None
 
         def sums(block: Block) -> Any:
             outputs = plain.outputs(plain.inputs(block.x, block.numbers), vector)
@@ -82,7 +81,7 @@ class Feature(NamedTuple):
 
     def setting(self, problem: Any, solution: Solution) -> tuple[Simulation, Array]:
         """The simulation as one group, and a few of its outputs at the estimate."""
-        own = self.simulation or problem.simulation
+        own = problem.simulation
         plain = Simulation(own.model, own.draws, None, self.overrides, bounds=problem.bounds)
         vector = own.model.merged(problem.start, solution.theta)
         pilot = plain.on_probe(

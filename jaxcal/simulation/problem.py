@@ -40,6 +40,7 @@ class ContrastProblem:
     resolution: Any = None  # as in `Sample`
 
     pilot_draws: ClassVar[int] = PILOT_DRAWS
+    draws_move_estimate: ClassVar[bool] = True
 
     @property
     def model(self) -> Model:

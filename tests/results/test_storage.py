@@ -13,10 +13,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
 import jaxcal as jc
-from jaxcal.results.storage import laws, save
 from jaxcal.runtime.programs import run
 from jaxcal.simulation.draws.inputs import read_inputs
 from jaxcal.simulation.outputs import value_at
+from jaxcal.storage import laws
 from jaxcal.storage.archive import FORMAT_VERSION, read_archive, write_archive
 from tests.fixtures import make
 from tests.fixtures.make import LINE, NOISE, SAMPLE, X, Y, decay, shifted
@@ -52,9 +52,9 @@ def reload(path):
     """Save and load twice, giving any code only at the end."""
 
     def reload(result, *model, **code):
-        save(result, path)
+        result.save(path)
         first = path.read_bytes()
-        save(jc.load(path), path)
+        jc.load(path).save(path)
         assert path.read_bytes() == first
         return jc.load(path, *model, **code)
 
@@ -322,7 +322,7 @@ def test_a_law_that_is_code_is_not_stored_as_another(law):
 def test_a_file_can_name_nothing_but_a_distribution(results, path, monkeypatch):
     calls = []
     monkeypatch.setattr(stats, "describe", lambda *given: calls.append(given))
-    save(results["calibration"], path)
+    results["calibration"].save(path)
     header, arrays = read_archive(path)
     header["result"]["inputs"]["name"] = "describe"
     write_archive(path, header, arrays)
@@ -332,7 +332,7 @@ def test_a_file_can_name_nothing_but_a_distribution(results, path, monkeypatch):
 
 
 def test_a_truncated_or_altered_file_is_refused_or_unharmed(results, path):
-    save(results["prediction"], path)
+    results["prediction"].save(path)
     content = path.read_bytes()
     for size in range(0, len(content), 37):
         path.write_bytes(content[:size])
@@ -353,7 +353,7 @@ def test_foreign_and_incomplete_files_are_refused(results, path):
         np.savez(file, theta=np.ones(3))
     with pytest.raises(ValueError, match="not written by jaxcal"):
         jc.load(path)
-    save(results["fit"], path)
+    results["fit"].save(path)
     header, _ = read_archive(path)
     write_archive(path, header, {})
     with pytest.raises(ValueError, match="damaged"):
@@ -361,7 +361,7 @@ def test_foreign_and_incomplete_files_are_refused(results, path):
 
 
 def test_pickled_arrays_are_refused(results, path):
-    save(results["prediction"], path)
+    results["prediction"].save(path)
     with zipfile.ZipFile(path, "a") as archive, archive.open("extra.npy", "w") as member:
         np.save(member, np.array([{}]), allow_pickle=True)
     with pytest.raises(ValueError, match="damaged"):
@@ -383,11 +383,11 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(results, path, monk
     def full(*_, **__):
         raise OSError("No space left on device")
 
-    save(results["fit"], path)
+    results["fit"].save(path)
     before = path.read_bytes()
     monkeypatch.setattr(np.lib.format, "write_array", full)
     with pytest.raises(OSError, match="No space"):
-        save(results["linear"], path)
+        results["linear"].save(path)
     assert list(path.parent.iterdir()) == [path]
     assert path.read_bytes() == before
 
@@ -463,5 +463,5 @@ def test_an_earlier_calibration_keeps_the_objective_that_it_minimised(version, r
     for result in (old, reload(old, shifted)):
         assert result.contrast == jc.contrasts.LogDensity()
         assert result.resolution == 0
-        value = run(value_at, "float64", result._live(), result._solution)
+        value = run(value_at, "float64", result._rebound_problem(), result._solution)
         assert value == pytest.approx(old._solution.value, rel=1e-9)

@@ -1,15 +1,13 @@
-"""The reports of many estimates: `Fits` and `Study`."""
+"""The report of a study, and the summaries that other reports of many estimates share."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxcal.core.status import Status
-from jaxcal.results.fits import Fits
-from jaxcal.results.study import Study
 from jaxcal.views.digits import percent
 from jaxcal.views.tables import Column, Report, Table
 
@@ -31,7 +29,30 @@ class Replicated(NamedTuple):
     def mean_stderr(self) -> float:
         """The mean of the finite errors, if there are any."""
         finite = self.stderr[~np.isinf(self.stderr)]
-        return _over(np.mean, finite if len(finite) else self.stderr)
+        return or_nan(np.mean, finite if len(finite) else self.stderr)
+
+
+class Outcomes(NamedTuple):
+    """What a study found."""
+
+    level: float
+    status: np.ndarray  # of each replication
+    parameters: list[Replicated]
+    predictions: list[Replicated]
+
+    @property
+    def replications(self) -> int:
+        return len(self.status)
+
+    @property
+    def failures(self) -> int:
+        return int(np.sum(self.status != Status.CONVERGED))
+
+    @property
+    def undetermined(self) -> int:
+        """The number of replications with an infinite error."""
+        errors = [row.stderr for row in self.parameters + self.predictions]
+        return int(np.isinf(errors).any(axis=0).sum())
 
 
 class _Count(Column):
@@ -41,43 +62,22 @@ class _Count(Column):
         return super().cell(row) if self.values[row] else ""
 
 
-def of_fits(fits: Fits) -> Report:
-    kept, levels = fits.converged, (0.5, 0.025, 0.975)
-    median, low, high = np.transpose([_over(np.quantile, t[kept], levels) for t in fits._theta.T])
-    stderr = np.array([_over(np.median, errors[kept]) for errors in fits._stderr.T])
-    summary = [
-        Column("median", median, stderr),
-        Column("2.5% of fits", low, stderr),
-        Column("97.5% of fits", high, stderr),
-        Column("median stderr", stderr, stderr),
-        _count("on a bound", fits._at_bound[kept]),
-        _count("not determined", np.isinf(fits._stderr[kept])),
-    ]
-    return Report(
-        f"{len(fits):,} least-squares fits: {kept.sum():,} converged",
-        [Table("parameter", fits.names, summary)],
-        [("median rss", f"{_over(np.median, fits.rss[kept]):.6g}")],
-        alerts=failure_alerts(fits.status),
-        detail=Table("fit", range(len(fits)), list(_each_fit(fits))),
-    )
-
-
-def of_study(study: Study) -> Report:
-    groups = {"parameter": list(parameters_of(study)), "prediction": list(predictions_of(study))}
+def study_report(study: Outcomes) -> Report:
+    groups = {"parameter": study.parameters, "prediction": study.predictions}
     judged = any(np.isfinite(row.truth) for rows in groups.values() for row in rows)
     note = (
         f"Coverage is that of {percent(study.level)} Wald intervals, +/- its Monte Carlo error. "
         "Where the errors are right, their mean is near the estimates' sd."
     )
     return Report(
-        f"Study of {len(study):,} replications: {tally([study])}",
-        [_summary(subject, rows, len(study)) for subject, rows in groups.items() if rows],
-        notes=[note + not_covering([study])] * judged,
+        f"Study of {study.replications:,} replications: {tally([study])}",
+        [_summary(subject, rows, study.replications) for subject, rows in groups.items() if rows],
+        notes=[note + not_covering([study])] if judged else [],
         alerts=failure_alerts(study.status),
     )
 
 
-def tally(studies: Iterable[Study]) -> str:
+def tally(studies: Collection[Outcomes]) -> str:
     """How many replications gave no interval, and why."""
     failures, undetermined = _without_intervals(studies)
     if not undetermined:
@@ -85,7 +85,7 @@ def tally(studies: Iterable[Study]) -> str:
     return f"{failures:,} failed, {undetermined:,} with an infinite error"
 
 
-def not_covering(studies: Iterable[Study]) -> str:
+def not_covering(studies: Collection[Outcomes]) -> str:
     failures, undetermined = _without_intervals(studies)
     note = " A failed replication does not cover." if failures else ""
     if undetermined:
@@ -97,30 +97,14 @@ def undetermined_column(counts: Any) -> Column:
     return _Count("undetermined", counts, form=",d", heading="not determined")
 
 
-def _without_intervals(studies: Iterable[Study]) -> tuple[int, int]:
-    failures = undetermined = 0
-    for study in studies:
-        errors = [study._stderr, *(p.stderr for p in study.predictions.values())]
-        infinite = np.hstack([np.isinf(part).reshape(len(study), -1) for part in errors])
-        failures += study.failures
-        undetermined += int(infinite.any(axis=1).sum())
-    return failures, undetermined
+def _without_intervals(studies: Collection[Outcomes]) -> tuple[int, int]:
+    return sum(study.failures for study in studies), sum(study.undetermined for study in studies)
 
 
-def parameters_of(study: Study) -> Iterator[Replicated]:
-    parts = study._theta, study._stderr, study._truth, study._coverage
-    return _replicated(list(study.names), study.converged, *parts)
-
-
-def predictions_of(study: Study) -> Iterator[Replicated]:
-    for name, p in study.predictions.items():
-        names = [name + (str(list(i)) if i else "") for i in np.ndindex(p.value.shape[1:])]
-        yield from _replicated(names, study.converged, p.value, p.stderr, p.truth, p.coverage)
-
-
-def _replicated(
-    names: list[str], kept: np.ndarray, values: Any, stderr: Any, truth: Any, coverage: Any
+def replicated(
+    names: Sequence[str], kept: np.ndarray, values: Any, stderr: Any, truth: Any, coverage: Any
 ) -> Iterator[Replicated]:
+    """One for each element of `values` after its first axis, over the replications `kept`."""
     truth, coverage = (
         np.broadcast_to(np.nan if part is None else part, values.shape[1:]).ravel()
         for part in (truth, coverage)
@@ -132,9 +116,9 @@ def _replicated(
 
 def _summary(subject: str, rows: list[Replicated], count: int) -> Table:
     truth, coverage = np.array([(row.truth, row.coverage) for row in rows]).T
-    mean = np.array([_over(np.mean, row.values) for row in rows])
+    mean = np.array([or_nan(np.mean, row.values) for row in rows])
     sd = np.array([row.values.std(ddof=1) if len(row.values) > 1 else np.nan for row in rows])
-    rmse = np.sqrt([_over(np.mean, (row.values - row.truth) ** 2) for row in rows])
+    rmse = np.sqrt([or_nan(np.mean, (row.values - row.truth) ** 2) for row in rows])
     stderr = np.array([row.mean_stderr for row in rows])
     precision = sd / np.sqrt(len(rows[0].values))  # the Monte Carlo error of the mean
 
@@ -160,15 +144,6 @@ def _summary(subject: str, rows: list[Replicated], count: int) -> Table:
     return Table(subject, [row.name for row in rows], columns)
 
 
-def _each_fit(fits: Fits) -> Iterator[Column]:
-    yield from map(Column, fits.names, fits._theta.T)
-    yield from map(Column, (f"{name}_stderr" for name in fits.names), fits._stderr.T)
-    noise_names = [f"sigma_{group}" for group in fits.groups] or ["sigma"]
-    yield from map(Column, noise_names, fits.sigma.reshape(len(fits), -1).T)
-    yield from (Column(name, getattr(fits, name)) for name in ("rss", "dof", "converged"))
-    yield Column("status", np.array([str(status) for status in Status], object)[fits.status])
-
-
 def failure_alerts(statuses: np.ndarray) -> list[str]:
     counts = np.bincount(statuses, minlength=len(Status))
     return [
@@ -178,10 +153,10 @@ def failure_alerts(statuses: np.ndarray) -> list[str]:
     ]
 
 
-def _count(name: str, marks: np.ndarray) -> Column:
+def count_column(name: str, marks: np.ndarray) -> Column:
     return Column(name, np.ma.masked_equal(marks.sum(axis=0), 0), form=",d")
 
 
-def _over(statistic: Callable[..., Any], values: np.ndarray, *arguments: Any) -> Any:
+def or_nan(statistic: Callable[..., Any], values: np.ndarray, *arguments: Any) -> Any:
     """The statistic; NaN, without NumPy's warning, where every estimate failed."""
     return statistic(values if len(values) else [np.nan], *arguments)

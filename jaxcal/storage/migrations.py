@@ -6,8 +6,8 @@ from typing import Any
 
 from jaxcal.core.new_inputs import NO_LABELS
 from jaxcal.core.solution import standard_errors
-from jaxcal.results.storage.problems import FIT_SOLUTION
 from jaxcal.storage.archive import Record
+from jaxcal.storage.problems import FIT_SOLUTION
 
 
 def migrated(header: dict[str, Any], record: Record) -> Record:

@@ -1,18 +1,18 @@
-"""The report of a `StudyGrid`."""
+"""The report of a grid of studies."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxcal.results.grid import StudyGrid
-from jaxcal.results.reports import batches
-from jaxcal.results.reports.batches import Replicated
-from jaxcal.results.study import Study
+from jaxcal.views import studies
 from jaxcal.views.digits import percent
+from jaxcal.views.studies import Outcomes, Replicated
 from jaxcal.views.tables import Column, Report, Table
+
+Cells = Mapping[tuple[Any, ...], Outcomes]  # by their labels
 
 _MOST_ROWS = 120
 
@@ -38,17 +38,24 @@ class Figures(NamedTuple):
     replications: int
 
 
-def figures_of(grid: StudyGrid) -> Iterator[tuple[tuple[Any, ...], Figures]]:
-    for labels, study in grid.cells.items():
-        for row in batches.parameters_of(study):
+def describe_cell(names: tuple[str, ...], labels: tuple[Any, ...]) -> str:
+    return ", ".join(f"{name}={label}" for name, label in zip(names, labels, strict=True))
+
+
+def figures_of(cells: Cells) -> Iterator[tuple[tuple[Any, ...], Figures]]:
+    for labels, study in cells.items():
+        names = {row.name for row in study.parameters}
+        for row in study.parameters:
             yield labels, _figures(row, study)
-        for row in batches.predictions_of(study):
-            name = f"{row.name} (prediction)" if row.name in study.names else row.name
+        for row in study.predictions:
+            name = f"{row.name} (prediction)" if row.name in names else row.name
             yield labels, _figures(row._replace(name=name), study)
 
 
-def _figures(row: Replicated, study: Study) -> Figures:
-    count, failures, kept = len(study), study.failures, len(row.values)
+def _figures(row: Replicated, study: Outcomes) -> Figures:
+    count = study.replications
+    failures = study.failures
+    kept = len(row.values)
 
     def mean_and_error(values: np.ndarray) -> tuple[float, float]:
         mean = values.mean() if kept else np.nan
@@ -76,39 +83,40 @@ def _figures(row: Replicated, study: Study) -> Figures:
     )
 
 
-def of_grid(grid: StudyGrid) -> Report:
-    rows = list(figures_of(grid))
+def grid_report(varied: tuple[str, ...], cells: Cells) -> Report:
+    grid = cells.values()
+    rows = list(figures_of(cells))
     names = dict.fromkeys(figures.parameter for _, figures in rows)
     tables = [
-        _table(grid, name, [row for row in rows if row[1].parameter == name]) for name in names
+        _table(varied, name, [row for row in rows if row[1].parameter == name]) for name in names
     ]
-    total = sum(map(len, grid))
+    total = sum(study.replications for study in grid)
     levels = " and ".join(dict.fromkeys(percent(study.level) for study in grid))
     note = f"Coverage is that of {levels} Wald intervals. Each +/- is a Monte Carlo error."
-    note += batches.not_covering(grid)
-    columns = [
-        Column(name, [labels[i] for labels, _ in rows]) for i, name in enumerate(grid.varied)
-    ]
+    note += studies.not_covering(grid)
+    columns = [Column(name, [labels[i] for labels, _ in rows]) for i, name in enumerate(varied)]
     for name in Figures._fields:
         columns.append(Column(name, [getattr(figures, name) for _, figures in rows]))
     return Report(
-        f"Grid of {len(grid):,} studies, {total:,} replications in all: {batches.tally(grid)}",
+        f"Grid of {len(grid):,} studies, {total:,} replications in all: {studies.tally(grid)}",
         tables,
         notes=[note],
-        alerts=batches.failure_alerts(
+        alerts=studies.failure_alerts(
             np.concatenate([np.zeros(0, int), *(s.status for s in grid)])
         ),
         detail=Table("", range(len(rows)), columns),
     )
 
 
-def _table(grid: StudyGrid, name: str, rows: list[tuple[tuple[Any, ...], Figures]]) -> Table:
+def _table(
+    varied: tuple[str, ...], name: str, rows: list[tuple[tuple[Any, ...], Figures]]
+) -> Table:
     def values(field: str) -> Any:
         return np.ma.masked_invalid([getattr(figures, field) for _, figures in rows])
 
     columns = [
-        Column(varied, [str(labels[i]) for labels, _ in rows], form="")
-        for i, varied in enumerate(grid.varied)
+        Column(heading, [str(labels[i]) for labels, _ in rows], form="")
+        for i, heading in enumerate(varied)
     ]
     if values("truth").count():
         for field, heading in (("bias", "bias"), ("rmse", "RMSE")):
@@ -121,6 +129,6 @@ def _table(grid: StudyGrid, name: str, rows: list[tuple[tuple[Any, ...], Figures
         Column("coverage", values("coverage"), form=".1%"),
         Column("+/-", values("coverage_stderr"), form=".1%"),
         Column("failed", np.ma.masked_equal(values("failures"), 0), form=",d"),
-        batches.undetermined_column(values("undetermined")),
+        studies.undetermined_column(values("undetermined")),
     ]
     return Table("parameter", [name] * len(rows), columns, _MOST_ROWS)

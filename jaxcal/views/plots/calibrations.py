@@ -2,41 +2,44 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy import special
 
-from jaxcal.results.calibration import Calibration
-from jaxcal.results.plots import canvas
-from jaxcal.results.plots.canvas import ALERT, MODEL, keyed, literal
-from jaxcal.results.plots.distributions import data_and_densities, extent
-from jaxcal.results.reports.estimates import contrast_name, verdict
 from jaxcal.views.digits import rounded
+from jaxcal.views.plots import canvas
+from jaxcal.views.plots.canvas import ALERT, MODEL, keyed
+from jaxcal.views.plots.distributions import data_and_densities, extent
 
 MOST_OUTPUTS = 4
 
 
-def of_calibration(calibration: Calibration) -> Figure:
-    y, check = calibration._y, calibration.check
+def draw_calibration(
+    y: np.ndarray,
+    simulated: np.ndarray,
+    ranks: np.ndarray | None,
+    title: Sequence[str],
+    is_alert: bool,
+) -> Figure:
+    """A row of panels for each output. `ranks` are given where the observations have conditions."""
     outputs = min(y.shape[1], MOST_OUTPUTS)
     figure = canvas.new_figure(9, 1.4 + 2.9 * outputs)
     for k, (left, right) in enumerate(figure.subplots(outputs, 2, squeeze=False)):
-        data_and_densities(left, y[:, k], [("simulator", check.outputs[:, k])])
+        data_and_densities(left, y[:, k], [("simulator", simulated[:, k])])
         left.set_xlabel(output_name(k, y.shape[1]))
-        if calibration._simulation.conditions:
+        if ranks is not None:
             # Each observation has its own distribution, so only its rank there is comparable.
-            _quantiles(right, check.ranks[:, k], np.array([0.0, 1.0]))
+            _quantiles(right, ranks[:, k], np.array([0.0, 1.0]))
             right.set(xlabel="uniform quantile", ylabel="rank under own conditions")
         else:
-            _quantiles(right, y[:, k], check.outputs[:, k])
+            _quantiles(right, y[:, k], simulated[:, k])
             right.set(xlabel="simulated quantile", ylabel="observed quantile")
-    title = f"{literal(contrast_name(calibration))}: {verdict(calibration)}"
-    if not calibration.converged:
-        title += f"\nNot converged ({calibration.status})"
     if outputs < y.shape[1]:
-        title += f"\nOutputs{canvas.first_of(outputs, y.shape[1])}"
-    figure.suptitle(title, color=None if check.passed and calibration.converged else ALERT)
+        title = [*title, f"Outputs{canvas.first_of(outputs, y.shape[1])}"]
+    figure.suptitle("\n".join(title), color=ALERT if is_alert else None)
     canvas.legend(figure, figure.axes)
     return figure
 

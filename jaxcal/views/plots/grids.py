@@ -1,4 +1,4 @@
-"""The error and coverage of a `StudyGrid`'s cells."""
+"""The error and coverage of the cells of a grid of studies."""
 
 from __future__ import annotations
 
@@ -9,29 +9,27 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jaxcal.results.grid import StudyGrid, describe_cell
-from jaxcal.results.plots import canvas
-from jaxcal.results.plots.canvas import GUIDE, keyed, literal
-from jaxcal.results.reports.grids import Figures, figures_of
+from jaxcal.views.grids import Cells, Figures, describe_cell, figures_of
+from jaxcal.views.plots import canvas
+from jaxcal.views.plots.canvas import GUIDE, keyed, literal
 
 _MOST_PARAMETERS = 6
 _COLOURS = 10
 _MARKERS = "os^Dv"
 
 
-def of_grid(grid: StudyGrid) -> Figure:
+def draw_grid(labels: dict[str, tuple[Any, ...]], cells: Cells) -> Figure:
     """Each parameter's error and coverage along one varied name, with a line for each of the rest."""
-    labels = grid.labels
     along = max(labels, key=lambda name: (len(labels[name]) > 1, _are_numbers(labels[name])))
-    axis = grid.varied.index(along)
-    others = tuple(name for name in grid.varied if name != along)
+    axis = list(labels).index(along)
+    others = tuple(name for name in labels if name != along)
     places = {label: label for label in labels[along]}
     if not _are_numbers(labels[along]):
         places = {label: i for i, label in enumerate(labels[along])}
 
     lines: dict[str, dict[tuple[Any, ...], list[tuple[Any, Figures]]]] = {}
     styles: dict[tuple[Any, ...], dict[str, Any]] = {}
-    for cell, figures in figures_of(grid):
+    for cell, figures in figures_of(cells):
         rest = cell[:axis] + cell[axis + 1 :]
         if rest not in styles:
             styles[rest] = _style(len(styles), describe_cell(others, rest))
@@ -42,11 +40,11 @@ def of_grid(grid: StudyGrid) -> Figure:
     shown = list(lines)[:_MOST_PARAMETERS]
     rows = max(len(shown), 1)
     figure = canvas.new_figure(9, 2.6 * rows + 0.8 + 0.07 * min(len(styles), 50))
-    figure.suptitle(f"{len(grid):,} studies" + canvas.first_of(len(shown), len(lines)))
+    figure.suptitle(f"{len(cells):,} studies" + canvas.first_of(len(shown), len(lines)))
     panels = figure.subplots(rows, 2, squeeze=False)
     for name, (left, right) in zip(shown, panels, strict=False):
         _draw(left, right, name, lines[name], styles)
-        for level in {study.level for study in grid}:
+        for level in {study.level for study in cells.values()}:
             right.axhline(level, **GUIDE)
         for axes in (left, right):
             _label_axis(axes, along, places)

@@ -2,37 +2,40 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from jaxcal.results.plots import canvas
-from jaxcal.results.plots.canvas import ALERT, GUIDE, MODEL, keyed
-from jaxcal.results.prediction import Prediction
-from jaxcal.results.reports.predictions import flat_parts
 from jaxcal.views.digits import percent
+from jaxcal.views.plots import canvas
+from jaxcal.views.plots.canvas import ALERT, GUIDE, MODEL, keyed
 
 _MOST_BARS = 100
 
 
-def of_prediction(prediction: Prediction) -> Figure:
-    """A panel for each element of the later axes, along the first axis."""
-    shape = np.shape(prediction.value) or (1,)
-    value, _, low, high = (part.reshape(shape[0], -1) for part in flat_parts(prediction))
-    parts = {"Re ": np.real, "Im ": np.imag} if np.iscomplexobj(value) else {"": np.real}
-    views = [(k, name) for k in range(value.shape[1]) for name in parts]
+def draw_prediction(parts: Sequence[np.ndarray], level: float, truth: Any) -> Figure:
+    """A panel for each element of the later axes, along the first axis.
+
+    `parts` are the value and its lower and upper limits, all of one shape.
+    """
+    shape = parts[0].shape or (1,)
+    value, low, high = (part.reshape(shape[0], -1) for part in parts)
+    components = {"Re ": np.real, "Im ": np.imag} if np.iscomplexobj(value) else {"": np.real}
+    views = [(k, name) for k in range(value.shape[1]) for name in components]
     figure, every = canvas.panels(len(views), "Prediction")
-    label = f"{percent(prediction.level)} interval"
+    label = f"{percent(level)} interval"
     for axes, (k, name) in zip(every, views, strict=False):
-        columns = [parts[name](table[:, k]) for table in (value, low, high)]
-        if prediction.truth is not None:
-            truth = np.broadcast_to(prediction.truth, shape[1:]).ravel()[k]
-            _replications(axes, columns, truth, label)
+        columns = [components[name](table[:, k]) for table in (value, low, high)]
+        if truth is not None:
+            _replications(axes, columns, np.broadcast_to(truth, shape[1:]).ravel()[k], label)
         else:
             _along_index(axes, columns, label)
         index = "".join(f", {i}" for i in np.unravel_index(k, shape[1:])) if shape[1:] else ""
-        axes.set_ylabel(f"{name}value" + f"[:{index}]" * bool(index))
+        axes.set_ylabel(f"{name}value[:{index}]" if index else f"{name}value")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     canvas.legend(figure, every)
     return figure

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from scipy import ndimage
 
-from jaxcal.results.plots.canvas import keyed, remark
+from jaxcal.views.plots.canvas import keyed, remark
 
 _CELLS = 1024
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,12 +14,6 @@ from jaxcal.core.solution import Components, Solution
 from jaxcal.fitting.linear import linear_model
 from jaxcal.fitting.noise import Noise, NoiseForm
 from jaxcal.fitting.problem import Curve, FitDetails, LeastSquares, Weighting
-from jaxcal.results.storage.values import (
-    read_parameters,
-    read_tree,
-    write_parameters,
-    write_tree,
-)
 from jaxcal.runtime.devices import on_host
 from jaxcal.runtime.fingerprint import KeyedCode, fingerprint
 from jaxcal.simulation.build import read_contrast as as_builtin
@@ -31,35 +24,15 @@ from jaxcal.simulation.objective import ContrastDetails
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Simulation
 from jaxcal.storage.archive import Record
+from jaxcal.storage.fields import Fields
+from jaxcal.storage.values import (
+    read_parameters,
+    read_tree,
+    write_parameters,
+    write_tree,
+)
 
 ABSENT = KeyedCode(None, "absent")
-
-
-class Fields:
-    """The record of a class whose parts are stored as they are.
-
-    Each keyword is a name in the file. Its value is the attribute that holds that part today, or a
-    pair of the attribute and the `Fields` of a part that has parts.
-    """
-
-    def __init__(self, build: Callable[..., Any], /, **names: str | tuple[str, Fields]) -> None:
-        self.build = build
-        self.parts = {name: (to, None) if isinstance(to, str) else to for name, to in names.items()}
-
-    def write(self, value: Any) -> Record | None:
-        if value is None:
-            return None
-        return {
-            name: inner.write(getattr(value, to)) if inner else getattr(value, to)
-            for name, (to, inner) in self.parts.items()
-        }
-
-    def read(self, record: Record | None, **rest: Any) -> Any:
-        if record is None:
-            return None
-        for name, (to, inner) in self.parts.items():
-            rest[to] = inner.read(record[name]) if inner else record[name]
-        return self.build(**rest)
 
 
 def _solution(details: Fields) -> Fields:
@@ -134,7 +107,7 @@ class AbsentContrast(Builtin):
 def write_contrast(contrast: Any) -> Record:
     for kind, fields in _CONTRASTS.items():
         if type(contrast) is fields.build:
-            return {"kind": kind, **(fields.write(contrast) or {})}
+            return {"kind": kind, **fields.write(contrast)}
     return {"kind": "code", "label": repr(as_builtin(contrast))}
 
 

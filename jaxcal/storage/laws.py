@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxcal.results.storage.values import read_tree, write_tree
 from jaxcal.simulation.draws.inputs import Inputs
 from jaxcal.storage.archive import Record
+from jaxcal.storage.values import read_tree, write_tree
 
 # The laws outside SciPy's two univariate base classes, with the attributes that define them.
 _OTHERS = {

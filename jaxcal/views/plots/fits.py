@@ -3,25 +3,37 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jaxcal.core.solution import degrees_of_freedom, standard_errors
-from jaxcal.inference.wald import wald_interval
-from jaxcal.results.fit import Fit
-from jaxcal.results.plots import canvas
-from jaxcal.results.plots.canvas import ALERT, DATA, GUIDE, MODEL, keyed, literal
-from jaxcal.results.plots.layout import Layout, layout_of
-from jaxcal.results.reports.estimates import LEVEL
-from jaxcal.results.unchanged import same_values
 from jaxcal.views.digits import percent
+from jaxcal.views.estimates import LEVEL
+from jaxcal.views.plots import canvas
+from jaxcal.views.plots.canvas import ALERT, DATA, GUIDE, MODEL, keyed, literal
+from jaxcal.views.plots.layout import Layout
 
 _SMOOTH = 100  # with this many distinct inputs, the fitted values make a smooth curve themselves
-_Part = Callable[[np.ndarray], np.ndarray]
+Part = Callable[[np.ndarray], np.ndarray]
+
+
+class FitValues(NamedTuple):
+    """What a fit's figure shows. The arrays are flat, with an entry for each element of `y`."""
+
+    y: np.ndarray
+    fitted: np.ndarray
+    root_weights: np.ndarray  # what each residual is multiplied by
+    layout: Layout
+    # The limits of the band, for some elements' real or imaginary parts.
+    limits: Callable[[np.ndarray, Part], tuple[np.ndarray, np.ndarray]]
+    # The values and limits at new inputs; None where the model cannot give them.
+    predict: Callable[[np.ndarray], Sequence[np.ndarray]] | None
+    # Whether other values agree with those of the fit, to rounding.
+    agree: Callable[[np.ndarray, np.ndarray], bool]
+    alert: str | None
 
 
 class _Curve(NamedTuple):
@@ -31,10 +43,10 @@ class _Curve(NamedTuple):
     high: np.ndarray
 
 
-def of_fit(fit: Fit) -> Figure:
-    layout = layout_of(fit)
+def draw_fit(fit: FitValues) -> Figure:
+    layout = fit.layout
     outputs = layout.elements.shape[1]
-    parts: dict[str, _Part] = {"y": np.real}
+    parts: dict[str, Part] = {"y": np.real}
     if np.iscomplexobj(fit.fitted):
         parts = {"Re y": np.real, "Im y": np.imag}
     views = [(k, name) for k in range(outputs) for name in parts]
@@ -42,29 +54,31 @@ def of_fit(fit: Fit) -> Figure:
     rows = math.ceil(len(views) / columns)
     figure = canvas.new_figure(2.8 + 3.8 * columns, 1 + 4.2 * rows)
     grid = figure.add_gridspec(2 * rows, columns, height_ratios=[3, 1] * rows)
-    fine = _on_finer_grid(fit, layout)
+    fine = _on_finer_grid(fit)
     for i, (k, name) in enumerate(views):
         row, column = divmod(i, columns)
         top = figure.add_subplot(grid[2 * row, column])
         bottom = figure.add_subplot(grid[2 * row + 1, column], sharex=top)
-        _draw_data(top, bottom, fit, layout, k, parts[name])
-        _draw_curves(top, fit, layout, k, parts[name], fine)
-        top.set_ylabel(name + f", output {k}" * (outputs > 1))
+        _draw_data(top, bottom, fit, k, parts[name])
+        _draw_curves(top, fit, k, parts[name], fine)
+        top.set_ylabel(f"{name}, output {k}" if outputs > 1 else name)
         top.tick_params(labelbottom=False)
         bottom.set_xlabel(literal(layout.name))
         if layout.x is not None and _is_geometric(layout.x):
             top.set_xscale("log")
-    if not fit.converged:
-        figure.suptitle(f"Not converged ({fit.status})", color=ALERT)
+    if fit.alert:
+        figure.suptitle(fit.alert, color=ALERT)
     canvas.legend(figure, figure.axes)
     return figure
 
 
-def _draw_data(top: Axes, bottom: Axes, fit: Fit, layout: Layout, k: int, part: _Part) -> None:
+def _draw_data(top: Axes, bottom: Axes, fit: FitValues, k: int, part: Part) -> None:
+    layout = fit.layout
     elements = layout.elements[:, k]
-    y, fitted = (part(values.ravel()[elements]) for values in (fit._problem.y, fit.fitted))
+    y = part(fit.y[elements])
+    fitted = part(fit.fitted[elements])
     x = fitted if layout.x is None else layout.x
-    weights = _root_weights(fit)[elements]
+    weights = fit.root_weights[elements]
     ignored = (weights == 0) & np.isfinite(y)
     uneven = len(np.unique(weights[weights > 0])) > 1
     residuals = (y - fitted) * (weights if uneven else 1)
@@ -78,18 +92,18 @@ def _draw_data(top: Axes, bottom: Axes, fit: Fit, layout: Layout, k: int, part: 
     bottom.set_ylabel("weighted\nresidual" if uneven else "residual")
 
 
-def _draw_curves(
-    axes: Axes, fit: Fit, layout: Layout, k: int, part: _Part, fine: _Curve | None
-) -> None:
+def _draw_curves(axes: Axes, fit: FitValues, k: int, part: Part, fine: _Curve | None) -> None:
+    layout = fit.layout
     elements = layout.elements[:, k]
     if layout.x is None:
-        fitted = part(fit.fitted.ravel()[elements])
+        fitted = part(fit.fitted[elements])
         ends = [np.fmin.reduce(fitted), np.fmax.reduce(fitted)]
         axes.plot(ends, ends, color=MODEL, **keyed("y = fitted"))
         return
     for i, (label, rows) in enumerate(layout.series):
         if fine is None:
-            curve = _from_sensitivities(fit, layout.x[rows], elements[rows], part)
+            shown = elements[rows]
+            curve = _Curve(layout.x[rows], part(fit.fitted[shown]), *fit.limits(shown, part))
         else:
             curve = _Curve(fine.x, *(part(values[:, k]) for values in fine[1:]))
         keys = ({}, {}) if label else (keyed("fit"), keyed(f"{percent(LEVEL)} confidence band"))
@@ -97,44 +111,22 @@ def _draw_curves(
         canvas.band(axes, curve.x, curve.low, curve.high, f"C{i}", **keys[1])
 
 
-def _root_weights(fit: Fit) -> np.ndarray:
-    """What each residual is multiplied by in the fit; 1 under a full covariance."""
-    problem = fit._problem
-    if problem.noise.form.matrix:
-        return np.ones(problem.y.size)
-    return problem.whitener(fit._solution.details.weighting)(np.ones(problem.y.size))
-
-
-def _from_sensitivities(fit: Fit, x: np.ndarray, elements: np.ndarray, part: _Part) -> _Curve:
-    solution = fit._solution
-    value = part(fit.fitted.ravel()[elements])
-    gradients = part(solution.details.curve.columns[:, elements].T)
-    stderr, dof = standard_errors(solution, gradients), degrees_of_freedom(solution, gradients)
-    return _Curve(x, value, *wald_interval(value, stderr, LEVEL, dof))
-
-
-def _on_finer_grid(fit: Fit, layout: Layout) -> _Curve | None:
+def _on_finer_grid(fit: FitValues) -> _Curve | None:
     """The curves (grid, outputs) between sparse data, where the model can give them."""
-    model, x = fit._problem.model, layout.x
-    if x is None or model.function is None or model.is_black_box or not fit.converged:
-        return None
-    inputs = fit._problem.x
-    if not isinstance(inputs, np.ndarray) or inputs.ndim > 1 or len(np.unique(x)) >= _SMOOTH:
+    x = fit.layout.x
+    if x is None or fit.predict is None or len(np.unique(x)) >= _SMOOTH:
         return None
     spaced = np.geomspace if _is_geometric(x) else np.linspace
     grid = np.union1d(x, spaced(x.min(), x.max(), 2 * _SMOOTH))
     try:
-        band = fit.predict(grid, LEVEL)
-        axis = band.value.shape.index(len(grid))
+        band = fit.predict(grid)
+        axis = band[0].shape.index(len(grid))
     except Exception:  # a model tied to its own inputs may fail in any way; the data's grid serves
         return None
-    value, low, high = (
-        np.moveaxis(values, axis, 0).reshape(len(grid), -1)
-        for values in (band.value, band.low, band.high)
-    )
+    value, low, high = (np.moveaxis(values, axis, 0).reshape(len(grid), -1) for values in band)
     # A model that sums or steps along its inputs gives another curve on another grid.
-    known = fit.fitted.ravel()[layout.elements]
-    agrees = same_values(value[np.searchsorted(grid, x)].ravel(), known.ravel(), model.dtype)
+    known = fit.fitted[fit.layout.elements]
+    agrees = fit.agree(value[np.searchsorted(grid, x)].ravel(), known.ravel())
     return _Curve(grid, value, low, high) if agrees else None
 
 

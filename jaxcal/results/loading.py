@@ -1,8 +1,4 @@
-"""Saving and loading results.
-
-A result becomes a record: dicts and lists of plain values and arrays, under the names that
-docs/format.md lists. Those names are a promise to later releases, and the classes' own are not.
-"""
+"""Reading a saved result, or the finished part of a checkpoint."""
 
 from __future__ import annotations
 
@@ -11,40 +7,30 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from jaxcal.results.storage.migrations import migrated
-from jaxcal.results.storage.reattach import Code, reattached
-from jaxcal.results.storage.records import KINDS
-from jaxcal.results.storage.studies import finished_part
+from jaxcal.results.calibration import Calibration
+from jaxcal.results.checkpoints import finished_part
+from jaxcal.results.comparison import CalibrationComparison, FitComparison
+from jaxcal.results.fit import Fit
+from jaxcal.results.fits import Fits
+from jaxcal.results.grid import StudyGrid
+from jaxcal.results.prediction import Prediction
+from jaxcal.results.presentation import Presentable, attach, restore
+from jaxcal.results.regression import RegressionCalibration
+from jaxcal.results.study import Study
 from jaxcal.storage import checkpoint
-from jaxcal.storage.archive import (
-    Record,
-    damaged,
-    join_arrays,
-    read_archive,
-    split_arrays,
-    write_archive,
-)
+from jaxcal.storage.archive import Record, damaged, read_archive
+from jaxcal.storage.code import Code
 
-
-def save(result: Any, path: str | os.PathLike[str]) -> None:
-    """Write `result` to exactly `path`, all or nothing. Code, such as the model, is left out."""
-    write_archive(path, *recorded(result))
-
-
-def recorded(result: Any) -> tuple[Record, dict[str, np.ndarray]]:
-    """The header and the arrays that stand for `result`."""
-    for name, kind in KINDS.items():
-        if isinstance(result, kind.type):
-            arrays: dict[str, Any] = {}
-            record = split_arrays(kind.write(result), "result", arrays)
-            return {"kind": name, "result": record}, arrays
-    raise TypeError(f"Only jaxcal's results can be saved, not {type(result).__name__}.")
-
-
-def from_record(header: Record, arrays: dict[str, np.ndarray]) -> Any:
-    return KINDS[header["kind"]].read(migrated(header, join_arrays(header["result"], arrays)))
+_TYPES: dict[str, type[Presentable]] = {
+    "fit": Fit,
+    "fits": Fits,
+    "calibration": Calibration,
+    "study": Study,
+    "study_grid": StudyGrid,
+    "prediction": Prediction,
+    "fit_comparison": FitComparison,
+    "calibration_comparison": CalibrationComparison,
+}
 
 
 def load(
@@ -90,7 +76,20 @@ def load(
     if not header or header.get("kind") == checkpoint.CHECKPOINT:
         progress = checkpoint.read_progress(path, Path(path).read_bytes())
     try:
-        result = from_record(header, arrays) if progress is None else finished_part(progress)
+        result = (
+            restore(_type_of(header), header, arrays)
+            if progress is None
+            else finished_part(progress)
+        )
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise damaged(path) from error
-    return reattached(result, Code(model, weights, inputs, contrast, start, x))
+    return attach(
+        result,
+        Code(model=model, weights=weights, inputs=inputs, contrast=contrast, start=start, x=x),
+    )
+
+
+def _type_of(header: Record) -> type[Presentable]:
+    if header["kind"] == "calibration" and header["result"]["contrast"]["kind"] == "regression":
+        return RegressionCalibration
+    return _TYPES[header["kind"]]

@@ -11,10 +11,10 @@ import scipy
 from jaxcal.core.parameters import Node, Parameters
 from jaxcal.core.status import Status
 from jaxcal.results.grid import StudyGrid
-from jaxcal.results.storage.values import read_parameters, write_parameters
 from jaxcal.results.study import Predicted, Setup, Study
 from jaxcal.storage.archive import Record
 from jaxcal.storage.checkpoint import Cell, Progress
+from jaxcal.storage.values import read_parameters, write_parameters
 
 
 def write_setup(setup: Setup) -> Record:

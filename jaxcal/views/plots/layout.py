@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 import numpy as np
-
-from jaxcal.fitting.linear import linear_model
-from jaxcal.results.fit import Fit
 
 MOST_OUTPUTS = 6
 _MOST_SERIES = 10
@@ -24,18 +21,21 @@ class Layout(NamedTuple):
     series: tuple[tuple[str, np.ndarray], ...] = ()  # labelled rows that make separate curves
 
 
-def layout_of(fit: Fit) -> Layout:
-    positions = np.atleast_1d(np.arange(fit.fitted.size).reshape(fit.fitted.shape).squeeze())
+def layout_of(
+    fitted: np.ndarray, read: Sequence[tuple[str, np.ndarray]], column_names: Sequence[str] | None
+) -> Layout:
+    """`read` are the arrays of `x` that the model reads, each with its path in `x`."""
+    positions = np.atleast_1d(np.arange(fitted.size).reshape(fitted.shape).squeeze())
     for axis in np.argsort(np.negative(positions.shape), kind="stable"):
         elements = np.moveaxis(positions, axis, 0).reshape(positions.shape[axis], -1)
         if elements.shape[1] > MOST_OUTPUTS:
             break
         # Missing inputs were filled with other rows' values, which must not count here.
-        present = np.isfinite(fit.fitted.ravel()[elements]).any(axis=1)
-        inputs = _varying_inputs(fit, present)
+        present = np.isfinite(fitted.ravel()[elements]).any(axis=1)
+        inputs = _varying_inputs(read, column_names, present)
         if inputs:
             return _against_inputs(elements[present], inputs)
-    if len(np.unique(fit.fitted)) == 1:  # a constant, which would put every point on one spot
+    if len(np.unique(fitted)) == 1:  # a constant, which would put every point on one spot
         rows = positions.ravel()
         return Layout(rows[:, None], "observation", rows.astype(float), (("", rows),))
     if positions.ndim == 2 and min(positions.shape) <= MOST_OUTPUTS:
@@ -43,22 +43,23 @@ def layout_of(fit: Fit) -> Layout:
     return Layout(positions.reshape(-1, 1))
 
 
-def _varying_inputs(fit: Fit, present: np.ndarray) -> dict[str, np.ndarray]:
+def _varying_inputs(
+    read: Sequence[tuple[str, np.ndarray]], column_names: Sequence[str] | None, present: np.ndarray
+) -> dict[str, np.ndarray]:
     """The columns of `x` that the model reads, and that have a value for each row."""
-    problem, columns = fit._problem, {}
-    leaves = jax.tree.leaves_with_path(problem.x)
-    for (path, leaf), read in zip(leaves, problem.model.traits.reads, strict=True):
-        name, table = jax.tree_util.keystr(path, simple=True, separator="."), np.squeeze(leaf)
-        if not read or table.ndim > 2 or len(present) not in table.shape or np.iscomplexobj(table):
+    columns = {}
+    for name, array in read:
+        table = np.squeeze(array)
+        if table.ndim > 2 or len(present) not in table.shape or np.iscomplexobj(table):
             continue
         name = f"x[{name}]" if name.isdigit() else name or "x"
         if table.ndim == 1:
             columns[name] = table
             continue
         by_rows = len(table) == len(present)
-        named = problem.model.function is linear_model and fit.names[0] != "theta[0]"
         for k, column in enumerate(table.T if by_rows else table):
-            columns[fit.names[k] if named else f"{name}[{':, ' * by_rows}{k}]"] = column
+            index = f":, {k}" if by_rows else k
+            columns[column_names[k] if column_names else f"{name}[{index}]"] = column
     kept = {name: column[present].astype(float) for name, column in columns.items()}
     return {name: column for name, column in kept.items() if (column != column[:1]).any()}
 

@@ -1,33 +1,31 @@
-"""The distributions of many estimates: `Fits` and `Study`."""
+"""The distributions of many estimates."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jaxcal.results.fits import Fits
-from jaxcal.results.plots import canvas
-from jaxcal.results.plots.canvas import ALERT, MODEL, keyed, literal
-from jaxcal.results.plots.distributions import histogram
-from jaxcal.results.reports.batches import Replicated, parameters_of, predictions_of, tally
-from jaxcal.results.study import Study
+from jaxcal.views.plots import canvas
+from jaxcal.views.plots.canvas import ALERT, MODEL, keyed, literal
+from jaxcal.views.plots.distributions import histogram
+from jaxcal.views.studies import Outcomes, Replicated, tally
 
 
-def of_fits(fits: Fits) -> Figure:
-    free, kept = fits._parameters.free, fits.converged
-    title = f"Estimates of {kept.sum():,} converged fits, of {len(fits):,}"
-    figure, every = canvas.panels(len(free), title)
-    for axes, i in zip(every, free, strict=False):
-        _estimates(axes, fits.names[i], fits._theta[kept, i])
+def draw_estimates(title: str, estimates: Sequence[tuple[str, np.ndarray]]) -> Figure:
+    """A histogram of each named parameter's estimates."""
+    figure, every = canvas.panels(len(estimates), title)
+    for axes, (name, values) in zip(every, estimates, strict=False):
+        _estimates(axes, name, values)
     return figure
 
 
-def of_study(study: Study) -> Figure:
-    free = set(study._parameters.free)
-    rows = [row for i, row in enumerate(parameters_of(study)) if i in free]
-    rows += predictions_of(study)
-    title = f"{len(study):,} replications: {tally([study])}"
+def draw_study(study: Outcomes, free: Sequence[int]) -> Figure:
+    """A panel for each of the `free` parameters, and for each prediction."""
+    rows = [study.parameters[i] for i in free] + study.predictions
+    title = f"{study.replications:,} replications: {tally([study])}"
     figure, every = canvas.panels(len(rows), title)
     for axes, row in zip(every, rows, strict=False):
         _against_normal(axes, row)
@@ -48,7 +46,8 @@ def _estimates(axes: Axes, name: str, values: np.ndarray, *marks: np.ndarray) ->
 def _against_normal(axes: Axes, row: Replicated) -> None:
     """The law that the median error claims, centred on the truth so that a bias shows."""
     judged = np.isfinite(row.truth)
-    _estimates(axes, row.name, row.values, *[np.array([row.truth])] * int(judged))
+    marks = [np.array([row.truth])] if judged else []
+    _estimates(axes, row.name, row.values, *marks)
     if judged:
         axes.axvline(row.truth, color=ALERT, linewidth=1, **keyed("truth"))
         axes.set_title(f"coverage {row.coverage:.1%}", size="medium")

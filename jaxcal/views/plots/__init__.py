@@ -1,0 +1,1 @@
+"""Figures, drawn from plain values. The modules that draw need Matplotlib."""
