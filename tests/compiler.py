@@ -5,9 +5,9 @@ from unittest import mock
 
 import jax
 
-from jaxcal.runtime import compiling
+from jaxcal.runtime import cpu_tuning
 
-_AS_RELEASED = dict(compiling._CPU_OPTIONS)
+_AS_RELEASED = dict(cpu_tuning.OPTIONS)
 
 
 @contextlib.contextmanager
@@ -16,7 +16,7 @@ def llvm_optimiser(on):
     before = jax.config.read("jax_disable_most_optimizations")
     jax.config.update("jax_disable_most_optimizations", not on)
     try:
-        with mock.patch.dict(compiling._CPU_OPTIONS, options, clear=True):
+        with mock.patch.dict(cpu_tuning.OPTIONS, options, clear=True):
             yield
     finally:
         jax.config.update("jax_disable_most_optimizations", before)

@@ -37,8 +37,6 @@ from jaxcal.solve.local import Accuracy, Linearise, Local, Outcome, Search
 from jaxcal.solve.optax_loop import minimise_with
 from jaxcal.solve.problem import Effort, Objective, Round, Rounds
 
-_SMALL = 2**17  # numbers in the Jacobian and residuals: a megabyte, which fits a core's cache
-
 
 class FitDetails(NamedTuple):
     rss: Any
@@ -64,10 +62,6 @@ class LeastSquares:
     detailed: bool = dataclasses.field(metadata={"static": True})  # whether to return the curve
     optimizer: KeyedCode | None = None
     with_fallbacks: bool = dataclasses.field(default=True, metadata={"static": True})
-
-    @property
-    def is_small(self) -> bool:
-        return not self.model.is_black_box and self._jacobian_size < _SMALL
 
     @property
     def work(self) -> int:

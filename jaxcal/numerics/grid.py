@@ -12,13 +12,11 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxcal.numerics import kernels, layout
+from jaxcal.numerics import layout
 from jaxcal.numerics.elementary import polynomial
-from jaxcal.numerics.lanes import when_batched
-from jaxcal.numerics.scatter import sum_in_turn, sum_windows
+from jaxcal.numerics.scatter import sum_windows
 
 _FEW = 12  # fewer factors than this are written out
-_IN_TURN = 3  # derivatives that, with the mass, fill a window of `sum_in_turn`
 SPLINE_VARIANCE = 1 / 3  # in cells²: how much spreading a sample blurs it
 # Row k: the coefficient of offset**k in the cubic B-spline's weight on each of four nodes.
 _SPLINE = np.array([[1, 4, 1, 0], [-3, 0, 3, 0], [3, -6, 3, 0], [-1, 3, -3, 1]]) / 6
@@ -46,27 +44,11 @@ def spread_linearised(positions: Array, moves: Array, weights: Array, cells: int
 
     Differentiating `spread` gives the same, but with a scatter for each.
     """
-    p, size, d = moves.shape
     corners, offsets, inside = _locate(_stored(positions), cells)
     moves = jnp.where(inside, moves * weights[:, None], 0).swapaxes(1, 2)
-
-    def at_once(*samples: Array) -> Array:
-        return _on_grids(cells, 1, *samples)[0]
-
-    def in_turn(corners: Array, offsets: Array, weights: Array, moves: Array) -> Array:
-        def some(moves: Array) -> Array:
-            width, parts = 1 + _IN_TURN, ([offsets[:, 0]], weights, [list(m) for m in moves])
-            table = sum_in_turn(corners[:, 0] * width, _windows, parts, cells * width)
-            return table.reshape(cells, width).T
-
-        moves = jnp.pad(moves, ((0, -p % _IN_TURN), (0, 0), (0, 0)))
-        tables = lax.map(some, moves.reshape(-1, _IN_TURN, d, size))
-        return jnp.concatenate([tables[0, :1], tables[:, 1:].reshape(-1, cells)[:p]])
-
     if layout.current().side_by_side:
         return _interleaved(cells, 1)(corners, offsets, weights, moves)[0]
-    looped = d == 1 and kernels.available()
-    return (when_batched(in_turn, at_once) if looped else at_once)(corners, offsets, weights, moves)
+    return _on_grids(cells, 1, corners, offsets, weights, moves)[0]
 
 
 def _on_grids(
@@ -150,8 +132,8 @@ def _piecewise_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 def _stored(positions: Array) -> Array:
-    # With another shape the result gets new memory. XLA 0.10 does not vectorise work in place.
-    return kernels.stored(positions.T).T
+    # Transposed, the result gets new memory: XLA may not vectorise work that is done in place.
+    return lax.optimization_barrier(positions.T).T
 
 
 def _locate(positions: Array, cells: int) -> tuple[Array, Array, Array]:

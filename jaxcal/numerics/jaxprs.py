@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
+import jax
 from jax.extend import core
+
+# JAX types a variable's `aval` without its shape or dtype, so its own class would not check.
+Equation: TypeAlias = Any  # a `core.JaxprEqn`
+Program: TypeAlias = Any  # a `core.Jaxpr` or `core.ClosedJaxpr`
 
 LOOPS = frozenset({"scan", "while"})
 
 
-def operations(equations: Sequence[Any]) -> Iterator[Any]:
+def operations(equations: Sequence[Equation]) -> Iterator[Equation]:
     """The equations, and those of the programs that they call."""
     for equation in equations:
         yield equation
@@ -18,39 +23,62 @@ def operations(equations: Sequence[Any]) -> Iterator[Any]:
             yield from operations(inner.eqns)
 
 
-def largest_array(equations: Sequence[Any]) -> int:
+def largest_array(equations: Sequence[Equation]) -> int:
     """The size of the largest result of any operation, and at least 1."""
     results = (variable.aval for e in operations(equations) for variable in e.outvars)
     return max([1, *(getattr(result, "size", 1) for result in results)])
 
 
-def edited(value: Any, edit: Callable[[Any], Any]) -> Any:
-    """`value` with `edit` applied to it, if it is a program or a tuple of them."""
-    if isinstance(value, core.Jaxpr):
-        return edit(value)
-    if isinstance(value, core.ClosedJaxpr):
-        return value.replace(jaxpr=edit(value.jaxpr))
-    if isinstance(value, tuple) and any(core.jaxprs_in_params({"": value})):
-        return getattr(value, "_make", tuple)(edited(part, edit) for part in value)
-    return value
+def substituted(
+    program: core.ClosedJaxpr, rule: Callable[[Equation], Callable[..., object] | None]
+) -> core.ClosedJaxpr:
+    """`program` with each operation, at any depth, replaced by the function that `rule` gives.
 
+    The trace is finished and its derivatives are taken, so a replacement needs no rule for them.
+    """
 
-def within(equation: Any, edit: Callable[[Any], Any]) -> Any:
-    """`equation`, with `edit` applied to the programs that it calls."""
-    return equation.replace(params={name: edited(v, edit) for name, v in equation.params.items()})
+    def applies(equations: Sequence[Equation]) -> bool:
+        return any(map(rule, operations(equations)))
+
+    def edit(equation: Equation) -> Equation:
+        if not applies([equation]):
+            return equation
+        function = rule(equation)
+        if function is None:
+            params = {name: _edited(part, edit) for name, part in equation.params.items()}
+            return equation.replace(params=params)
+        (call,) = jax.make_jaxpr(jax.jit(function))(*(v.aval for v in equation.invars)).eqns
+        return call.replace(invars=equation.invars, outvars=equation.outvars)
+
+    return _edited(program, edit) if applies(program.eqns) else program
 
 
 def with_constants(value: Any, change: Callable[[Any], Any]) -> Any:
     """`value` with `change` applied to its constants at any depth, if it is a program or has some."""
-    if isinstance(value, tuple) and any(core.jaxprs_in_params({"": value})):
+    if _holds_programs(value):
         return getattr(value, "_make", tuple)(with_constants(part, change) for part in value)
     if not isinstance(value, core.Jaxpr | core.ClosedJaxpr):
         return value
 
-    def changed(equation: Any) -> Any:
+    def edit(equation: Equation) -> Equation:
         params = {name: with_constants(part, change) for name, part in equation.params.items()}
         return equation.replace(params=params)
 
-    value = edited(value, lambda jaxpr: jaxpr.replace(eqns=list(map(changed, jaxpr.eqns))))
+    value = _edited(value, edit)
     constants = getattr(value, "consts", ())
     return value.replace(consts=list(map(change, constants))) if constants else value
+
+
+def _edited(value: Any, edit: Callable[[Equation], Equation]) -> Any:
+    """`value` with `edit` applied to its equations, if it is a program or a tuple of them."""
+    if isinstance(value, core.Jaxpr):
+        return value.replace(eqns=list(map(edit, value.eqns)))
+    if isinstance(value, core.ClosedJaxpr):
+        return value.replace(jaxpr=_edited(value.jaxpr, edit))
+    if _holds_programs(value):
+        return getattr(value, "_make", tuple)(_edited(part, edit) for part in value)
+    return value
+
+
+def _holds_programs(value: object) -> bool:
+    return isinstance(value, tuple) and any(core.jaxprs_in_params({"": value}))

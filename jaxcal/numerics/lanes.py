@@ -36,14 +36,3 @@ def replace_if(condition: Array, compute: Callable[[], T], usual: T) -> T:
     needs it, and a lane's result never depends on its neighbours.
     """
     return lax.cond(any_lane(condition), lambda: select(condition, compute(), usual), lambda: usual)
-
-
-def when_batched(single: Callable[..., Array], lane: Callable[..., Array]) -> Callable[..., Array]:
-    """One function of arrays with two spellings: `single` alone, and `lane` under `vmap`."""
-    function = custom_vmap(single)
-
-    @function.def_vmap
-    def rule(size: int, batched: list[bool], *arguments: Array) -> tuple[Array, bool]:
-        return jax.vmap(lane, [0 if flag else None for flag in batched])(*arguments), True
-
-    return function

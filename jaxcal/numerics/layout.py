@@ -13,7 +13,7 @@ class Layout:
     """Sizes are counts of floating-point numbers, unless they say otherwise."""
 
     # Whether a batch's members run side by side under `vmap`, and their data are sent ahead.
-    # Otherwise each core takes members in turn, in kernels made for a CPU.
+    # Otherwise each core takes a group of members that fits its cache.
     side_by_side: bool
     least_work: int  # in one pass over a job's data; a smaller job runs on the CPU
     fill: int  # to work on at once

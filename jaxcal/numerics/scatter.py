@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcal.numerics import layout
-from jaxcal.numerics.kernels import as_kernel
 
 
 def sum_windows(corners: Array, windows: Array, shape: tuple[int, ...]) -> Array:
@@ -33,25 +29,6 @@ def sum_windows(corners: Array, windows: Array, shape: tuple[int, ...]) -> Array
         mode="promise_in_bounds",
     )
     return table if copies == 1 else table.reshape(copies, *shape).sum(axis=0)
-
-
-def sum_in_turn(starts: Array, window: Callable[..., Array], parts: Any, length: int) -> Array:
-    """As `sum_windows` for a vector, with each window made from its `parts` as it is added.
-
-    Where `kernels` are available, that takes half as long as storing them first.
-    """
-
-    def add(table: Array, item: Any) -> tuple[Array, None]:
-        start, new = item[0], window(*item[1])
-        old = lax.dynamic_slice(table, [start], new.shape, allow_negative_indices=False)
-        return lax.dynamic_update_slice(
-            table, old + new, [start], allow_negative_indices=False
-        ), None
-
-    dtype = jnp.result_type(*jax.tree.leaves(parts))
-    return as_kernel(
-        lambda *items: lax.scan(add, jnp.zeros(length, dtype), items)[0], starts, parts
-    )
 
 
 def copies_for(windows: int, cells: tuple[int, ...]) -> int:

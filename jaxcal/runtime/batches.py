@@ -193,7 +193,7 @@ class _Runner:
     ) -> Call:
         program = chunks.Solve(member, self.batch.marked, shape, with_fallbacks)
         limits = np.array([allowed, self.batch.max_steps], np.int32)
-        return self._call(program, (self.common, limits), part, self.batch.problem.is_small)
+        return self._call(program, (self.common, limits), part)
 
     @property
     def _first_allowance(self) -> int:
@@ -239,9 +239,9 @@ class _Runner:
             solved = self._call(merge, None, (solved, rows, again)).launch()
         return solved
 
-    def _call(self, program: Any, shared: Any, part: Any, small: bool = False) -> Call:
+    def _call(self, program: Any, shared: Any, part: Any) -> Call:
         function = chunks.OnEachDevice(program, self.site.mesh)
-        return Call(function, self.dtype, (shared, part), small, self.site)
+        return Call(function, self.dtype, (shared, part), self.site)
 
     def _elsewhere(self, tree: Any) -> bool:
         placements = map(devices.placement, jax.tree.leaves(tree))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxcal.numerics import kernels, layout
+from jaxcal.numerics import layout
 from jaxcal.runtime import devices
 from jaxcal.runtime.devices import Site
 from jaxcal.solve.problem import Problem
@@ -16,8 +16,6 @@ from jaxcal.solve.problem import Problem
 _CACHEFULS = 16  # of members in one call on a CPU: enough to hide the cost of the call
 _CPU_LANES = 32
 _POOLED = 4  # times as many members in a call if they run in lanes, to fill a group with slow ones
-_MANY = 2**14  # members, from which lanes repay their longer compilation even for short data
-_SHORT = 32  # observations
 _CALL_WORK = 2**18  # numbers in a pass over the members of one call, where each fills the cache
 _LIVE_COPIES = 4  # of a member's footprint that a compiled program holds, as a first guess
 _RETRY_SHARE = 16  # of a full accelerator's lanes, one in this many serves for retries
@@ -28,8 +26,7 @@ class Shape(NamedTuple):
     """One call's members on one device."""
 
     size: int = 1
-    group: int = 1  # how many are worked on together
-    in_lanes: bool = False  # whether those run side by side, under `vmap`, or in turn
+    group: int = 1  # how many run side by side, as lanes of `vmap`
 
 
 class Chunking(NamedTuple):
@@ -41,7 +38,7 @@ class Chunking(NamedTuple):
     @property
     def sets_slow_aside(self) -> bool:
         """Lanes wait for their slowest neighbour, so slow members are better solved together."""
-        return self.first.in_lanes and self.retry.group < self.first.size
+        return self.first.group > 1 and self.retry.group < self.first.size
 
     def smaller(self) -> Chunking | None:
         """The next to try where memory is short."""
@@ -77,7 +74,7 @@ def _on_accelerator(problem: Problem, count: int, site: Site) -> Chunking:
     # busy while the first waits to hear whether a loop has ended.
     solvers = 1 if site.mesh else 2
     senders = _SENDERS if jax.process_count() == 1 else 0
-    return Chunking(_side_by_side(lanes), _side_by_side(narrow), solvers, senders)
+    return Chunking(Shape(lanes, lanes), Shape(narrow, narrow), solvers, senders)
 
 
 def _on_cpu(problem: Problem, count: int, site: Site) -> Chunking:
@@ -88,23 +85,16 @@ def _on_cpu(problem: Problem, count: int, site: Site) -> Chunking:
         size = _power_below(min(_CALL_WORK / problem.work, _CACHEFULS))
         shape = Shape(size, 1)
         return Chunking(shape, shape, threads)
-    # One fit fills the vector units, unless its model steps through a loop or its data are short.
-    idle = problem.model.traits.loops or (problem.y.size < _SHORT and count >= _MANY)
-    in_lanes = idle or not kernels.available()
-    group = min(cached // 2, _CPU_LANES, share) if in_lanes else cached // 2
-    size = min(cached * _CACHEFULS, max(share, group))
-    if in_lanes and share >= _POOLED**2 * size:
+    group = min(cached // 2, _CPU_LANES, share)
+    size = min(cached * _CACHEFULS, share)
+    if share >= _POOLED**2 * size:
         size *= _POOLED
-    shape = Shape(size, group, in_lanes and group > 1)
+    shape = Shape(size, group)
     return Chunking(shape, shape, threads)
 
 
-def _side_by_side(lanes: int) -> Shape:
-    return Shape(lanes, lanes, in_lanes=lanes > 1)
-
-
 def _at_most(shape: Shape, size: int) -> Shape:
-    return Shape(min(shape.size, size), min(shape.group, size), shape.in_lanes)
+    return Shape(min(shape.size, size), min(shape.group, size))
 
 
 def _power_below(number: float) -> int:

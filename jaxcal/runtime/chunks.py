@@ -54,7 +54,7 @@ class Solve:
     def __call__(self, shared: Any, part: Any) -> Solved:
         (problem, for_all), (allowed, max_steps) = shared
         items, (count,) = part
-        size, group, in_lanes = self.shape
+        size, group = self.shape
         if self.with_fallbacks:
             allowed = max_steps  # its further starts share the limit, which must not vary
 
@@ -63,17 +63,15 @@ class Solve:
             effort = Effort(limit) if self.with_fallbacks else fast_path(problem, limit)
             return self.member(problem, for_all, own, effort)
 
-        def in_turn(items: Any) -> Any:
-            return _map_first(one, items, jnp.sum(items[1] >= 0), in_kernel=True)
-
         # Padding is marked by a negative limit on steps.
         real = jnp.arange(size, dtype=jnp.int32) < count
         items = items, jnp.where(real, allowed, -1)
-        # On a CPU a group fits the cache, and the loop over it is one kernel.
-        groups = jax.tree.map(lambda a: a.reshape(-1, group, *a.shape[1:]), items)
-        filled = (count + group - 1) // group
-        found = _map_first(jax.vmap(one) if in_lanes else in_turn, groups, filled, in_kernel=False)
-        status, results = jax.tree.map(lambda a: a.reshape(size, *a.shape[2:]), found)
+        if group == 1:
+            status, results = _map_first(one, items, count)
+        else:
+            groups = jax.tree.map(lambda a: a.reshape(-1, group, *a.shape[1:]), items)
+            found = _map_first(jax.vmap(one), groups, (count + group - 1) // group)
+            status, results = jax.tree.map(lambda a: a.reshape(size, *a.shape[2:]), found)
         status = jnp.where((status == Status.MAX_STEPS) & (allowed < max_steps), SLOW, status)
         return _tallied(jnp.where(real, status, PADDING).astype(jnp.int32), results, self.marked)
 
@@ -113,7 +111,7 @@ def _tallied(status: Array, results: Any, marked: Callable[[Any], Array] | None)
     return Solved(status, results, jnp.vstack([flags, marks]).sum(axis=1, dtype=jnp.int32)[None])
 
 
-def _map_first(function: Callable[[Any], Any], items: Any, count: Array, in_kernel: bool) -> Any:
+def _map_first(function: Callable[[Any], Any], items: Any, count: Array) -> Any:
     """As `lax.map`, but the results after the first `count` may be left as zeros."""
     function, length = jax.jit(function), len(jax.tree.leaves(items)[0])
 
@@ -121,14 +119,7 @@ def _map_first(function: Callable[[Any], Any], items: Any, count: Array, in_kern
         return function(jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index, 0, False), items))
 
     def put(index: Array, results: Any) -> Any:
-        def update(whole: Array, new: Array) -> Array:
-            if in_kernel:
-                return lax.dynamic_update_index_in_dim(whole, new, index, 0)
-            # A scatter stays out of a CPU's kernel, which would copy all of `whole` each time.
-            numbers = lax.ScatterDimensionNumbers(tuple(range(new.ndim)), (0,), (0,))
-            return lax.scatter(whole, index[None], new, numbers, mode="promise_in_bounds")
-
-        return jax.tree.map(update, results, result(index))
+        return jax.tree.map(lambda whole, new: whole.at[index].set(new), results, result(index))
 
     if length == 1:
         return jax.tree.map(lambda a: a[None], result(0))

@@ -26,7 +26,6 @@ from jaxcal.runtime.tracing import captured_arrays, precision, turn, with_trace
 
 _KEPT = 128
 _PACKED = 4096  # outputs up to this size travel together: each transfer costs microseconds
-_BRIEF = 4e-4  # seconds
 
 
 class _Program:
@@ -47,14 +46,13 @@ class _Program:
         def compiled(traced: Any) -> tuple[Any, list[tuple[np.ndarray, bytes]]]:
             names = (equation.primitive.name for equation in operations(traced.jaxpr.eqns))
             self.calls_back = any("callback" in name for name in names)
-            return compile_traced(traced, arguments, call.small, on_cpu), _borrowed(traced)
+            return compile_traced(traced, arguments, on_cpu), _borrowed(traced)
 
         arguments = [callers.BLANK, *call.leaves]
         self.dtype, self.calls_back = call.dtype, False
         self.device = site.device if site.mesh is None else None
         on_cpu = site.device.platform == "cpu"
         self.borrows_much = on_cpu and sum(leaf.size for leaf in call.leaves) > 2**19
-        self.brief = self.spare_core = on_cpu and devices.cores() > 1
         with site.entered(), devices.memory_errors():
             self.executable, self.borrowed = with_trace(flat, arguments, call.dtype, compiled)
         self.last_used = time.perf_counter()
@@ -74,17 +72,12 @@ class _Program:
         try:
             start = self._start_aside if self.calls_back else self.executable
             results = start(caller.signal(self.device), *leaves)
-            # To sleep and be woken takes longer than a small fit does, so a brief program is polled.
-            began = time.perf_counter()
-            while self.brief and not results[0].is_ready() and time.perf_counter() - began < _BRIEF:
-                pass
             results[0].block_until_ready()  # they all end together
         except BaseException:  # such as Ctrl-C, which ends the wait but not the program
             callers.abandon()
             raise
         if caller.stopped:
             raise callers.Stopped
-        self.brief = self.spare_core and time.perf_counter() - began < _BRIEF
         if self.borrows_much:
             gc.collect(0)  # JAX lets go of the arrays that it read in place only when this runs
         return results
@@ -140,9 +133,8 @@ class Call:
     """`function(*arguments)`, compiled in `dtype`.
 
     `function` is identified by equality, so whatever varies belongs in `arguments`: arrays as
-    leaves, and the rest as static nodes. `small` is a hint for the compiler, which follows from
-    those: see `Problem.is_small`. With a `site`, it runs there and its results stay there. Without,
-    its arguments decide where it runs, and its results come to the host.
+    leaves, and the rest as static nodes. With a `site`, it runs there and its results stay there.
+    Without, its arguments decide where it runs, and its results come to the host.
     """
 
     def __init__(
@@ -150,11 +142,10 @@ class Call:
         function: Callable[..., Any],
         dtype: str,
         arguments: tuple[Any, ...],
-        small: bool = False,
         site: Site | None = None,
     ) -> None:
         self.function, self.dtype, self.arguments = function, dtype, arguments
-        self.small, self.site = small, site
+        self.site = site
         self.leaves, self.structure = jax.tree.flatten(arguments)
         where = site or layout.choices()
         # On one device, a program takes arguments whether they are there yet or not.
@@ -206,9 +197,9 @@ class Call:
         return program if program is not None and program.is_intact() else None
 
 
-def run(function: Callable[..., Any], dtype: str, *arguments: Any, small: bool = False) -> Any:
+def run(function: Callable[..., Any], dtype: str, *arguments: Any) -> Any:
     """The results of a `Call`, read-only in NumPy, with floats in 64 bits."""
-    return Call(function, dtype, arguments, small).launch()
+    return Call(function, dtype, arguments).launch()
 
 
 def launch(function: Callable[..., Any], dtype: str, *arguments: Any) -> Any:

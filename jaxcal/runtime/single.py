@@ -22,10 +22,10 @@ def solve_one(problem: Problem, cube: Any, max_steps: int) -> Solution:
     """Solve without the code for rare trouble first, and again with it if trouble is met."""
     dtype, steps = problem.model.dtype, np.array(max_steps, np.int32)
     if cube is None and not problem.model.is_black_box:
-        solution = run(_solve_on_fast_path, dtype, problem, steps, small=problem.is_small)
+        solution = run(_solve_on_fast_path, dtype, problem, steps)
         if not _needs_fallbacks(problem, solution):
             return solution
-    found = run(search_starts, dtype, problem, cube, steps, small=problem.is_small)
+    found = run(search_starts, dtype, problem, cube, steps)
     if found.rival_is_better:
         parameters = problem.model.parameters
         pairs = zip(parameters.free[:_SHOWN], found.rival, strict=False)

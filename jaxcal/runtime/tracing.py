@@ -74,7 +74,6 @@ def with_trace(
             precision(dtype),
             _epoch(next(_epochs)),
             jax.default_matmul_precision("highest"),
-            _no_collections(),
         ):
             traced = jax.jit(lambda *leaves: function(*leaves)).trace(*arguments)
             captured = [
@@ -116,16 +115,6 @@ def unmixed(dtype: str) -> Iterator[None]:
         if any(_in_other_precision(array, dtype) for array in _noted_as_seen(dtype)):
             _forget()
             stack.callback(_forget)
-        yield
-
-
-@contextlib.contextmanager
-def _no_collections() -> Iterator[None]:
-    """A trace makes many objects and little garbage, and looking for it took a fifth of the time."""
-    with contextlib.ExitStack() as stack:
-        if gc.isenabled():
-            gc.disable()
-            stack.callback(gc.enable)
         yield
 
 

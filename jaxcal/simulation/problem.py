@@ -51,10 +51,6 @@ class ContrastProblem:
         return dataclasses.replace(self.simulation, bounds=self.bounds)
 
     @property
-    def is_small(self) -> bool:
-        return False
-
-    @property
     def work(self) -> int:
         return self.simulation.work
 

@@ -121,10 +121,6 @@ class Problem(Protocol):
         """How many such problems fit a core's cache together: a power of two."""
 
     @property
-    def is_small(self) -> bool:
-        """Whether a step's operations take less time than handing them to threads would."""
-
-    @property
     def depends_on_path(self) -> bool:
         """Whether a few such problems have estimates that rounding on the way can change."""
 

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import stats
 
 import jaxcal as jc
-from jaxcal.runtime import compiling
+from jaxcal.runtime import cpu_tuning
 from jaxcal.storage.archive import read_archive, write_archive
 from jaxcal.storage.checkpoint import Checkpoint
 
@@ -125,7 +125,7 @@ def killed(folder):
 if __name__ == "__main__":
     job, folder, *cluster = sys.argv[1:]
     if job == "everything":  # which runs little, so compiling is all its cost
-        compiling._CPU_OPTIONS["xla_backend_optimization_level"] = 0
+        cpu_tuning.OPTIONS["xla_backend_optimization_level"] = 0
     if cluster:
         address = f"127.0.0.1:{cluster[0]}"
         jax.distributed.initialize(

@@ -133,7 +133,7 @@ def test_calibrations_run_side_by_side_in_one_launch_and_equal_the_cpus(traffic)
         counts.append([len(traffic["launch"]), len(traffic["place"])])
     assert counts == [[1, 2]] * 2  # what all share, and the replications' numbers
     (call,) = traffic["launch"]
-    assert call.function.program.shape == (16, 16, True)
+    assert call.function.program.shape == (16, 16)
     assert_no_callback(calls_for_cuda(call))
     assert_agree(found, study(16, layout.CPU))
 

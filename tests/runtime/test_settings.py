@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import jaxcal as jc
-from jaxcal.runtime import compiling
+from jaxcal.runtime import cpu_tuning
 from jaxcal.runtime.programs import run
 from jaxcal.runtime.tracing import precision
 from tests.base_fit import X, Y
@@ -88,12 +88,12 @@ def test_pure_functions_trace_under_those_settings_and_never_allow_tf32(name):
 
 
 def test_an_option_that_xla_has_dropped_gives_a_plain_compile(monkeypatch, on_cpu):
-    monkeypatch.setitem(compiling._CPU_OPTIONS, "xla_cpu_option_of_the_past", True)
+    monkeypatch.setitem(cpu_tuning.OPTIONS, "xla_cpu_option_of_the_past", True)
 
     def tripled(x):
         return jax.lax.fori_loop(0, 2, lambda _, total: total + x, x)
 
-    assert_allclose(run(tripled, "float64", X, small=True), 3 * X)
+    assert_allclose(run(tripled, "float64", X), 3 * X)
 
 
 @pytest.mark.parametrize("shape", [X / 3, np.array(1 / 3)], ids=["vector", "no axes"])

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcal.numerics import kernels
 from jaxcal.numerics.elementary import asinh
 from jaxcal.numerics.lanes import select
 
@@ -88,7 +87,7 @@ def _spline_jvp(
     primals: tuple[Spline, Array], tangents: tuple[Spline, Array]
 ) -> tuple[Array, Array]:
     # As one array they are worked out together. XLA would otherwise choose each piece twice.
-    both = kernels.stored(lax.complex(*_value_and_slope(*primals)))
+    both = lax.optimization_barrier(lax.complex(*_value_and_slope(*primals)))
     return both.real, both.imag * tangents[1]
 
 

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from jaxcal.numerics import kernels, layout
+from jaxcal.numerics import layout
 from jaxcal.numerics.lanes import select
 from jaxcal.runtime import devices
 from jaxcal.runtime.devices import Site
@@ -259,7 +259,9 @@ class Draws:
 
     def _from_laws(self, numbers: Array, from_host: Any) -> Any:
         assert self.laws is not None
-        return jax.tree.map(kernels.stored, self.laws.draw(self.stream, numbers, from_host))
+        return jax.tree.map(
+            lax.optimization_barrier, self.laws.draw(self.stream, numbers, from_host)
+        )
 
     def _sample(self, first_run: Array | int, size: int) -> Any:
         sampler, key = self.plan.sampler, stream_key(self.stream)
