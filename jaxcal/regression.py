@@ -12,7 +12,8 @@ from jax import Array
 
 from jaxcal.contrasts import Mean
 from jaxcal.core.model import Model
-from jaxcal.fitting.build import FitOptions, build_fit
+from jaxcal.fitting.build import build_fit
+from jaxcal.fitting.options import FitOptions
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.simulation.build import (
     CalibrateOptions,

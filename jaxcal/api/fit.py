@@ -12,13 +12,12 @@ from jaxcal.core.model import in_use
 from jaxcal.core.options import DEFAULT_STEPS, check_common
 from jaxcal.core.solution import Solution
 from jaxcal.core.status import Status
-from jaxcal.fitting import amplitudes
-from jaxcal.fitting.build import FitOptions, build_fit
+from jaxcal.fitting.build import build_fit
 from jaxcal.fitting.linear import build_linear, solve_directly
+from jaxcal.fitting.options import FitOptions
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.results.fit import Fit
 from jaxcal.runtime import devices
-from jaxcal.runtime.programs import run
 from jaxcal.runtime.single import solve_one
 from jaxcal.solve.starts import extra_starts
 
@@ -83,17 +82,17 @@ def fit(
         0.50 ± 0.01
     """
     options = FitOptions(
-        sigma,
-        weights,
-        noise_groups,
-        loss,
-        bounds,
-        fixed,
-        starts,
-        nan_policy,
-        max_steps,
-        seed,
-        dtype,
+        sigma=sigma,
+        weights=weights,
+        noise_groups=noise_groups,
+        loss=loss,
+        bounds=bounds,
+        fixed=fixed,
+        starts=starts,
+        nan_policy=nan_policy,
+        max_steps=max_steps,
+        seed=seed,
+        dtype=dtype,
     )
     max_steps = check_common(options)
     with in_use(model), devices.on_device_of(x, y):
@@ -130,8 +129,9 @@ def fit_linear(
         array([1.06, 1.96])
     """
     check_choice(nan_policy, "nan_policy", ("raise", "omit"))
-    problem, lost = build_linear(X, y, names, sigma, weights, nan_policy)
-    iterated = problem.reweights
+    options = FitOptions(sigma=sigma, weights=weights, nan_policy=nan_policy)
+    problem, lost = build_linear(X, y, names, options)
+    iterated = problem.family.reweights
     solution = solve_one(problem, None, DEFAULT_STEPS) if iterated else solve_directly(problem)
     result = Fit(problem, solution, DEFAULT_STEPS, (), lost)
     result._raise_or_warn("Their columns of X are zero, or combinations of each other. Drop one.")
@@ -142,20 +142,7 @@ def solve_least_squares(problem: LeastSquares, starts: int, seed: int, max_steps
     cube = extra_starts(starts, len(problem.model.parameters.free), seed)
     solution = solve_one(problem, cube, max_steps)
     _check_start(problem, solution)
-    if _may_have_faded(problem, solution):
-        solution = run(LeastSquares.revisit, problem.model.dtype, problem, solution)
     return problem.with_components(solution)
-
-
-def _may_have_faded(problem: LeastSquares, solution: Solution) -> bool:
-    """Whether `revisit` has anything to do. One residual tells most fits from exact ones."""
-    details, first = solution.details, problem.y.item(0)
-    if (
-        abs(first - details.curve.fitted.item(0)) > 1e-5 * abs(first) > 0
-        or problem.model.is_black_box
-    ):
-        return False
-    return amplitudes.negligible(problem, solution, details.weighting).sum() > 1
 
 
 def _check_start(problem: LeastSquares, solution: Solution) -> None:

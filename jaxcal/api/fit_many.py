@@ -14,14 +14,12 @@ from jaxcal.core.model import in_use
 from jaxcal.core.options import check_common, read_options
 from jaxcal.core.solution import Solution, standard_errors
 from jaxcal.core.status import ConvergenceWarning, IdentifiabilityWarning, Status, warn
-from jaxcal.fitting import amplitudes, reweighting
-from jaxcal.fitting.build import FitOptions
+from jaxcal.fitting.options import FitOptions
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.fitting.rows import build_rows, with_row
 from jaxcal.results.fits import Fits
 from jaxcal.runtime import devices
 from jaxcal.runtime.batches import Batch, solve_many
-from jaxcal.runtime.chunks import NEEDS_REVISIT
 from jaxcal.runtime.columns import Lazy
 from jaxcal.solve.problem import Effort
 from jaxcal.solve.starts import extra_starts, search_starts, solve_from_starts
@@ -71,7 +69,6 @@ def fit_many(
             count=len(rows.ys),
             max_steps=max_steps,
             one_solve=cube is None,
-            revisit=_revisit_row,
             marked=_is_open,
         )
         status, (solution, stderr, outdone), counts, open_count = solve_many(
@@ -122,18 +119,6 @@ def _fit_row(problem: LeastSquares, cube: Any, row: Any, effort: Effort) -> tupl
         solution, outdone = solve_from_starts(problem, None, effort), None
     else:
         solution, _, outdone = search_starts(problem, cube, effort.max_steps)
-    status = solution.status
-    if not problem.model.is_black_box:
-        # Only an exact fit can have faded parameters, and there y stands for the fitted values.
-        weighting = reweighting.weighting_at(problem, solution, problem.y.ravel())
-        may_have_faded = amplitudes.negligible(problem, solution, weighting).sum() > 1
-        status = jnp.where(may_have_faded & (status == Status.CONVERGED), NEEDS_REVISIT, status)
-    return status, (*_reported(solution), outdone)
-
-
-def _revisit_row(problem: LeastSquares, _: Any, item: Any, __: Effort) -> tuple[Array, Any]:
-    row, (solution, _, outdone) = item
-    solution = with_row(problem, row).revisit(solution)
     return solution.status, (*_reported(solution), outdone)
 
 

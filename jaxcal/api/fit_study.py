@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -19,9 +18,11 @@ from jaxcal.core.labels import check_row_labels
 from jaxcal.core.model import in_use
 from jaxcal.core.options import check_common, read_options
 from jaxcal.core.parameters import read_start
-from jaxcal.fitting.build import FitOptions, build_fit
-from jaxcal.fitting.noise import aligned
+from jaxcal.fitting.build import build_fit
+from jaxcal.fitting.families.gaussian import Gaussian
+from jaxcal.fitting.options import FitOptions
 from jaxcal.fitting.problem import LeastSquares
+from jaxcal.fitting.read_family import aligned
 from jaxcal.runtime.binding import bind
 from jaxcal.solve.problem import Effort
 
@@ -76,24 +77,24 @@ def with_data(problem: Fitted, design: Design, index: Array) -> Fitted:
     made = design.generated(index)
     y = _noisy_curve(problem, design, design.key(index)) if made.y is None else made.y
     y = jnp.where(jnp.isnan(problem.y), jnp.nan, y) if problem.omit else y
-    noise = problem.noise
+    family = problem.family
     if made.weights is not None:
-        noise = dataclasses.replace(noise, values=made.weights.reshape(noise.values.shape))
-    return dataclasses.replace(problem, x=problem.x if made.x is None else made.x, y=y, noise=noise)
+        family = family.with_arrays({"noise": made.weights.reshape(family.weights.values.shape)})
+    x = problem.x if made.x is None else made.x
+    return dataclasses.replace(problem, x=x, y=y, family=family)
 
 
 def _noisy_curve(problem: LeastSquares, design: Design, key: Array) -> Array:
-    curve = problem.flat(problem.model(problem.x, design.truth))
-    parts = jax.random.normal(key, (1 + jnp.iscomplexobj(curve), curve.size), design.truth.dtype)
+    curve, observed = problem.flat(problem.model(problem.x, design.truth)), problem.observed
     if design.noise is None:
-        parts = jax.vmap(problem.whitener(None).colour)(parts)
-    noise = (parts[0] if len(parts) == 1 else parts[0] + 1j * parts[1]).reshape(problem.y.shape)
-    return curve.reshape(noise.shape) + noise * (1 if design.noise is None else design.noise)
+        return problem.family.sample(key, observed, curve).reshape(observed.shape)
+    standard = Gaussian().sample(key, observed, jnp.zeros_like(curve))
+    return curve.reshape(observed.shape) + design.noise * standard.reshape(observed.shape)
 
 
 def _read_noise(noise: Any, problem: LeastSquares) -> np.ndarray | None:
     if noise is None:
-        if not problem.noise.form.known:
+        if not problem.family.weights.known:
             raise ValueError("A study needs noise (a standard deviation), sigma, or generate.")
         return None
     spread = as_array(noise, "noise")

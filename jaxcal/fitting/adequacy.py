@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcal.fitting.noise import Whitener
+from jaxcal.fitting.whitening import Whitener
 
 _FEWEST = 5  # points along an axis, from which its roughness says something
 _NEGLIGIBLE = 1e3  # roundings of the data

@@ -2,26 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcal.core.solution import Solution
-from jaxcal.fitting.reweighting import Curve, Weighting
-from jaxcal.numerics.curvature import curvature_of, diagonal, products
-from jaxcal.numerics.lanes import replace_if
-from jaxcal.numerics.namespace import namespace
-from jaxcal.solve.local import FAR
-
-if TYPE_CHECKING:
-    from jaxcal.fitting.problem import LeastSquares
+from jaxcal.fitting.data import FitData
+from jaxcal.fitting.terms import Curve
+from jaxcal.numerics.curvature import add_up, curvature_of, diagonal, products
+from jaxcal.solve.local import FAR, Local
 
 _NEGLIGIBLE = 1e4  # roundings of the data
+_EXACT = 1e-5  # the residuals' size beside the data's, below which a fit may be exact
 
 
-def scaled_up(problem: LeastSquares, start: Array) -> Array:
+def scaled_up(problem: FitData, start: Array) -> Array:
     """The start with its amplitudes matched to data that are far larger than the model.
 
     From too small a start, the other parameters would distort the model to make it large.
@@ -43,34 +37,28 @@ def scaled_up(problem: LeastSquares, start: Array) -> Array:
     return jnp.where(wanted, scaled, start)
 
 
-def negligible(problem: LeastSquares, solution: Solution, weighting: Weighting | None) -> Any:
-    """The parameters whose effect is near the data's rounding, and cannot be told from none."""
-    xp = namespace(solution.theta)
-    size = xp.linalg.norm(problem.whitener(weighting)(problem.y.ravel()))
-    rounding = jnp.finfo(problem.model.dtype).eps * size
-    errors = xp.linalg.norm(solution.cov_factor, axis=1) * xp.fmax(solution.noise, rounding)
-    limit = xp.minimum(_NEGLIGIBLE * rounding / solution.scale, 100 * errors)
-    return xp.abs(solution.theta) <= limit
+def negligible(theta: Array, local: Local) -> Array:
+    """In an exact fit, the parameters whose effect is near rounding, and cannot be told from none."""
+    eps, curvature = float(jnp.finfo(theta.dtype).eps), local.curvature
+    rounding, noise = jnp.sqrt(local.noise_floor), jnp.sqrt(local.decrement_at_one_se)
+    is_exact = noise <= max(_EXACT / eps, _NEGLIGIBLE) * rounding
+    errors = jnp.sqrt(add_up(curvature.root.basis**2)) * jnp.fmax(noise, rounding)
+    limit = jnp.minimum(_NEGLIGIBLE * rounding / curvature.scale, 100 * errors)
+    return is_exact & (jnp.abs(theta) <= limit)
 
 
-def faded(
-    problem: LeastSquares, solution: Solution, weighting: Weighting | None, curve: Curve
-) -> Array:
-    """The parameters that have an effect only because another is rounding in place of zero."""
-    theta = solution.theta
-    slight = negligible(problem, solution, weighting)
+def multiplied_by_zero(problem: FitData, theta: Array, negligible: Array, curve: Curve) -> Array:
+    """The parameters that have an effect only because another is rounding in place of zero.
 
-    def silenced(zeroed: Array) -> Array:
-        other = problem.curve(jnp.where(zeroed, 0, theta))
-        change = jnp.max(jnp.abs(other.fitted - curve.fitted))
+    Exact data may leave a factor so, like the height of a peak on a flat line. What it multiplies
+    then has a derivative, but is not determined.
+    """
+
+    def silenced_by(zeroed: Array) -> Array:
+        vector = problem.model.merged(problem.start, jnp.where(zeroed, 0, theta))
+        fitted, columns = problem.model.linearised(problem.x, vector)
+        change = jnp.max(jnp.abs(problem.flat(fitted) - curve.fitted))
         same = change <= _NEGLIGIBLE * jnp.finfo(theta.dtype).eps * jnp.abs(curve.fitted).max()
-        return same & jnp.all(other.columns == 0, axis=1)
+        return same & ~jnp.any(jnp.abs(problem.flat(columns, 1)) > 0, axis=1)
 
-    faded = jnp.zeros(len(theta), bool)
-    if not problem.model.is_black_box:  # whose differences are zero there anyway
-        faded = replace_if(
-            slight.sum() > 1,
-            lambda: slight & jax.lax.map(silenced, jnp.diag(slight)).any(axis=0),
-            faded,
-        )
-    return faded
+    return negligible & jax.lax.map(silenced_by, jnp.diag(negligible)).any(axis=0)

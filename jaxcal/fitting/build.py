@@ -4,37 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from jaxcal.core.arrays import as_array, as_tree, one_row, squeezed
-from jaxcal.core.bounds import constrain
+from jaxcal.core.bounds import Box, constrain
 from jaxcal.core.labels import check_alignment, check_row_labels
 from jaxcal.core.model import Model
 from jaxcal.core.new_inputs import input_labels
 from jaxcal.core.observations import missing_inputs, missing_values
 from jaxcal.core.parameters import read_start
-from jaxcal.fitting.noise import read_noise
+from jaxcal.fitting.options import FitOptions
 from jaxcal.fitting.problem import LeastSquares
+from jaxcal.fitting.read_family import Data, read_family
+from jaxcal.numerics.namespace import AnyArray, PyTree
 from jaxcal.runtime.binding import bind
 from jaxcal.runtime.indices import check_indices
 
 MAX_JACOBIAN = 10**9  # elements
-
-
-class FitOptions(NamedTuple):
-    sigma: Any = None
-    weights: Any = None
-    noise_groups: Any = None
-    loss: str = "squares"
-    bounds: Any = None
-    fixed: Any = ()
-    starts: int = 1
-    nan_policy: str = "raise"
-    max_steps: int | None = None
-    seed: int = 0
-    dtype: str = "float64"
 
 
 def build_fit(
@@ -56,30 +44,40 @@ def build_fit(
     model = bind(function, parameters, example, vector, options.dtype, each_draw, shape)
     check_output(model, shape, data.dtype.kind == "c")
     inputs, lost = missing_inputs(inputs, x, model.traits.reads, data.shape, options.nan_policy)
-    if lost is not None:
-        gaps = lost if gaps is None else gaps | lost
-    if gaps is not None:
-        data[gaps] = np.nan
-    present = None if gaps is None else ~gaps
     model = model.measured(inputs, vector, box).labelled(input_labels(x))
-    noise, labels = read_noise(data, present, options.dtype, *options[:4])
+    observations = without_gaps(data, gaps, lost, options.dtype)
+    problem, labels = build_problem(model, inputs, observations, vector, box, options)
     if model.traits.has_lookups:
-        check_indices(model, inputs, vector, noise.kept(data))
-    problem = LeastSquares(
-        model, inputs, data, noise, vector, box, omit=gaps is not None, detailed=True
-    )
-    check_count(problem)
+        check_indices(model, inputs, vector, problem.family.weights.kept(data))
     return problem, labels, lost
 
 
+def build_problem(
+    model: Model, x: PyTree, data: Data, start: AnyArray, bounds: Box | None, options: FitOptions
+) -> tuple[LeastSquares, tuple[Any, ...]]:
+    """The one builder of every fit. It also returns the labels of the noise groups."""
+    family, labels = read_family(options, data)
+    omit = data.present is not None
+    problem = LeastSquares(model, x, data.y, family, start, bounds, omit, detailed=True)
+    if data.dtype is not None and not data.per_fit:
+        _check_count(problem, data.present)
+    return problem, labels
+
+
+def without_gaps(y: np.ndarray, gaps: AnyArray, lost: AnyArray, dtype: str) -> Data:
+    """`y`, with NaN in place for its own `gaps` and for the elements whose inputs are `lost`."""
+    if lost is not None:
+        lost = lost.reshape(y.shape)
+        gaps = lost if gaps is None else gaps | lost
+    if gaps is None:
+        return Data(y, None, dtype)
+    y[gaps] = np.nan
+    return Data(y, ~gaps, dtype)
+
+
 def check_labels(x: Any, y: Any, options: FitOptions, name: str = "x") -> None:
-    noise = {
-        "sigma": options.sigma,
-        "weights": options.weights,
-        "noise_groups": options.noise_groups,
-    }
-    check_alignment(y, **noise)
-    check_row_labels(**{name: x}, y=y, **noise)
+    check_alignment(y, **options.of_observations)
+    check_row_labels(**{name: x}, y=y, **options.of_observations)
 
 
 def check_output(model: Model, shape: tuple[int, ...], is_complex: bool) -> None:
@@ -101,14 +99,12 @@ def check_output(model: Model, shape: tuple[int, ...], is_complex: bool) -> None
         )
 
 
-def check_count(problem: LeastSquares) -> None:
-    used = np.isfinite(problem.y) if problem.omit else None
-    noise = problem.noise
-    if noise.values is not None and not noise.form.matrix and not noise.form.known:
-        used = np.broadcast_to(noise.values != 0, problem.y.shape) & (
-            True if used is None else used
-        )
-    count = (problem.y.size if used is None else used.sum()) * (1 + (problem.y.dtype.kind == "c"))
+def _check_count(problem: LeastSquares, present: np.ndarray | None) -> None:
+    count = problem.y.size
+    if present is not None or problem.family.weights.values is not None:
+        kept = np.isfinite(problem.family.weights.kept(problem.y))
+        count = np.count_nonzero(kept if present is None else kept & present)
+    count *= problem.observed.parts
     free = len(problem.model.parameters.free)
     if count < free:
         raise ValueError(

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcal.fitting.noise import Whitener
-from jaxcal.fitting.problem import LeastSquares
-from jaxcal.fitting.reweighting import Curve
+from jaxcal.fitting.data import FitData
+from jaxcal.fitting.terms import Curve
+from jaxcal.fitting.whitening import Whitener
 from jaxcal.numerics.jaxprs import operations
-from jaxcal.solve.local import generic_direction
+from jaxcal.solve.local import generic_direction, on_bound
 
 _SWITCHES = frozenset(
     {"abs", "clamp", "cond", "max", "min", "reduce_max", "reduce_min", "select_n"}
@@ -19,13 +19,13 @@ _ACROSS = 4e-3  # standard errors: farther than the solver ends from a kink
 _JUMP = 0.02  # of a parameter's largest derivative: a smaller change is not taken for a kink
 
 
-def may_have_kinks(problem: LeastSquares) -> bool:
+def may_have_kinks(problem: FitData) -> bool:
     program = jax.make_jaxpr(problem.model)(problem.x, problem.start)
     return any(equation.primitive.name in _SWITCHES for equation in operations(program.eqns))
 
 
 def along_kinks(
-    problem: LeastSquares, white: Whitener, theta: Array, curve: Curve, score: Array
+    problem: FitData, white: Whitener, theta: Array, curve: Curve, score: Array
 ) -> Array:
     """`score`, or at a kink, the conditions for a minimum that stays on it.
 
@@ -47,9 +47,7 @@ def along_kinks(
     largest = jnp.abs(columns).max(axis=1, keepdims=True) / scale[:, None]
     kinked = (jnp.abs(jumps) > _JUMP * largest).any(axis=0)
     normals = lax.stop_gradient(jnp.where(kinked, jumps, 0))
-    if problem.bounds is not None:
-        held = (theta <= problem.bounds[0]) | (theta >= problem.bounds[1])
-        normals = jnp.where(held[:, None], 0, normals)
+    normals = jnp.where(on_bound(theta, problem.bounds)[:, None], 0, normals)
     inverse = jnp.linalg.pinv(normals, rtol=_JUMP)
     multipliers = inverse @ lax.stop_gradient(score / scale)
     along = score / scale - jnp.where(kinked, jumps, 0) @ multipliers

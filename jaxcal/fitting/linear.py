@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
+import jax
 import numpy as np
 import scipy
 
@@ -15,10 +15,12 @@ from jaxcal.core.new_inputs import columns_in_order, input_labels
 from jaxcal.core.observations import missing_inputs, missing_values
 from jaxcal.core.parameters import MAX_PARAMETERS, Node, Parameters
 from jaxcal.core.solution import Solution
-from jaxcal.core.status import Status
-from jaxcal.fitting.build import FitOptions, check_count, check_labels
-from jaxcal.fitting.noise import read_noise
-from jaxcal.fitting.problem import Curve, FitDetails, LeastSquares
+from jaxcal.fitting.build import build_problem, check_labels, without_gaps
+from jaxcal.fitting.families.base import Minimum
+from jaxcal.fitting.objective import solution_at
+from jaxcal.fitting.options import FitOptions
+from jaxcal.fitting.problem import LeastSquares
+from jaxcal.fitting.terms import Curve
 from jaxcal.numerics.derivatives import forward_columns
 from jaxcal.numerics.linear import solve_linear
 from jaxcal.runtime.fingerprint import fingerprint
@@ -29,10 +31,10 @@ def linear_model(design: Any, theta: Any) -> Any:
 
 
 def build_linear(
-    design: Any, y: Any, names: Any, sigma: Any, weights: Any, nan_policy: str
+    design: Any, y: Any, names: Any, options: FitOptions
 ) -> tuple[LeastSquares, np.ndarray | None]:
     """The problem, and the elements whose inputs are missing."""
-    check_labels(design, y, FitOptions(sigma, weights), "X")
+    check_labels(design, y, options, "X")
     matrix, data = as_array(design, "X"), as_array(y, "y")
     is_vector = matrix.ndim == 1
     matrix = matrix[:, None] if is_vector else matrix
@@ -45,67 +47,40 @@ def build_linear(
     if p > MAX_PARAMETERS:
         raise ValueError(f"X has {p:,} columns; the limit is {MAX_PARAMETERS:,}.")
     columns = None if is_vector else column_labels(design, "X")
-    names = columns if names is None else names
-    names = (
-        tuple(f"theta[{i}]" for i in range(p))
-        if names is None
-        else tuple(map(str, [names] if isinstance(names, str) else names))
-    )
-    if len(set(names)) != len(names) or len(names) != p:
-        raise ValueError(f"names must give a distinct name to each of the {p} columns of X.")
-    gaps = missing_values(data, y, "y", nan_policy)
-    matrix, lost = missing_inputs(
-        matrix,
-        np.ma.asarray(design)[:, None] if is_vector else design,
-        (True,),
-        (n,),
-        nan_policy,
-        "X",
-    )
-    if lost is not None:
-        lost = lost.reshape(data.shape)
-        gaps = lost if gaps is None else gaps | lost
-    if gaps is not None:
-        data[gaps] = np.nan
-    noise, _ = read_noise(data, None if gaps is None else ~gaps, "float64", sigma, weights)
+    names = _read_names(columns if names is None else names, p)
+    gaps = missing_values(data, y, "y", options.nan_policy)
+    given = np.ma.asarray(design)[:, None] if is_vector else design
+    matrix, lost = missing_inputs(matrix, given, (True,), (n,), options.nan_policy, "X")
     parameters = Parameters(Node("array", (p,)), names, "theta", tuple(range(p)))
     key = fingerprint(linear_model, None, None, "float64").key
     model = Model(
         linear_model, key, parameters, "float64", Traits((n,), False, forward_columns, (True,))
     ).labelled(input_labels(design, columns or ()))
-    problem = LeastSquares(
-        model, matrix, data, noise, np.zeros(p), None, omit=gaps is not None, detailed=True
-    )
-    check_count(problem)
-    return problem, lost
+    observations = without_gaps(data, gaps, lost, "float64")
+    problem, _ = build_problem(model, matrix, observations, np.zeros(p), None, options)
+    return problem, None if lost is None else lost.reshape(data.shape)
+
+
+def _read_names(names: Any, count: int) -> tuple[str, ...]:
+    if names is None:
+        return tuple(f"theta[{i}]" for i in range(count))
+    names = (names,) if isinstance(names, str) else tuple(map(str, names))
+    if len(set(names)) != len(names) or len(names) != count:
+        raise ValueError(f"names must give a distinct name to each of the {count} columns of X.")
+    return names
 
 
 def solve_directly(problem: LeastSquares) -> Solution:
     white, y, cutoff = problem.whitener(None), problem.y.ravel(), problem.accuracy.cutoff
     theta, residuals, root, scale = solve_linear(white(problem.x.T).T, white(y), cutoff)
     count = np.float64(len(y) if white.used is None else white.used.sum())
+    dof = count - root.determined.sum()
     # BLAS scales as it sums, so the errors are right even where the squares overflow or underflow.
-    length, dof = np.float64(scipy.linalg.blas.dnrm2(residuals)), count - root.determined.sum()
-    sigma = length / np.sqrt(dof) if dof else np.float64(np.nan)
-    known = problem.noise.form.known
-    noise = np.float64(1) if known else sigma
+    length = np.float64(scipy.linalg.blas.dnrm2(residuals))
     with np.errstate(over="ignore"):
-        rss, rise = length**2, np.full(len(theta), noise**2)
-    curve = Curve(problem.x @ theta, problem.x.T)
-    return Solution(
-        theta=theta,
-        status=np.int32(Status.CONVERGED),
-        steps=np.int32(0),
-        value=rss / 2,
-        cov_factor=root.basis,
-        determined=root.determined,
-        scale=scale,
-        null_space_tolerance=np.sqrt(cutoff),
-        noise=noise,
-        dof=np.float64(math.inf) if known else dof,
-        profile_scale=rise,
-        details=FitDetails(rss, count, dof, sigma, dof, white.log_det(len(y)), None, curve),
-    )
+        minimum = Minimum(Curve(problem.x @ theta, problem.x.T), None, root, length, count, dof)
+        solution = solution_at(problem, minimum, theta, scale, length**2 / 2)
+    return jax.tree.map(lambda leaf: leaf[()], solution)  # numbers, in place of arrays with no axis
 
 
 def design_like(design: Any, model: Model) -> np.ndarray:

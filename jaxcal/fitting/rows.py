@@ -17,9 +17,10 @@ from jaxcal.core.new_inputs import input_labels
 from jaxcal.core.observations import filled, missing_inputs, on_y, unmasked_gaps
 from jaxcal.core.parameters import read_start
 from jaxcal.core.units import check_unitless
-from jaxcal.fitting.build import FitOptions, check_count, check_output
-from jaxcal.fitting.noise import read_noise
+from jaxcal.fitting.build import build_problem, check_output
+from jaxcal.fitting.options import FitOptions
 from jaxcal.fitting.problem import LeastSquares
+from jaxcal.fitting.read_family import Data
 from jaxcal.numerics.namespace import namespace
 from jaxcal.runtime.binding import bind
 from jaxcal.runtime.columns import Span
@@ -101,9 +102,8 @@ def with_row(problem: LeastSquares, row: dict[str, Any]) -> LeastSquares:
         return leaf.astype(np.promote_types(real, np.complex64) if leaf.dtype.kind == "c" else real)
 
     row = jax.tree.map(widened, row)
-    if "noise" in row:
-        row["noise"] = dataclasses.replace(problem.noise, values=row["noise"])
-    return dataclasses.replace(problem, **row)
+    own = {name: row[name] for name in ("x", "y", "start") if name in row}
+    return dataclasses.replace(problem, **own, family=problem.family.with_arrays(row))
 
 
 def build_rows(
@@ -139,7 +139,6 @@ def build_rows(
     with precision("float64"):
         parameters, vector = read_start(start, function, batched="start" in per_fit)
     parameters, box = constrain(parameters, _extremes(vector), options.bounds, options.fixed)
-    own_noise = bool(per_fit & {"sigma", "weights"})
     own = {}
 
     def first_of(name: str, field: str, value: Any) -> Any:
@@ -167,15 +166,17 @@ def build_rows(
         _spoil_rows(own["x"], x, reads)
     model = model.measured(inputs, vector, box).labelled(input_labels(x))
     present = None if lost is None else ~lost
-    noise, labels = read_noise(first, present, options.dtype, *options[:4], per_fit=own_noise)
-    values = first_of("sigma" if noise.form.known else "weights", "noise", noise.values)
-    noise = dataclasses.replace(noise, values=values)
-    problem = LeastSquares(model, inputs, first, noise, vector, box, omit=False, detailed=False)
-    if not own_noise:
-        check_count(problem)
+    data = Data(first, present, options.dtype, frozenset(per_fit - {"x", "start"}))
+    problem, labels = build_problem(model, inputs, data, vector, box, options)
+    weights = problem.family.weights
+    values = first_of("sigma" if weights.known else "weights", "noise", weights.values)
+    family = dataclasses.replace(
+        problem.family, weights=dataclasses.replace(weights, values=values)
+    )
     omit = options.nan_policy == "omit" or lost is not None or has_mask(ys)
     omit = omit or ("x" in own and any(map(has_mask, jax.tree.leaves(x))))
-    rows = Rows(dataclasses.replace(problem, omit=omit), ys, own, lost, options.nan_policy)
+    problem = dataclasses.replace(problem, family=family, omit=omit, detailed=False)
+    rows = Rows(problem, ys, own, lost, options.nan_policy)
     if model.traits.has_lookups:
         _check_indices(rows)
     return rows, labels
@@ -186,13 +187,13 @@ def _check_indices(rows: Rows) -> None:
     model, start = problem.model, np.nan_to_num(problem.start)
     if "x" not in rows.own:
         y = np.where(False if rows.lost is None else rows.lost, np.nan, np.zeros(problem.y.shape))
-        kept = y if "noise" in rows.own else problem.noise.kept(y)
+        kept = y if "noise" in rows.own else problem.family.weights.kept(y)
         return check_indices(model, problem.x, start, kept)
     size = min(count, max(1, _CHECKED_AT_ONCE // model.traits.width))
     for begin in range(0, count, size):
         own = rows(Span(begin, min(begin + size, count), size))
         chunk = with_row(problem, jax.tree.map(np.asarray, own))
-        kept = chunk.noise.kept(chunk.y, per_fit="noise" in rows.own)
+        kept = chunk.family.weights.kept(chunk.y, per_fit="noise" in rows.own)
         check_indices(model, chunk.x, start, kept, first_row=begin)
 
 

@@ -172,11 +172,15 @@ def diagonal(matrix: Array) -> Array:
     return add_up(jnp.where(jnp.eye(len(matrix), dtype=bool), matrix, 0))
 
 
+def inflation(basis: Array, scale: Array) -> Array:
+    """The sum of the parameters' variance inflation factors, from a root of the inverse."""
+    return add_up(add_up((basis * scale[:, None]) ** 2))
+
+
 def _is_ill(basis: Array, scale: Array, cutoff: float) -> Array:
     """Whether a root from a Cholesky factor has lost too many digits."""
-    inflation = add_up(add_up((basis * scale[:, None]) ** 2))
     limit = min(1e6 if basis.dtype == jnp.float64 else 1e3, 0.01 / cutoff**2)
-    return ~(inflation < limit) & jnp.isfinite(add_up(scale))
+    return ~(inflation(basis, scale) < limit) & jnp.isfinite(add_up(scale))
 
 
 def _singular_root(matrix: Array, scale: Array, cutoff: float) -> Root:

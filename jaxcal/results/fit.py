@@ -18,9 +18,10 @@ from jaxcal.core.labels import check_row_labels
 from jaxcal.core.model import Model, in_use
 from jaxcal.core.new_inputs import check_like_fitted
 from jaxcal.core.solution import degrees_of_freedom, standard_errors
+from jaxcal.fitting.families.base import Family
 from jaxcal.fitting.linear import design_like, linear_model
-from jaxcal.fitting.noise import Noise, repinned
 from jaxcal.fitting.problem import LeastSquares
+from jaxcal.fitting.weights import Covariance
 from jaxcal.inference.targets import Output
 from jaxcal.inference.wald import check_level, wald_interval
 from jaxcal.results.comparison import Evidence
@@ -73,8 +74,7 @@ class Fit(Estimate):
     def sigma_interval(self, level: float = 0.95) -> tuple[Any, Any]:
         """The χ² interval `(low, high)` of `sigma`."""
         tail, dof = (1 - check_level(level)) / 2, self._solution.details.group_dof
-        form = self._problem.noise.form
-        if form.loss != "squares" and not form.known:
+        if self._family.loss != "squares" and not self._family.weights.known:
             dof = 0.3675 * dof  # the efficiency of a median absolute residual
         low, high = (
             self.sigma * np.sqrt(dof / scipy.special.chdtri(dof, p)) for p in (tail, 1 - tail)
@@ -100,12 +100,7 @@ class Fit(Estimate):
     def loglik(self) -> np.float64:
         """The Gaussian log-likelihood at the estimate."""
         with np.errstate(divide="ignore"):
-            misfit = (
-                self.rss
-                if self._problem.noise.form.known
-                else self.n * (1 + np.log(self.rss / self.n))
-            )
-        return self._solution.details.log_det - (self.n * np.log(2 * np.pi) + misfit) / 2
+            return self._family.loglik(self._solution.details)
 
     @property
     def aic(self) -> np.float64:
@@ -144,7 +139,9 @@ class Fit(Estimate):
         """The diagonal of the weighted hat matrix, shaped like `y`. It sums to the rank."""
         solution, y = self._solution, self._problem.y
         columns = self._problem.whitener(solution.details.weighting)(solution.details.curve.columns)
-        rows = solution.cov_factor[:, solution.determined].T @ columns
+        # Not from the covariance, which need not be the inverse of the curvature.
+        scaled = np.nan_to_num(columns / solution.scale[:, None])
+        rows = np.linalg.svd(scaled, full_matrices=False).Vh[: solution.determined.sum()]
         return read_only(np.einsum("ij,ij->j", rows, rows).reshape(-1, *y.shape).sum(axis=0))
 
     def predict(
@@ -187,15 +184,20 @@ class Fit(Estimate):
             return self._predict(target, level, method, bootstrap, spread)
 
     @property
+    def _family(self) -> Family:
+        return self._problem.family
+
+    @property
     def _estimated(self) -> int:
-        form = self._problem.noise.form
-        return self.n - self.dof + (0 if form.known else form.groups or 1)
+        return self.n - self.dof + self._family.estimated_count
 
     def _raise_or_warn(self, advice: str) -> None:
         problem = self._problem
         # Indices may depend on the parameters, and have been checked only at the start.
         if problem.model.traits.has_lookups:
-            check_indices(problem.model, problem.x, self._theta, problem.noise.kept(problem.y))
+            check_indices(
+                problem.model, problem.x, self._theta, problem.family.weights.kept(problem.y)
+            )
         super()._raise_or_warn(advice)
 
     def _like_x(self, x: Any) -> Any:
@@ -208,20 +210,20 @@ class Fit(Estimate):
     def _rebound_problem(self) -> LeastSquares:
         problem = self._with_model()
         model = problem.model.measured(problem.x, self._theta, problem.bounds)
-        return dataclasses.replace(problem, model=model, noise=self._rebound_noise())
+        return dataclasses.replace(problem, model=model, family=self._rebound_family())
 
     def _with_model(self) -> LeastSquares:
         """The problem with its model as it is now, if that still gives the fitted values."""
         function = self._function()  # first, since an unpickled result takes up its code here
         return bind_and_check(self._problem, function, self._solution, self._theta)
 
-    def _rebound_noise(self) -> Noise:
-        """The noise with its weights function as it is now, if that still gives the weights."""
+    def _rebound_family(self) -> Family:
+        """The family with the user's code as it is now, if that still gives the weights."""
         problem = self._problem
-        noise = repinned(problem.noise, problem.y, problem.model.dtype)
-        if noise.form != problem.noise.form:
-            check_weights(dataclasses.replace(problem, noise=noise), self._solution)
-        return noise
+        family = problem.family.rebound(problem.y, problem.model.dtype)
+        if family.weights.function != problem.family.weights.function:
+            check_weights(dataclasses.replace(problem, family=family), self._solution)
+        return family
 
     def _new_noise(self, noise: Any, target: Output) -> np.ndarray:
         """The standard deviation of new observations."""
@@ -238,25 +240,24 @@ class Fit(Estimate):
                     f"to the prediction's shape {shape}."
                 )
             return spread
-        form, given = self._problem.noise.form, self._problem.noise.values
-        level = np.nan_to_num(self.sigma, nan=np.inf)
-        if form.function is not None and not form.groups:
+        weights, level = self._family.weights, np.nan_to_num(self.sigma, nan=np.inf)
+        if weights.function is not None and not self.groups:
             model = target.model
             fitted = run(Model.__call__, model.dtype, model, target.x, self._theta)
-            weights = self._rebound_noise().form.function
-            return level / np.sqrt(run(_weights_of, model.dtype, weights, fitted))
-        distinct = np.ones(1) if given is None or form.matrix else np.unique(given[given > 0])
-        if form.groups or form.matrix or len(distinct) > 1:
+            function = self._rebound_family().weights.function
+            return level / np.sqrt(run(_weights_of, model.dtype, function, fitted))
+        common = weights.common_sd()
+        if self.groups or common is None:
             raise ValueError(
                 "The noise of this fit is uneven, so noise=True does not say how noisy a new "
                 "observation is. Pass its standard deviation as noise= instead."
             )
-        return distinct[0] if form.known else level / np.sqrt(distinct[0])
+        return np.asarray(common if weights.known else level * common)
 
     def _root_weights(self) -> np.ndarray:
         """What each residual is multiplied by in the fit; 1 under a full covariance."""
         problem = self._problem
-        if problem.noise.form.matrix:
+        if isinstance(problem.family.weights, Covariance):
             return np.ones(problem.y.size)
         return problem.whitener(self._solution.details.weighting)(np.ones(problem.y.size))
 
@@ -264,37 +265,37 @@ class Fit(Estimate):
         problem = self._problem
         white = problem.whitener(None)
         y = problem.y.ravel()
-        form = problem.noise.form
+        weights = problem.family.weights
         mark = None
-        if not problem.reweights:
+        if not problem.family.reweights:
             # Neither the rows' order nor omitted rows affect these two numbers.
             size = np.exp(white.log_det(y.size) / self.n)
-            mark = np.array([form.known, form.matrix, np.sum(white(y) ** 2), size])
+            mark = np.array([weights.known, white.lower is None, np.sum(white(y) ** 2), size])
         return Evidence(
             observations=np.sort(y if white.used is None else y[white.used]),
-            is_likelihood=form.loss == "squares",
-            is_noise_known=form.known,
+            is_likelihood=self._family.loss == "squares",
+            is_noise_known=weights.known,
             noise_mark=mark,
         )
 
     def _report(self) -> Report:
-        form = self._problem.noise.form
+        weights = self._family.weights
         if self.groups:
             sigma = first_few(
                 [f"{g}: {s:.4g}" for g, s in zip(self.groups, self.sigma, strict=True)]
             )
-        elif form.known:
+        elif weights.known:
             sigma = f"known; the residuals are {self.sigma:.4g} times as large"
         else:
             sigma = f"{self.sigma:.4g}"
         facts = [
             ("n", f"{self.n:,}"),
             ("dof", f"{self.dof:,}"),
-            ("loss", form.loss),
+            ("loss", self._family.loss),
             ("sigma", sigma),
             ("rss", f"{self.rss:.6g}"),
         ]
-        if form.loss == "squares":  # a robust loss is not a likelihood
+        if self._family.loss == "squares":  # a robust loss is not a likelihood
             facts += [("AIC", f"{self.aic:.6g}"), ("BIC", f"{self.bic:.6g}")]
         facts += strong_correlations(self.corr, self.names)
         title = f"Least-squares fit: {self._ending()}"

@@ -14,7 +14,6 @@ from jaxcal.core.arrays import read_only
 from jaxcal.core.model import in_use
 from jaxcal.core.solution import Solution
 from jaxcal.core.status import Status
-from jaxcal.fitting.noise import repinned
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.fitting.rows import Rows, with_row
 from jaxcal.inference import targets
@@ -90,17 +89,15 @@ class Fits(Solved):
         with in_use(function):
             model = bind_again(problem, function, theta).model
             model = model.measured(problem.x, theta, problem.bounds)
-            noise = repinned(problem.noise, problem.y, model.dtype)
-            problem = dataclasses.replace(problem, model=model, noise=noise, detailed=True)
+            family = problem.family.rebound(problem.y, model.dtype)
+            problem = dataclasses.replace(problem, model=model, family=family, detailed=True)
             point = solution._replace(theta=model.free_part(theta))
-            again = run(LeastSquares.revisit, model.dtype, problem, point)
+            again = run(LeastSquares.details_at, model.dtype, problem, point)
         if converged:
-            _check_row(index, problem, solution, again.details.rss)
+            _check_row(index, problem, solution, again.rss)
         elif self._code_may_differ(problem) and self.converged.any():
             self[int(np.argmax(self.converged))]  # only a row that converged can show a change
-        details = solution.details._replace(
-            weighting=again.details.weighting, curve=again.details.curve
-        )
+        details = solution.details._replace(weighting=again.weighting, curve=again.curve)
         return Fit(problem, solution._replace(details=details), self._max_steps, self.groups, lost)
 
     @property
@@ -158,7 +155,10 @@ class Fits(Solved):
 
     def _code_may_differ(self, now: LeastSquares) -> bool:
         then = self._problem
-        return may_differ(now.model, then.model) or now.noise.form != then.noise.form
+        return (
+            may_differ(now.model, then.model)
+            or now.family.weights.function != then.family.weights.function
+        )
 
     @property
     def _start(self) -> np.ndarray:
@@ -275,7 +275,9 @@ def _check_row(index: int, problem: LeastSquares, solution: Solution, rss: float
     """Raise unless the row's sum of squares is still that of its fit."""
     then, eps = solution.details, np.finfo(problem.model.dtype).eps
     # A shift of a tenth of an error adds a hundredth of the variance. Weights settle less exactly.
-    share = 1e-3 if problem.reweights else np.clip(0.01 / max(then.dof, 1), 10 * eps**0.5, 1e-3)
+    share = (
+        1e-3 if problem.family.reweights else np.clip(0.01 / max(then.dof, 1), 10 * eps**0.5, 1e-3)
+    )
     rounding = 1e3 * eps * np.linalg.norm(solution.scale * solution.theta)
     if not np.isclose(rss, then.rss, share, rounding**2):
         raise ValueError(

@@ -13,8 +13,8 @@ from jax import Array
 from jaxcal.core.arrays import one_row
 from jaxcal.core.model import Model
 from jaxcal.core.solution import Solution
-from jaxcal.fitting import reweighting
 from jaxcal.fitting.problem import LeastSquares
+from jaxcal.fitting.weights import Covariance, OfFitted
 from jaxcal.runtime.binding import bind
 from jaxcal.runtime.fingerprint import is_complete
 from jaxcal.runtime.programs import run
@@ -66,7 +66,7 @@ def _check_curve(problem: LeastSquares, solution: Solution, vector: np.ndarray) 
     model, details = problem.model, solution.details
     then = details.curve.fitted
     now = run(Model.__call__, model.dtype, model, problem.x, vector).ravel()
-    is_matrix = problem.noise.form.matrix  # which would take long to factor again
+    is_matrix = isinstance(problem.family.weights, Covariance)  # slow to factor again
     # A black box may repeat itself only to the tolerance of a solver inside it.
     is_exact = is_matrix or not model.is_black_box
     if now.size not in (1, then.size) or (is_exact and not same_values(now, then, model.dtype)):
@@ -89,8 +89,8 @@ def _check_curve(problem: LeastSquares, solution: Solution, vector: np.ndarray) 
 def check_weights(problem: LeastSquares, solution: Solution) -> None:
     """Raise unless the function of the fitted values still gives the fit's weights."""
     details = solution.details
-    # Only that function is run, so the model need not be bound.
-    now = run(reweighting.weights_at, problem.model.dtype, problem, details.curve.fitted)
+    fitted = details.curve.fitted.reshape(problem.y.shape)
+    now = run(OfFitted.at, problem.model.dtype, problem.family.weights, fitted)
     used = np.isfinite(problem.y).ravel()
     # The stored weights are those of the last round, a little short of the fixed point.
     if not np.allclose(now[used], details.weighting.weights[used], 1e-2, 0):

@@ -22,7 +22,7 @@ from jaxcal.core import callers
 from jaxcal.core.status import Status
 from jaxcal.runtime import chunks, devices
 from jaxcal.runtime.chunking import Chunking, Shape, chunking_for
-from jaxcal.runtime.chunks import CODES, NEEDS_REVISIT, SLOW, Member, Solved
+from jaxcal.runtime.chunks import CODES, SLOW, Member, Solved
 from jaxcal.runtime.columns import Column, Span
 from jaxcal.runtime.devices import Site
 from jaxcal.runtime.programs import Call
@@ -50,8 +50,6 @@ class Batch:
     count: int
     max_steps: int
     one_solve: bool = True  # whether a member's status is that of its only solve
-    # For members that end with `NEEDS_REVISIT`. Its item is the pair of theirs and their result.
-    revisit: Member | None = None
     marked: Callable[[Any], Array] | None = None  # whether to count a converged member's result
 
     @functools.cached_property
@@ -209,9 +207,7 @@ class _Runner:
             solved, RETRY_WITH_FALLBACKS, batch.member, items, True, self._first_allowance
         )
         solved = self._finish_slow(solved, items, with_fallbacks=True)
-        if batch.revisit is None:
-            return solved
-        return self._retry(solved, NEEDS_REVISIT, batch.revisit, (items, solved.results), True, 0)
+        return solved
 
     def _finish_slow(self, solved: Solved, items: Any, with_fallbacks: bool) -> Solved:
         allowed, most = self._first_allowance, self.batch.max_steps

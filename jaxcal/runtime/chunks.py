@@ -25,8 +25,7 @@ Member = Callable[[Any, Any, Any, Effort], tuple[Array, Any]]
 # Statuses that never leave the runner.
 PADDING = -1
 SLOW = 97  # it used up a first allowance of steps
-NEEDS_REVISIT = 98
-CODES = (*map(int, Status), SLOW, NEEDS_REVISIT, RETRY_WITH_FALLBACKS)
+CODES = (*map(int, Status), SLOW, RETRY_WITH_FALLBACKS)
 
 
 class Solved(NamedTuple):

@@ -49,6 +49,9 @@ class KeyedCode:
     key: Hashable
 
 
+ABSENT = KeyedCode(None, "absent")  # in a result that was loaded without its code
+
+
 def fingerprint(
     code: Any, probe: Callable[..., Any] | None, arguments: Any, dtype: str
 ) -> KeyedCode:

@@ -15,7 +15,6 @@ import numpy as np
 from jaxcal.core.arrays import as_tree
 from jaxcal.core.model import Model
 from jaxcal.core.parameters import Node, Parameters, read_start
-from jaxcal.fitting.noise import repinned
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.runtime.fingerprint import KeyedCode
 
@@ -44,21 +43,21 @@ class Code(NamedTuple):
 def code_of_least_squares(problem: LeastSquares) -> dict[str, Any]:
     """The parts of `Code`, other than the model and `start`, that the problem has a use for."""
     code = {"x": if_of_own_classes(problem.x)}
-    if (weights := problem.noise.form.function) is not None:
+    if (weights := problem.family.weights.function) is not None:
         code["weights"] = weights.code
     return code
 
 
 def least_squares_with(problem: Fitted, code: Code) -> Fitted:
     """The problem with the user's code and classes. Its model is not yet bound or checked."""
-    noise = problem.noise
+    family = problem.family
     if code.weights is not None:
         if not callable(code.weights):
             raise TypeError("weights must be the function of the fitted values that the fit had.")
-        noise = replace(noise, form=noise.form._replace(function=KeyedCode(code.weights, None)))
-        noise = repinned(noise, problem.y, problem.model.dtype)
+        weights = replace(family.weights, function=KeyedCode(code.weights, None))
+        family = replace(family, weights=weights).rebound(problem.y, problem.model.dtype)
     x = in_classes_of(code.x, problem.x)
-    return replace(problem, model=model_with(problem.model, code), x=x, noise=noise)
+    return replace(problem, model=model_with(problem.model, code), x=x, family=family)
 
 
 def model_with(model: Model, code: Code) -> Model:

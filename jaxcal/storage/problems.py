@@ -12,10 +12,10 @@ from jaxcal.core.model import Model, Traits
 from jaxcal.core.new_inputs import InputLabels
 from jaxcal.core.solution import Components, Solution
 from jaxcal.fitting.linear import linear_model
-from jaxcal.fitting.noise import Noise, NoiseForm
-from jaxcal.fitting.problem import Curve, FitDetails, LeastSquares, Weighting
+from jaxcal.fitting.problem import LeastSquares
+from jaxcal.fitting.terms import Curve, FitDetails, Weighting
 from jaxcal.runtime.devices import on_host
-from jaxcal.runtime.fingerprint import KeyedCode, fingerprint
+from jaxcal.runtime.fingerprint import ABSENT, KeyedCode, fingerprint
 from jaxcal.simulation.build import read_contrast as as_builtin
 from jaxcal.simulation.contrasts.density import Density
 from jaxcal.simulation.contrasts.protocol import Builtin, Sample
@@ -24,6 +24,7 @@ from jaxcal.simulation.objective import ContrastDetails
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Simulation
 from jaxcal.storage.archive import Record
+from jaxcal.storage.families import read_family, write_family
 from jaxcal.storage.fields import Fields
 from jaxcal.storage.values import (
     read_parameters,
@@ -31,8 +32,6 @@ from jaxcal.storage.values import (
     write_parameters,
     write_tree,
 )
-
-ABSENT = KeyedCode(None, "absent")
 
 
 def _solution(details: Fields) -> Fields:
@@ -118,7 +117,6 @@ def read_contrast(record: Record) -> Builtin:
 
 
 def write_least_squares(problem: LeastSquares) -> Record:
-    noise, form = problem.noise, problem.noise.form
     return {
         "model": _write_model(problem.model),
         "x": write_tree(problem.x),
@@ -126,32 +124,16 @@ def write_least_squares(problem: LeastSquares) -> Record:
         "start": problem.start,
         "bounds": problem.bounds,
         "omit": bool(problem.omit),
-        "noise": {
-            "known": form.known,
-            "matrix": form.matrix,
-            "function": form.function is not None,
-            "loss": form.loss,
-            "values": noise.given,
-            "group_count": form.groups,
-            "groups": noise.groups,
-        },
+        "noise": write_family(problem.family),
     }
 
 
 def read_least_squares(record: Record, detailed: bool = True) -> LeastSquares:
-    noise = record["noise"]
-    form = NoiseForm(
-        known=noise["known"],
-        matrix=noise["matrix"],
-        function=ABSENT if noise["function"] else None,
-        groups=noise["group_count"],
-        loss=noise["loss"],
-    )
     return LeastSquares(
         model=_read_model(record["model"]),
         x=read_tree(record["x"]),
         y=record["y"],
-        noise=Noise(form, noise["values"], noise["groups"]),
+        family=read_family(record["noise"]),
         start=record["start"],
         bounds=record["bounds"],
         omit=record["omit"],

@@ -1,0 +1,1 @@
+"""The laws of a fit's noise, one to a file."""

@@ -1,0 +1,206 @@
+"""Normal noise, whose level may be unknown or differ between groups."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcal.core.solution import Components
+from jaxcal.fitting.families.base import Family, Minimum, NoiseEstimate, leverage, used_parts
+from jaxcal.fitting.terms import Curve, FitDetails, Observed, Terms, Weighting
+from jaxcal.fitting.weights import Weights
+from jaxcal.fitting.whitening import Whitener
+from jaxcal.numerics.curvature import Root
+from jaxcal.numerics.namespace import AnyArray, namespace
+
+_LEAST_LEVEL = 100  # roundings of the data
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Gaussian(Family):
+    """Weighted least squares, with `σ² = RᵀR / (n − p)` for the whitened residuals `R`."""
+
+    weights: Weights = Weights()  # noqa: RUF009 (it is immutable)
+    groups: AnyArray = None  # the number of each observation's group, shaped like y
+    group_count: int = dataclasses.field(default=0, metadata={"static": True})
+    loss: str = dataclasses.field(default="squares", metadata={"static": True})
+
+    @property
+    def level_count(self) -> int:
+        """The noise levels that the estimate depends on. A single one of squares cancels."""
+        return self.group_count
+
+    @property
+    def reweights(self) -> bool:
+        return self.level_count > 0 or self.weights.function is not None
+
+    @property
+    def estimated_count(self) -> int:
+        return 0 if self.weights.known else max(self.group_count, 1)
+
+    def whitener(self, observed: Observed, weighting: Weighting | None) -> Whitener:
+        white = self.weights.whitener(observed.shape, observed.present)
+        if weighting is None:
+            return white
+        if weighting.weights is not None:
+            white = white.scaled(namespace(weighting.weights).sqrt(weighting.weights))
+        if weighting.levels is not None:
+            index = self.groups.ravel() if self.group_count else 0
+            white = white.scaled(1 / weighting.levels[index])
+        return white
+
+    def terms(self, observed: Observed, weighting: Weighting | None) -> Callable[[Curve], Terms]:
+        white = self.whitener(observed, weighting)
+        size = jnp.sum(white(observed.y) ** 2)
+
+        def terms(curve: Curve) -> Terms:
+            misses = curve.fitted - observed.y
+            if white.lower is None:
+                return Terms(white(curve.columns), white(misses), size=size)
+            both = white(jnp.vstack([curve.columns, misses]))  # reads the factor once
+            return Terms(both[:-1], both[-1], size=size)
+
+        return terms
+
+    def first_weighting(self, observed: Observed, fitted: Callable[[], Array]) -> Weighting:
+        dtype, weights, levels = observed.y.real.dtype, None, None
+        if self.weights.function is not None:
+            weights = jnp.ones(observed.y.size, dtype)
+        if self.level_count:
+            levels = jnp.ones(self.level_count, dtype)
+        return Weighting(weights, levels, settled=jnp.bool_(False))
+
+    def refresh(self, observed: Observed, old: Weighting, curve: Curve, root: Root) -> Weighting:
+        new = self.weights_at(observed, Weighting(settled=jnp.bool_(True)), curve.fitted)
+        if not self.level_count:
+            return new
+        group_dof = self._group_dof(observed, old, curve, root)
+        return new._replace(levels=self._levels(observed, new, curve.fitted, group_dof))
+
+    def estimates(self, details: FitDetails) -> Weighting:
+        levels = jnp.atleast_1d(details.sigma) if self.level_count else None
+        return Weighting(levels=levels, settled=jnp.bool_(True))
+
+    def weights_at(self, observed: Observed, estimates: Weighting, fitted: Array) -> Weighting:
+        return estimates._replace(weights=self.weights.at(fitted.reshape(observed.shape)))
+
+    def estimate_noise(self, observed: Observed, minimum: Minimum) -> NoiseEstimate:
+        curve, weighting, root, length, count, dof = minimum
+        weighting = weighting or Weighting()
+        xp, rss = namespace(length), length**2
+        sigma = length / xp.sqrt(xp.where(dof > 0, dof, np.nan))
+        factor, t_dof, group_dof = sigma, dof, dof
+        if self.weights.known:
+            factor, t_dof = xp.ones_like(sigma), xp.full_like(dof, math.inf)
+        if self.group_count:
+            sigma = weighting.levels
+            group_dof = self._group_dof(observed, weighting, curve, root)
+        elif self.level_count:
+            sigma = weighting.levels[0]
+            rss = rss * sigma**2
+            weighting = weighting._replace(levels=None)
+        log_det = self.whitener(observed, weighting).log_det(observed.y.size) * observed.parts
+        details = FitDetails(rss, count, dof, sigma, group_dof, xp.asarray(log_det, rss.dtype))
+        return NoiseEstimate(factor, t_dof, factor**2, details)
+
+    def components(self, observed: Observed, details: FitDetails, root: Root) -> Components | None:
+        if not self.group_count or details.curve is None:
+            return None
+        white, basis = self.whitener(observed, details.weighting), root.basis * root.determined
+        rows = white(details.curve.columns).T @ basis
+        if isinstance(rows, jax.Array):
+            members = self._members(observed, white)
+            factors = jax.lax.map(lambda own: jnp.linalg.qr(rows * own[:, None], mode="r"), members)
+            return Components(basis @ factors.mT, details.group_dof)
+        # Here the groups' sizes are known, so many small ones take little time and memory.
+        groups = observed.for_each_part(self.groups.ravel())
+        parts = np.split(rows[np.argsort(groups)], np.cumsum(np.bincount(groups))[:-1])
+        roots = np.zeros((len(parts), len(basis), min(len(basis), max(map(len, parts)))))
+        for own, part in zip(roots, parts, strict=True):
+            own[:, : len(part)] = basis @ np.transpose(np.linalg.qr(part, mode="r"))
+        return Components(roots, details.group_dof)
+
+    def sample(self, key: Array, observed: Observed, fitted: Array) -> Array:
+        normal = jax.random.normal(key, (observed.parts, observed.y.size), fitted.real.dtype)
+        return fitted + _coloured(self.whitener(observed, None), normal)
+
+    def resample(self, key: Array, observed: Observed, details: FitDetails, t_dof: Array) -> Array:
+        """The fitted values plus resampled residuals, each given its observation's own noise."""
+        assert details.curve is not None
+        white, fitted = self.whitener(observed, details.weighting), details.curve.fitted
+        used, residuals = used_parts(observed, white), white(observed.y - fitted)
+        pool = jnp.where(used, residuals - jnp.mean(residuals, where=used), 0)
+        if white.used is not None:
+            pool = pool[jnp.argsort(~used)]
+        pool = pool * jnp.sqrt(details.count / details.dof)
+        uniform = jax.random.uniform(key, pool.shape, jnp.float32)
+        drawn = pool[(uniform * used.sum()).astype(int)]
+        if self.weights.known:
+            normal = jax.random.normal(key, pool.shape, pool.dtype)
+            # Normal, wherever the errors assume so.
+            drawn = normal if self.loss == "squares" else jnp.where(jnp.isinf(t_dof), normal, drawn)
+        return fitted + _coloured(white, drawn.reshape(observed.parts, -1))
+
+    def loglik(self, details: FitDetails) -> AnyArray:
+        xp, n = namespace(details.rss), details.count
+        misfit = details.rss if self.weights.known else n * (1 + xp.log(details.rss / n))
+        return details.log_det - (n * np.log(2 * np.pi) + misfit) / 2
+
+    def multistart_criterion(self, value: Array, details: FitDetails) -> Array:
+        if self.weights.known:
+            return value
+        return details.count * jnp.log(details.rss) / 2 - details.log_det
+
+    def rebound(self, y: np.ndarray, dtype: str) -> Self:
+        return dataclasses.replace(self, weights=self.weights.rebound(y, dtype))
+
+    def with_arrays(self, arrays: dict[str, AnyArray]) -> Self:
+        if "noise" not in arrays:
+            return self
+        weights = dataclasses.replace(self.weights, values=arrays["noise"])
+        return dataclasses.replace(self, weights=weights)
+
+    def _levels(self, observed: Observed, new: Weighting, fitted: Array, group_dof: Array) -> Array:
+        white = self.whitener(observed, new._replace(levels=None))
+        residuals, members = white(observed.y - fitted), self._members(observed, white)
+        counts = members.sum(axis=1)
+        levels = self._spreads(observed, residuals, members, group_dof)
+        # Exact data leave only rounding, which must not be mistaken for outliers.
+        typical = jnp.mean(jnp.abs(white(fitted)) + jnp.abs(residuals) / counts.sum())
+        least = _LEAST_LEVEL * jnp.finfo(levels.dtype).eps * jnp.where(typical > 0, typical, 1)
+        return jnp.where(counts > 0, jnp.maximum(levels, least), 1)
+
+    def _spreads(
+        self, observed: Observed, residuals: Array, members: Array, group_dof: Array
+    ) -> Array:
+        return jnp.sqrt(jnp.sum(jnp.where(members, residuals**2, 0), axis=1) / group_dof)
+
+    def _group_dof(
+        self, observed: Observed, weighting: Weighting, curve: Curve, root: Root
+    ) -> Array:
+        """Each group's size less its share of the leverage, which makes its variance unbiased."""
+        white = self.whitener(observed, weighting)
+        spare = 1 - leverage(white(curve.columns), root)
+        return jnp.sum(jnp.where(self._members(observed, white), spare, 0), axis=1)
+
+    def _members(self, observed: Observed, white: Whitener) -> Array:
+        """For each group, which of the whitened residuals belong to it."""
+        used = used_parts(observed, white)
+        if not self.group_count:
+            return used[None]
+        groups = observed.for_each_part(self.groups.ravel())
+        return used & (groups == jnp.arange(self.group_count)[:, None])
+
+
+def _coloured(white: Whitener, parts: Array) -> Array:
+    """Noise like the observations', from standard noise for their real and any imaginary parts."""
+    parts = jax.vmap(white.colour)(parts)
+    return parts[0] if len(parts) == 1 else parts[0] + 1j * parts[1]

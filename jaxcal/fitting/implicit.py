@@ -1,0 +1,117 @@
+"""A fit that JAX can differentiate, by the implicit function theorem.
+
+At a solution, the objective's gradient is zero, and the nuisance equals its own refreshed value.
+Both come from the family, as they do in the solve.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+
+from jaxcal.fitting import kinks
+from jaxcal.fitting.problem import LeastSquares
+from jaxcal.fitting.terms import Curve, Weighting
+from jaxcal.numerics.curvature import Root
+from jaxcal.numerics.derivatives import central, difference_steps, forward_columns
+from jaxcal.numerics.lanes import replace_if
+from jaxcal.solve.local import on_bound
+from jaxcal.solve.problem import Effort
+from jaxcal.solve.starts import solve_from_starts
+
+
+def solve_implicitly(
+    problem: LeastSquares, cube: np.ndarray | None, max_steps: int
+) -> tuple[Array, Array]:
+    """The free parameters and the status."""
+    equations = _Equations(problem)
+
+    def find(_: object, guess: Array) -> tuple[Array, Array]:
+        solution = solve_from_starts(problem, cube, Effort(jnp.int32(max_steps)))
+        estimates = _as_vector(problem.family.estimates(solution.details))[0]
+        return jnp.concatenate([solution.theta, estimates]), solution.status.astype(guess.dtype)
+
+    # With trivial equations, this keeps derivatives out of the loop, closed-over values included.
+    guess = jnp.zeros(equations.size, problem.start.dtype)
+    found, status = lax.custom_root(lambda z: z, guess, find, lambda _, v: v, has_aux=True)
+
+    def solve_linear(apply: Callable[[Array], Array], vector: Array) -> Array:
+        unit = jnp.eye(len(vector), dtype=vector.dtype)
+        columns = jax.vmap(apply)(unit) if equations.has_forward_mode else jnp.nan * unit
+        broken = ~jnp.isfinite(columns).all()
+        columns = replace_if(broken, lambda: equations.differenced(found), columns)
+        return jnp.linalg.solve(columns.T, vector)
+
+    point = lax.custom_root(equations, found, lambda _, point: point, solve_linear)
+    return point[: equations.free], status.astype(jnp.int32)
+
+
+class _Equations:
+    """Zero at a solution, which is the free parameters followed by the nuisance's estimates."""
+
+    def __init__(self, problem: LeastSquares) -> None:
+        self.problem = problem
+        self.observed = problem.observed._replace(y=jnp.nan_to_num(problem.y.ravel()))
+        self.free = self.observed.free
+        self.has_forward_mode = problem.model.traits.columns is forward_columns
+        blank = jax.eval_shape(
+            lambda: problem.family.first_weighting(self.observed, lambda: self.observed.y)
+        )
+        estimates, self.unravel = _as_vector(jax.tree.map(jnp.zeros_like, blank))
+        self.size = self.free + len(estimates)
+
+    def __call__(self, point: Array) -> Array:
+        problem, family, observed = self.problem, self.problem.family, self.observed
+        theta, estimates = point[: self.free], point[self.free :]
+        curve = self._curve(theta)
+        weighting = self.unravel(estimates)._replace(settled=True)
+        weighting = family.weights_at(observed, weighting, curve.fitted)
+        terms = family.terms(observed, weighting)(curve)
+        gradient = terms.columns @ terms.residuals
+        if self.has_forward_mode and kinks.may_have_kinks(problem):
+            white = problem.whitener(weighting)
+            gradient = kinks.along_kinks(problem, white, theta, curve, gradient)
+        if problem.bounds is not None:
+            bound = jnp.where(theta <= problem.bounds[0], *problem.bounds)
+            gradient = jnp.where(on_bound(theta, problem.bounds), theta - bound, gradient)
+        if not len(estimates):
+            return gradient
+        refreshed = family.refresh(observed, weighting, curve, _differentiable_root(terms.columns))
+        return jnp.concatenate([gradient, estimates - _as_vector(refreshed)[0]])
+
+    def differenced(self, point: Array) -> Array:
+        """Their derivatives, where JAX has none or gives 0 × ∞."""
+        theta, estimates = point[: self.free], point[self.free :]
+        curve = self._curve(theta)
+        for_theta = difference_steps(theta, curve.fitted, curve.columns)
+        for_estimates = jnp.finfo(point.dtype).eps ** (1 / 3) * estimates
+        columns = central(self, point, jnp.concatenate([for_theta, for_estimates]))
+        # A step off a bound changes which equation holds, so those rows are written out.
+        held = jnp.pad(on_bound(theta, self.problem.bounds), (0, len(estimates)))
+        return jnp.where(held, jnp.eye(len(point), dtype=point.dtype), columns)
+
+    def _curve(self, theta: Array) -> Curve:
+        """The curve, in a form that can be differentiated once more."""
+        if self.has_forward_mode:
+            return self.problem.curve(theta)
+        fitted = self.problem.fitted
+        value = fitted(theta)
+        rough = central(fitted, theta, difference_steps(theta, value, jnp.zeros_like(theta)))
+        return Curve(value, central(fitted, theta, difference_steps(theta, value, rough)))
+
+
+def _as_vector(weighting: Weighting) -> tuple[Array, Callable[[Array], Weighting]]:
+    return ravel_pytree(weighting._replace(weights=None, settled=None))
+
+
+def _differentiable_root(columns: Array) -> Root:
+    triangle = jnp.linalg.qr(columns.T, mode="r")
+    identity = jnp.eye(len(triangle), dtype=triangle.dtype)
+    return Root(
+        jax.scipy.linalg.solve_triangular(triangle, identity), jnp.ones(len(triangle), bool)
+    )

@@ -1,0 +1,194 @@
+"""From the options that describe a fit's noise to its `Family`."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import scipy
+
+from jaxcal.core.arrays import (
+    as_array,
+    check_choice,
+    first_position,
+    float_copy,
+    on_device,
+    squeezed,
+)
+from jaxcal.fitting.families.base import Family
+from jaxcal.fitting.families.gaussian import Gaussian
+from jaxcal.fitting.families.robust import LOSSES, Robust
+from jaxcal.fitting.options import FitOptions
+from jaxcal.fitting.weights import Covariance, Diagonal, OfFitted, Weights, factored
+from jaxcal.numerics.namespace import AnyArray
+from jaxcal.runtime.fingerprint import KeyedCode, fingerprint
+from jaxcal.runtime.tracing import precision
+
+MAX_COVARIANCE = 20_000
+MAX_GROUPS = 1_000
+
+
+class Data(NamedTuple):
+    """What the options are checked against."""
+
+    y: AnyArray  # one data set
+    present: np.ndarray | None = None
+    dtype: str | None = None  # None in the user's own trace, where nothing is cached
+    per_fit: frozenset[str] = (
+        frozenset()
+    )  # the options that have a batch's fits on their first axis
+
+
+def read_family(options: FitOptions, data: Data) -> tuple[Family, tuple[Any, ...]]:
+    """The family, and the labels of its noise groups."""
+    check_choice(options.loss, "loss", ("squares", *LOSSES))
+    weights = _read_weights(options, data)
+    groups, labels = None, ()
+    if options.noise_groups is not None:
+        if weights.known or isinstance(weights, Covariance):
+            raise ValueError(
+                "noise_groups estimates a noise level for each group, so it cannot be combined "
+                "with sigma or with a matrix of weights."
+            )
+        groups, labels = _read_groups(options.noise_groups, data.y.shape, data.present)
+    if options.loss == "squares":
+        return Gaussian(weights, groups, len(labels)), labels
+    return Robust(weights, groups, len(labels), loss=options.loss), labels
+
+
+def _read_weights(options: FitOptions, data: Data) -> Weights:
+    known = options.sigma is not None
+    if known and options.weights is not None:
+        raise ValueError(
+            "Give sigma (known noise) or weights (relative, with the level estimated), not both."
+        )
+    if callable(options.sigma):
+        raise TypeError(
+            "sigma cannot be a function. For noise that depends on the fit, use weights."
+        )
+    name = "sigma" if known else "weights"
+    values, y = getattr(options, name), data.y
+    if values is None:
+        return Weights()
+    if callable(values):
+        if data.dtype is None:
+            return OfFitted(function=KeyedCode(values, id(values)))
+        return OfFitted(function=fingerprint(values, values, (y,), data.dtype))
+
+    per_fit = name in data.per_fit
+    # Before any copy, which for such a matrix would take gigabytes.
+    if y.size > MAX_COVARIANCE and _outer_shape(values)[per_fit:] == (y.size, y.size):
+        raise ValueError(
+            f"{name} is a matrix for {y.size:,} observations; the limit is {MAX_COVARIANCE:,}. "
+            "Whiten the data and the model yourself, using the matrix's structure."
+        )
+    values = _as_numbers(values, name, per_fit)
+    is_checked = not per_fit and not isinstance(values, jax.core.Tracer)
+    if y.size > 1 and values.shape[per_fit:] == (y.size, y.size):
+        variances = None
+        if is_checked:
+            values, variances = _checked_matrix(values, name, data.present)
+        return Covariance(values, known, variances=variances)
+    values = like_y(values, name, data)
+    if is_checked:
+        _check_values(values, name, y.shape, data.present)
+    return Diagonal(values, known)
+
+
+def _as_numbers(values: Any, name: str, per_fit: bool) -> AnyArray:
+    """As an array. One that is traced, or that a batch reads a chunk at a time, stays as it is."""
+    is_large = isinstance(values, np.memmap) or (on_device(values) and values.dtype.kind == "f")
+    if isinstance(values, jax.core.Tracer) or (per_fit and is_large):
+        return values
+    return as_array(values, name)
+
+
+def like_y(values: AnyArray, name: str, data: Data) -> AnyArray:
+    """`values` in a shape that broadcasts to `y`, after any axis of fits."""
+    per_fit = name in data.per_fit
+    shape = values.shape[:per_fit] + aligned(values.shape[per_fit:], data.y.shape, name)
+    with precision("float64") if per_fit else contextlib.nullcontext():
+        return values.reshape(shape)
+
+
+def _outer_shape(values: Any) -> tuple[int, ...]:
+    """The shape that `values` would have as an array, found without making one."""
+    if isinstance(values, list | tuple) and values:
+        return len(values), *_outer_shape(values[0])
+    return tuple(getattr(values, "shape", ()))
+
+
+def aligned(shape: tuple[int, ...], target: tuple[int, ...], name: str) -> tuple[int, ...]:
+    """The shape in which an argument broadcasts to `y`."""
+    if squeezed(shape) == squeezed(target):
+        return target
+    if len(shape) <= len(target) and all(
+        own in (1, wanted) for own, wanted in zip(shape[::-1], target[::-1], strict=False)
+    ):
+        return shape
+    raise ValueError(
+        f"{name} has shape {shape}, which does not match y of shape {target}. Give one value, or "
+        "one for each observation."
+    )
+
+
+def _check_values(values: np.ndarray, name: str, shape: tuple[int, ...], present: Any) -> None:
+    bad = ~(np.isfinite(values) & (values > 0 if name == "sigma" else values >= 0))
+    if present is not None:
+        bad, values = bad & present, np.broadcast_to(values, shape)
+    if bad.any():
+        where = f" at position {first_position(bad)}" if bad.ndim else ""
+        sign = "positive" if name == "sigma" else "non-negative"
+        raise ValueError(f"{name} must be {sign} and finite, but it is {values[bad][0]:g}{where}.")
+
+
+def _checked_matrix(given: np.ndarray, name: str, present: Any) -> tuple[np.ndarray, Any]:
+    """The `values` and `variances` of its `Covariance`. `given` may be overwritten."""
+    values, kept = given, np.arange(len(given))
+    if present is not None and name == "sigma":
+        kept = np.flatnonzero(present)
+        values = values[np.ix_(kept, kept)]
+    spread = np.sqrt(np.abs(np.diag(values)))
+    exact = np.isfinite(values).all() and scipy.linalg.issymmetric(values)
+    if not exact and (bad := ~(np.abs(values - values.T) <= 1e-6 * spread * spread[:, None])).any():
+        row, column = kept[list(np.unravel_index(np.argmax(bad), bad.shape))]
+        raise ValueError(
+            f"The matrix {name} must be finite and symmetric, but is not at position ({row}, {column})."
+        )
+    try:
+        if exact and name == "sigma" and present is None:
+            variances = np.diag(values).copy()
+            return factored(values), variances
+        factored(float_copy(values))
+    except np.linalg.LinAlgError:
+        raise ValueError(
+            f"The matrix {name} must be positive definite. Look for a zero on its diagonal, or for "
+            "observations that are perfectly correlated."
+        ) from None
+    return given, None
+
+
+def _read_groups(
+    groups: Any, shape: tuple[int, ...], present: Any
+) -> tuple[np.ndarray, tuple[Any, ...]]:
+    groups = np.asarray(groups)
+    groups = np.broadcast_to(groups.reshape(aligned(groups.shape, shape, "noise_groups")), shape)
+    used = np.ones(shape, bool) if present is None else present
+    try:
+        labels, numbers, counts = np.unique(groups[used], return_inverse=True, return_counts=True)
+        if (labels != labels).any():
+            raise TypeError
+    except TypeError:
+        raise ValueError("noise_groups has missing or mixed labels. Use text or numbers.") from None
+    if len(labels) > MAX_GROUPS:
+        raise ValueError(f"noise_groups has {len(labels):,} labels; the limit is {MAX_GROUPS:,}.")
+    if counts.min() < 2:
+        raise ValueError(
+            f"noise_groups: the group {labels.tolist()[counts.argmin()]!r} has one observation, "
+            "too few to estimate its noise. Merge it with another."
+        )
+    codes = np.zeros(shape, np.int32)
+    codes[used] = numbers
+    return codes, tuple(labels.tolist())
