@@ -22,6 +22,5 @@ def check_common(options: Any, default_steps: int = DEFAULT_STEPS) -> int:
     """Check the options that every entry point takes. Returns the limit on steps."""
     check_choice(options.nan_policy, "nan_policy", ("raise", "omit"))
     check_choice(options.dtype, "dtype", ("float64", "float32"))
-    if type(options.seed) is not int or options.seed:
-        as_count(options.seed, "seed", least=0, most=2**32 - 1)
+    as_count(options.seed, "seed", least=0, most=2**32 - 1)
     return default_steps if options.max_steps is None else as_count(options.max_steps, "max_steps")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,8 +13,8 @@ from jaxcal.numerics.namespace import AnyArray, PyTree, every, namespace
 class Components(NamedTuple):
     """The parts of a covariance whose sizes were estimated apart, such as those of noise groups."""
 
-    roots: Any  # (parts, p, any): each part is proportional to its root times the transpose
-    dof: Any  # (parts,)
+    roots: AnyArray  # (parts, p, any): each part is proportional to its root times the transpose
+    dof: AnyArray  # (parts,)
 
 
 class Solution(NamedTuple):
@@ -40,7 +40,7 @@ class Solution(NamedTuple):
     components: Components | None = None
 
 
-def standard_errors(solution: Solution, gradients: Any = None) -> Any:
+def standard_errors(solution: Solution, gradients: AnyArray = None) -> AnyArray:
     """The errors of the free parameters, or of quantities with these `gradients` (a row each).
 
     Infinite for whatever depends on a direction that the data leave open. Works from the root of
@@ -60,17 +60,15 @@ def standard_errors(solution: Solution, gradients: Any = None) -> Any:
     else:
         along = gradients @ solution.cov_factor
         size = ((gradients / solution.scale[..., None, :]) ** 2).sum(-1)
-    closed, open_ = (
-        _sum_of_squares(along, mask) for mask in (solution.determined, ~solution.determined)
-    )
-    noise, slack = (
-        xp.asarray(part)[..., None] for part in (solution.noise, solution.null_space_tolerance)
-    )
-    unknown = (open_ > slack**2 * size) | (~xp.isfinite(noise) & (size > 0))
-    return xp.where(unknown, np.inf, xp.sqrt(closed) * xp.where(xp.isfinite(noise), noise, 0))
+    variance = _sum_of_squares(along, solution.determined)
+    in_null_space = _sum_of_squares(along, ~solution.determined)
+    noise = xp.asarray(solution.noise)[..., None]
+    tolerance = xp.asarray(solution.null_space_tolerance)[..., None]
+    unknown = (in_null_space > tolerance**2 * size) | (~xp.isfinite(noise) & (size > 0))
+    return xp.where(unknown, np.inf, xp.sqrt(variance) * xp.where(xp.isfinite(noise), noise, 0))
 
 
-def degrees_of_freedom(solution: Solution, gradients: Any = None) -> Any:
+def degrees_of_freedom(solution: Solution, gradients: AnyArray = None) -> AnyArray:
     """Those of Student's t, for what `standard_errors` gives: one for all, or one for each.
 
     With `s` a component's share of a variance and `ν` its degrees of freedom, the estimated
@@ -89,7 +87,7 @@ def degrees_of_freedom(solution: Solution, gradients: Any = None) -> Any:
     return 1 / xp.maximum(scatter.sum(axis=-2), 1 / xp.maximum(solution.dof, 1e-9)[..., None])
 
 
-def _sum_of_squares(rows: Any, mask: Any) -> Any:
+def _sum_of_squares(rows: AnyArray, mask: AnyArray) -> AnyArray:
     if isinstance(rows, np.ndarray):
         return np.einsum("...ij,...ij,...j->...i", rows, rows, mask.astype(rows.dtype))
     # As a product of matrices, a batch of small ones would be a slow call to a library.

@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array
 
 from jaxcal.core.arrays import as_count
+from jaxcal.core.bounds import Box
 from jaxcal.core.solution import Solution, standard_errors
 from jaxcal.core.status import ConvergenceWarning, Status, warn
-from jaxcal.inference.wald import check_level
+from jaxcal.inference.wald import Limits, check_level
 from jaxcal.runtime.batches import Batch, solve_many
 from jaxcal.runtime.columns import Lazy, Span, as_items, read
 from jaxcal.solve import driver
@@ -57,7 +58,11 @@ def replicate(
 def studentised_interval(
     value: np.ndarray, stderr: np.ndarray, values: np.ndarray, errors: np.ndarray, level: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The interval that the replicates' distribution of (value* - value) / error* implies."""
+    """The bootstrap-t interval (Efron and Tibshirani, 1993).
+
+    With `q` the quantiles of `(value* − value) / error*` over the replicates, it runs from
+    `value − q(1 − α/2) · error` to `value − q(α/2) · error`.
+    """
     tail = (1 - check_level(level)) / 2
     if (len(values) + 1) * tail < 1 - 1e-9:
         raise ValueError(
@@ -67,15 +72,14 @@ def studentised_interval(
     with np.errstate(all="ignore"):
         pivots = np.where(values == value, 0, (values - value) / errors)
         low, high = np.quantile(pivots, [1 - tail, tail], axis=0, method="weibull")
-        limits = value - low * stderr, value - high * stderr
-    return tuple(  # type: ignore[return-value]
-        np.where(stderr == 0, value, np.where(np.isfinite(limit), limit, side))
-        for limit, side in zip(limits, (-np.inf, np.inf), strict=True)
-    )
+        lower, upper = value - low * stderr, value - high * stderr
+    lower = np.where(np.isfinite(lower), lower, -np.inf)
+    upper = np.where(np.isfinite(upper), upper, np.inf)
+    return np.where(stderr == 0, value, lower), np.where(stderr == 0, value, upper)
 
 
-def uncensored(
-    limits: Any, wald: Any, values: np.ndarray, bounds: Any, level: float
+def widen_at_bounds(
+    limits: Limits, wald: Limits, values: np.ndarray, bounds: Box | None, level: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Fall back on Wald's limit where a bound hides the quantile that the bootstrap needs.
 
@@ -98,7 +102,9 @@ def _resampled(problem: Problem, shared: tuple[Solution, Array], index: Array) -
     return problem.resample(solution, jax.random.fold_in(jax.random.key(seed), index))
 
 
-def _refit(problem: Problem, shared: Any, index: Array, effort: Effort) -> tuple[Array, Solution]:
+def _refit(
+    problem: Problem, shared: tuple[Solution, Array], index: Array, effort: Effort
+) -> tuple[Array, Solution]:
     solution = driver.solve(_resampled(problem, shared, index), effort)
     return solution.status, solution
 

@@ -1,4 +1,8 @@
-"""Profiles: the least objective at each value of one parameter."""
+"""Profiles: the least objective at each value of one parameter.
+
+A profile's height is `√(2 (S − Ŝ) / profile_scale)`, for `S` that least value and `Ŝ` the minimum.
+For a linear model it is the distance in standard errors (Bates and Watts, 1988).
+"""
 
 from __future__ import annotations
 
@@ -27,9 +31,12 @@ class Profiles:
     """Walks outwards from the estimate, in both directions for every free parameter at once."""
 
     def __init__(self, problem: Problem, solution: Solution, max_steps: int) -> None:
-        self.problem, self.solution, self.max_steps = problem, solution, max_steps
+        self.problem = problem
+        self.solution = solution
+        self.max_steps = max_steps
         p = len(solution.theta)
-        self.index, self.sign = np.tile(np.arange(p), 2), np.repeat([-1.0, 1.0], p)
+        self.index = np.tile(np.arange(p), 2)
+        self.sign = np.repeat([-1.0, 1.0], p)
         self.centre = solution.theta[self.index]
         self.stderr = standard_errors(solution)[self.index]
         self.known = np.isfinite(self.stderr) & (self.stderr > 0)
@@ -42,9 +49,12 @@ class Profiles:
         with np.errstate(all="ignore"):
             slope = (root @ root.T / (root**2).sum(axis=1)[:, None])[self.index]
         self.slope = np.nan_to_num(slope) * self.sign[:, None]
-        self.anchor, self.reached = np.tile(solution.theta, (2 * p, 1)), np.zeros(2 * p)
+        self.anchor = np.tile(solution.theta, (2 * p, 1))
+        self.reached = np.zeros(2 * p)
 
-    def height(self, distance: np.ndarray, active: np.ndarray, below: Any) -> np.ndarray:
+    def height(
+        self, distance: np.ndarray, active: np.ndarray, below: np.ndarray | float
+    ) -> np.ndarray:
         """The root of the scaled rise at `distance`, or NaN. The path follows heights `below`."""
         along = self.anchor + (distance - self.reached)[:, None] * self.slope
         # Of the two starts, the plain one is safer where the path bends.
@@ -90,7 +100,8 @@ def profile_interval(
             break
         height = walk.height(distance, active, critical)
         under = height < critical
-        inner, outer = np.where(under, distance, inner), np.where(active & ~under, distance, outer)
+        inner = np.where(under, distance, inner)
+        outer = np.where(active & ~under, distance, outer)
         with np.errstate(all="ignore"):
             secant = distance + (critical - height) * (distance - last) / (height - last_height)
             usable = (secant > inner) & (secant < np.minimum(outer, 4 * distance))
@@ -129,7 +140,11 @@ def profile_curves(
     heights = np.concatenate([np.where(walk.known, 0, np.nan)[None], heights])
     p = len(solution.theta)
     values = walk.centre + walk.sign * distances
-    return tuple(np.concatenate([a[:0:-1, :p], a[:, p:]]).T for a in (values, heights))  # type: ignore[return-value]
+
+    def left_to_right(outwards: np.ndarray) -> np.ndarray:
+        return np.concatenate([outwards[:0:-1, :p], outwards[:, p:]]).T
+
+    return left_to_right(values), left_to_right(heights)
 
 
 def _held(problem: Problem, shared: Any, item: Any, effort: Effort) -> tuple[Array, Any]:

@@ -11,26 +11,28 @@ import numpy as np
 from jax import Array
 
 from jaxcal.core.black_box import BlackBox
+from jaxcal.core.bounds import Box
 from jaxcal.core.derived import as_model
 from jaxcal.core.model import Model
 from jaxcal.core.solution import Solution, degrees_of_freedom, standard_errors
+from jaxcal.numerics.namespace import AnyArray, PyTree
 from jaxcal.runtime.binding import bind
 from jaxcal.runtime.indices import check_indices
-from jaxcal.solve.problem import Problem
+from jaxcal.solve.problem import Problem, Target
 
 
 class Start(NamedTuple):
     """All that an `Output` needs of a problem: the fixed parameters' values, and the bounds."""
 
-    start: Any
-    bounds: Any = None
+    start: AnyArray
+    bounds: Box | None = None
 
 
 class Output(NamedTuple):
     """A model's output at `x`. Complex output has its two parts on a new first axis."""
 
     model: Model
-    x: Any
+    x: PyTree
 
     def measure(self, problem: Problem | Start, solution: Solution) -> tuple[Array, Array]:
         return self.measure_with_dof(problem, solution)[:2]
@@ -62,5 +64,5 @@ def derived(g: Callable[..., Any], model: Model, vector: np.ndarray) -> Output:
     return Output(bound, None)
 
 
-def measure(target: Any, problem: Problem, solution: Solution) -> tuple[Array, Array]:
+def measure(target: Target, problem: Problem, solution: Solution) -> tuple[Array, Array]:
     return target.measure(problem, solution)

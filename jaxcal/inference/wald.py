@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import numbers
-from typing import Any
 
 import numpy as np
 import scipy
 
+from jaxcal.core.bounds import Box
 from jaxcal.core.solution import Solution, standard_errors
+from jaxcal.numerics.namespace import AnyArray
+
+Limits = tuple[np.ndarray, np.ndarray]  # low and high
 
 
-def check_level(level: Any) -> float:
+def check_level(level: object) -> float:
     if not isinstance(level, numbers.Real) or not 0 < float(level) < 1:
         raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level!r}.")
     return float(level)
 
 
-def critical_value(level: float, dof: Any) -> Any:
+def critical_value(level: float, dof: AnyArray) -> AnyArray:
     """The two-sided quantile of Student's t: the normal one where `dof` is infinite."""
     tail = (1 + check_level(level)) / 2
     distinct, index = np.unique(dof, return_inverse=True)
@@ -27,8 +30,8 @@ def critical_value(level: float, dof: Any) -> Any:
     return np.where(distinct > 0, values, np.inf)[index].reshape(np.shape(dof))[()]
 
 
-def wald_interval(value: Any, stderr: Any, level: float, dof: Any) -> tuple[Any, Any]:
-    """`dof` has the leading axes of `value`: those of a batch, or all."""
+def wald_interval(value: AnyArray, stderr: AnyArray, level: float, dof: AnyArray) -> Limits:
+    """`value ± t · stderr`. `dof` has the leading axes of `value`: those of a batch, or all."""
     critical = critical_value(level, dof)
     critical = np.reshape(critical, np.shape(dof) + (1,) * (np.ndim(value) - np.ndim(dof)))
     with np.errstate(invalid="ignore"):
@@ -46,5 +49,5 @@ def covariance(solution: Solution) -> np.ndarray:
     return matrix
 
 
-def inside(bounds: Any, *values: np.ndarray) -> tuple[np.ndarray, ...]:
+def inside(bounds: Box | None, *values: np.ndarray) -> tuple[np.ndarray, ...]:
     return values if bounds is None else tuple(np.clip(value, *bounds) for value in values)

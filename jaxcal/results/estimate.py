@@ -15,7 +15,7 @@ from jaxcal.core.parameters import Parameters
 from jaxcal.core.solution import Solution, degrees_of_freedom, standard_errors
 from jaxcal.core.status import ConvergenceError, IdentifiabilityWarning, Status, warn
 from jaxcal.inference import targets
-from jaxcal.inference.bootstrap import replicate, studentised_interval, uncensored
+from jaxcal.inference.bootstrap import replicate, studentised_interval, widen_at_bounds
 from jaxcal.inference.profile import profile_curves, profile_interval
 from jaxcal.inference.wald import check_level, covariance, critical_value, inside, wald_interval
 from jaxcal.numerics.namespace import every
@@ -186,7 +186,9 @@ class Estimate(Solved):
                 None, Bootstrap(replications=replications, seed=seed, progress=progress)
             )
             limits = studentised_interval(solution.theta, standard_errors(solution), *refits, level)
-            limits = uncensored(limits, self._wald(level), refits[0], self._problem.bounds, level)
+            limits = widen_at_bounds(
+                limits, self._wald(level), refits[0], self._problem.bounds, level
+            )
         low, high = self._widened(limits)
         return self._parameters.unpack(low), self._parameters.unpack(high)
 

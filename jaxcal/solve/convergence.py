@@ -12,6 +12,9 @@ from jaxcal.solve.local import NEAR, Local
 _CLOSER = 0.999  # the factor by which the decrement must fall, for a step not to count as idle
 _PATIENCE = 8  # idle steps that end a search which is near
 _PATIENCE_IN_ROUNDING = 2
+# Multiples of the noise floor at which a decrement is near, is mostly rounding, and is zero.
+_FLOORS_NEAR, _FLOORS_ROUNDING, _FLOORS_ZERO = 1e4, 10, 0.01
+_ALL_BUT_THERE = 1e-6  # standard errors
 
 
 class Approach(NamedTuple):
@@ -30,14 +33,15 @@ class Approach(NamedTuple):
         self, local: Local, decrement: Array, tolerance: float, enough: Array | float
     ) -> tuple[Approach, Array]:
         """The approach at a new point, and whether it has arrived."""
-        near = decrement <= NEAR**2 * local.decrement_at_one_se + 1e4 * local.noise_floor
+        unit, floor = local.decrement_at_one_se, local.noise_floor
+        near = decrement <= NEAR**2 * unit + _FLOORS_NEAR * floor
         closer = decrement < _CLOSER * self.least
         least = jnp.where(near, jnp.where(closer, decrement, self.least), jnp.inf)
         idle = jnp.where(near & ~closer, self.idle + 1, 0)
         goal = jnp.where(jnp.isnan(self.goal), enough * decrement, self.goal)
 
-        tolerated = tolerance**2 * local.decrement_at_one_se + 0.01 * local.noise_floor
-        in_rounding = decrement <= 1e-12 * local.decrement_at_one_se + 10 * local.noise_floor
+        tolerated = tolerance**2 * unit + _FLOORS_ZERO * floor
+        in_rounding = decrement <= _ALL_BUT_THERE**2 * unit + _FLOORS_ROUNDING * floor
         patience = jnp.where(in_rounding, _PATIENCE_IN_ROUNDING, _PATIENCE)
         arrived = (decrement <= jnp.maximum(tolerated, goal)) | (idle >= patience)
         return Approach(near, least, idle, goal), arrived

@@ -6,13 +6,14 @@ to infinity, which most never do.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcal.core.status import Status
 from jaxcal.numerics.lanes import any_lane, replace_if, select
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.solve.local import (
     NEAR,
     RETRY_WITH_FALLBACKS,
@@ -27,8 +28,9 @@ from jaxcal.solve.stagnation import Drift, Progress
 from jaxcal.solve.step import Iterate, step
 
 _WINDOW = 6  # trials
-# A parameter has faded if its column has shrunk by this factor, and its whole value moves the fit
-# by less than this many standard errors.
+_FIRST_FAST_WINDOW = 12  # within which most fits end
+# A column has vanished if it has shrunk by this factor, and its parameter's whole value moves the
+# fit by less than this many standard errors.
 _SHRUNK, _NO_EFFECT = 1e-6, 1e-5
 
 
@@ -47,7 +49,7 @@ def minimise(
     linearise: Linearise,
     search: Search,
     accuracy: Accuracy,
-    blank: Any = None,
+    blank: PyTree = None,
     enough: Array | float = 0.0,
     at_kink: Array | None = None,
 ) -> Outcome:
@@ -88,8 +90,8 @@ def minimise(
         iterate = iterate.ended(running & diverges, Status.DIVERGED)
         iterate = iterate.ended(running & progress.settles, Status.CONVERGED)
 
-        faded = _faded(iterate, search.start) & ~iterate.frozen
-        crawling = running & ~diverges & progress.crawling & (faded.any() | ~progress.moving)
+        vanished = _vanished_columns(iterate, search.start) & ~iterate.frozen
+        crawling = running & ~diverges & progress.crawling & (vanished.any() | ~progress.moving)
         new = old._replace(
             iterate=iterate, progress=progress, drift=drift, window=jnp.int32(_WINDOW)
         )
@@ -97,8 +99,8 @@ def minimise(
             return new._replace(iterate=iterate.ended(crawling, RETRY_WITH_FALLBACKS))
         was_searching = (old.iterate.status == RUNNING) & ~old.polished
         stalled = crawling | (was_searching & (iterate.status == Status.STALLED))
-        new, hopeless = _restarted(new, stalled, faded)
-        return polished(new, hopeless) if polishes else new
+        new, restart_failed = _restarted(new, stalled, vanished)
+        return polished(new, restart_failed) if polishes else new
 
     def polished(loop: _Loop, wanted: Array) -> _Loop:
         iterate = loop.iterate
@@ -113,9 +115,7 @@ def minimise(
     skip = jnp.bool_(False) if at_kink is None else at_kink
     first = _Loop(
         iterate=iterate,
-        window=jnp.int32(
-            _WINDOW if accuracy.with_fallbacks else 2 * _WINDOW
-        ),  # within which most fits end
+        window=jnp.int32(_WINDOW if accuracy.with_fallbacks else _FIRST_FAST_WINDOW),
         progress=Progress.unstarted(search.start),
         drift=Drift.unstarted(search.start),
         stalled_at=jnp.where(skip, -jnp.inf, jnp.inf).astype(search.start.dtype),
@@ -132,7 +132,7 @@ def minimise(
     return outcome._replace(local=local, polished=last.polished)
 
 
-def unstarted(start: Array, blank: Any, accuracy: Accuracy) -> Outcome:
+def unstarted(start: Array, blank: PyTree, accuracy: Accuracy) -> Outcome:
     """An outcome of the right structure, for a loop to begin with."""
     outcome = Outcome(*Iterate.unstarted(start, blank, accuracy)[:5])
     if accuracy.with_fallbacks and accuracy.polish:
@@ -144,29 +144,29 @@ def _is_unfinished(iterate: Iterate) -> Array:
     return any_lane((iterate.status == RUNNING) | iterate.stale)
 
 
-def _faded(iterate: Iterate, start: Array) -> Array:
+def _vanished_columns(iterate: Iterate, start: Array) -> Array:
     """The parameters that have lost all effect."""
     scale, size = iterate.local.curvature.scale, jnp.maximum(jnp.abs(iterate.theta), jnp.abs(start))
     shrunk = scale < _SHRUNK * iterate.region.column_norms
     return shrunk & (scale * size < _NO_EFFECT * jnp.sqrt(iterate.local.decrement_at_one_se))
 
 
-def _restarted(loop: _Loop, stalled: Array, faded: Array) -> tuple[_Loop, Array]:
+def _restarted(loop: _Loop, stalled: Array, vanished: Array) -> tuple[_Loop, Array]:
     """The loop after any stall, and whether that has ended it.
 
-    A stall may be the fault of the region's metric, or of a parameter that has faded. So restart
+    A stall may be the fault of the region's metric, or of a parameter that has lost its effect. So restart
     without either, for as long as restarts gain something.
     """
     iterate, local = loop.iterate, loop.iterate.local
     gained = local.value < loop.stalled_at - NEAR**2 * local.decrement_at_one_se
-    again = stalled & (gained | faded.any())
+    again = stalled & (gained | vanished.any())
     iterate = iterate.ended(stalled, Status.STALLED).restarted(again, iterate.theta)
     theta = iterate.theta
     progress, drift = select(
         stalled, (Progress.unstarted(theta), Drift.unstarted(theta)), (loop.progress, loop.drift)
     )
     loop = loop._replace(
-        iterate=iterate._replace(frozen=iterate.frozen | (again & faded)),
+        iterate=iterate._replace(frozen=iterate.frozen | (again & vanished)),
         progress=progress,
         drift=drift,
         stalled_at=jnp.where(stalled, local.value, loop.stalled_at),

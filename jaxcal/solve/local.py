@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxcal.core.bounds import Box
 from jaxcal.numerics.curvature import Curvature
+from jaxcal.numerics.namespace import PyTree
 
 RUNNING = -1
 RETRY_WITH_FALLBACKS = 99  # how a solve on the fast path ends when it meets rare trouble
@@ -60,12 +61,12 @@ class Outcome(NamedTuple):
     local: Local
     status: Array
     steps: Array
-    kept: Any  # what `linearise` returned beside `local`, at `theta`
+    kept: PyTree  # what `linearise` returned beside `local`, at `theta`
     polished: Array | None = None  # whether quasi-Newton steps found it, where they were allowed
 
 
 # Called with a point, and a mask of the parameters whose derivatives are to be taken as zero.
-Linearise = Callable[[Array, Array], tuple[Local, Any]]
+Linearise = Callable[[Array, Array], tuple[Local, PyTree]]
 
 
 def generic_direction(like: Array) -> Array:

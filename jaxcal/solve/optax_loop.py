@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxcal.core import callers
 from jaxcal.core.status import Status
 from jaxcal.numerics.lanes import select
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.solve.local import RETRY_WITH_FALLBACKS, Accuracy, Linearise, Outcome, Search
 from jaxcal.solve.trust_region import trust_step
 
@@ -21,7 +22,7 @@ _ARRIVED, _NEAR = 1e-3, 0.1  # distances from the optimum, in standard errors
 
 class _Walk(NamedTuple):
     theta: Array
-    state: Any
+    state: PyTree
     value: Array
     gradient: Array
     stride: Array  # shortens the updates after one that led where the objective is not finite
@@ -69,7 +70,9 @@ def minimise_with(
         decrement = trust_step(
             local.gradient, local.curvature, scale, radius, room, accuracy.cutoff
         ).decrement
-        distance = jnp.sqrt(decrement / (local.decrement_at_one_se + 1e6 * local.noise_floor))
+        distance = jnp.sqrt(
+            decrement / (local.decrement_at_one_se + local.noise_floor / _ARRIVED**2)
+        )
         # A fixed learning rate hovers round the optimum, so near is enough once progress ends.
         near = (distance < _NEAR) & ((distance >= jnp.abs(previous)) | (steps >= search.max_steps))
         status = jnp.where((distance < _ARRIVED) | near, Status.CONVERGED, Status.MAX_STEPS)

@@ -32,6 +32,7 @@ from jaxcal.solve.trust_region import norm
 _DAMPING = 1e-2  # of the first curvature, which may be singular
 _ARMIJO, _WOLFE = 1e-4, 0.5
 _ROUGH = 1e-4  # standard errors
+_BASE_STEPS, _STEPS_A_PARAMETER = 100, 50  # which make the limit on steps
 _TRIALS = 30  # in one line search
 _STEPS_IN_NOISE = 3  # that the gradient alone guides, once gains are below the value's rounding
 
@@ -82,7 +83,7 @@ def polish(
     held = frozen if bounds is None else frozen | (bounds[0] == bounds[1])
     plain = local.curvature._replace(triangle=None)  # the damping makes it well conditioned
     root = damped_root(plain, _DAMPING * scale, held, accuracy.cutoff).basis
-    limit = jnp.minimum(search.max_steps, 100 + 50 * len(start))
+    limit = jnp.minimum(search.max_steps, _BASE_STEPS + _STEPS_A_PARAMETER * len(start))
     tolerance = jnp.where(enough > 0, max(accuracy.tolerance, _ROUGH), accuracy.tolerance)
     noise, tolerated = (
         local.value_noise,

@@ -1,4 +1,8 @@
-"""Noticing, from a few steps at a time, that Gauss–Newton will never arrive."""
+"""Noticing, from a few steps at a time, that Gauss–Newton will never arrive.
+
+`Drift` tells a fast descent to infinity within a few doublings. `Progress` tells a slow one, and a
+search that crawls, from many windows of steps.
+"""
 
 from __future__ import annotations
 

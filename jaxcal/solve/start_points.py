@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcal.core.bounds import Box
 from jaxcal.core.solution import Solution, standard_errors
 from jaxcal.core.status import Status
 from jaxcal.numerics.curvature import times
@@ -17,12 +16,13 @@ _PROBE = 0.3  # of a parameter's size
 
 
 def latin_hypercube(count: int, size: int, seed: int) -> np.ndarray:
+    # SciPy's would import all of scipy.stats, which takes as long as a first fit compiles.
     random = np.random.default_rng(seed)
     strata = random.permuted(np.tile(np.arange(count), (size, 1)), axis=1).T
     return (strata + random.random((count, size))) / count
 
 
-def probe(solution: Solution, start: Array, bounds: Any, second: Array) -> Array:
+def probe(solution: Solution, start: Array, bounds: Box | None, second: Array) -> Array:
     """The first or `second` point from which a search may get past `solution`.
 
     Where rank is lost, the point may be a saddle, such as two equal terms: so step either way along
@@ -51,7 +51,7 @@ def probe(solution: Solution, start: Array, bounds: Any, second: Array) -> Array
     return point if bounds is None else jnp.clip(point, *bounds)
 
 
-def spread(cube: Array, start: Array, bounds: Any) -> Array:
+def spread(cube: Array, start: Array, bounds: Box | None) -> Array:
     """Spread the cube over the bounds or, on an open side, over two decades round the start."""
     low, high = bounds or (jnp.full_like(start, -jnp.inf), jnp.full_like(start, jnp.inf))
 

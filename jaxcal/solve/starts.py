@@ -7,7 +7,7 @@ Then come those of `starts=`.
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from jaxcal.core.arrays import as_count
 from jaxcal.core.solution import Solution, standard_errors
 from jaxcal.core.status import Status
 from jaxcal.numerics.lanes import replace_if, select
+from jaxcal.numerics.namespace import AnyArray
 from jaxcal.solve import driver
 from jaxcal.solve.local import RETRY_WITH_FALLBACKS
 from jaxcal.solve.problem import Effort, Problem
@@ -54,15 +55,13 @@ class _Loop(NamedTuple):
     asked: Array  # how many of the points of `starts=` have been tried
 
 
-def extra_starts(starts: Any, size: int, seed: Any) -> np.ndarray | None:
+def extra_starts(starts: int, size: int, seed: int) -> np.ndarray | None:
     """`starts - 1` points of a Latin hypercube in the unit cube, or None for a single start."""
-    if type(starts) is int and starts == 1:
-        return None
     extra = as_count(starts, "starts", most=MAX_STARTS) - 1
     return latin_hypercube(extra, size, int(seed)) if extra else None
 
 
-def solve_from_starts(problem: Problem, cube: Any, effort: Effort) -> Solution:
+def solve_from_starts(problem: Problem, cube: AnyArray, effort: Effort) -> Solution:
     """The best solution. Without fallbacks, it takes no `cube`."""
     if effort.with_fallbacks:
         return search_starts(problem, cube, effort.max_steps).solution
@@ -73,7 +72,7 @@ def solve_from_starts(problem: Problem, cube: Any, effort: Effort) -> Solution:
     return solution._replace(status=jnp.where(retry, RETRY_WITH_FALLBACKS, solution.status))
 
 
-def is_doubtful(solution: Solution) -> Any:
+def is_doubtful(solution: Solution) -> AnyArray:
     """Whether the search lost rank, or ended without a minimum although it had steps left."""
     status = solution.status
     lost_rank = (status == Status.CONVERGED) & ~solution.determined.all()
@@ -81,19 +80,23 @@ def is_doubtful(solution: Solution) -> Any:
 
 
 def wants_retry(problem: Problem, solution: Solution) -> Array:
-    """Whether another start may do better than a doubtful solution.
+    """Whether another start may do better than a doubtful solution."""
+    return _may_do_better(problem, solution, problem.misfits(solution))
 
-    A search that ran off has usually only noise to fit, and in a batch it must cost little.
-    """
+
+def _may_do_better(problem: Problem, solution: Solution, misfits: Array) -> Array:
+    # A search that ran off has usually only noise to fit, and in a batch it must cost little.
     ratio = jnp.abs(solution.theta / problem.model.free_part(problem.start))
     far = (ratio > _FAR) | (ratio < 1 / _FAR)
     unknown = jnp.isinf(standard_errors(solution))
-    faded = (solution.status == Status.CONVERGED) & (unknown.sum() == 1) & (unknown & far).any()
-    ran_off = faded | (solution.status == Status.DIVERGED)
-    return ~problem.is_exact(solution) & (~ran_off | problem.misfits(solution))
+    lost_effect = (
+        (solution.status == Status.CONVERGED) & (unknown.sum() == 1) & (unknown & far).any()
+    )
+    ran_off = lost_effect | (solution.status == Status.DIVERGED)
+    return ~problem.is_exact(solution) & (~ran_off | misfits)
 
 
-def search_starts(problem: Problem, cube: Any, max_steps: Array) -> Found:
+def search_starts(problem: Problem, cube: AnyArray, max_steps: Array) -> Found:
     model, bounds = problem.model, problem.bounds
     start = model.free_part(problem.start)
     asked = 0 if cube is None else len(cube)
@@ -109,7 +112,8 @@ def search_starts(problem: Problem, cube: Any, max_steps: Array) -> Found:
         return solution, jnp.where(unsolved, jnp.inf, score)
 
     def advance(old: _Loop) -> _Loop:
-        first, probing = ~old.begun, old.probes > 0
+        first = ~old.begun
+        probing = old.probes > 0
         restarting = ~probing & (old.restarts > 0)
         unasked = first | probing | restarting
         point = points[jnp.where(restarting, _RESTARTS - old.restarts, _RESTARTS + old.asked)]
@@ -131,11 +135,11 @@ def search_starts(problem: Problem, cube: Any, max_steps: Array) -> Found:
         # A start that takes no step counts as one, so that the limit ends any run of them.
         steps = old.steps + jnp.where(unasked, jnp.maximum(new.steps, ~first), 0)
         going_on = unasked & (steps < max_steps)
-        retry = is_doubtful(best) & wants_retry(problem, best)
+        misfits = problem.misfits(best)
+        retry = is_doubtful(best) & _may_do_better(problem, best, misfits)
         gained = first | (best_score < old.score - _SLIGHT)
         probes = jnp.where(gained, _PROBES * retry, old.probes - probing)
         # From a start with equal terms, rounding alone has chosen the way.
-        misfits = problem.misfits(best)
         suspect = first & misfits & (best.status == Status.CONVERGED)
         by_chance = replace_if(suspect, problem.is_singular_at_start, jnp.bool_(False))
         restarts = jnp.where(first, _RESTARTS * (retry | by_chance), old.restarts - restarting)

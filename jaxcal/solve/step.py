@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -11,6 +11,7 @@ from jaxcal.core import callers
 from jaxcal.core.status import Status
 from jaxcal.numerics.curvature import Curvature, Root, add_up
 from jaxcal.numerics.lanes import select
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.solve.convergence import Approach
 from jaxcal.solve.local import (
     FAR,
@@ -33,6 +34,9 @@ from jaxcal.solve.trust_region import (
 
 # Ratios of the actual gain to the predicted one. All but the last are MINPACK's (Moré, 1978).
 _ACCEPTED, _POOR, _GOOD, _EXACT = 1e-4, 0.25, 0.75, 0.95
+# The new radius, as a multiple of the last step, after an exact, good, poor or negative ratio.
+_AFTER_EXACT, _AFTER_GOOD, _AFTER_POOR, _AFTER_LOSS = 3, 2, 0.5, 0.25
+_AS_GOOD_AS_ZERO = 1e-14  # of the first step's length: a start this small sets no radius
 _CLOSE = 1  # standard errors from a stationary point, within which steps are extrapolated
 _FIRST_REACH = 0.9  # of the way to a bound
 _LONG = 200  # steps, after which the fast path may be stuck without knowing it
@@ -62,7 +66,7 @@ class Iterate(NamedTuple):
     local: Local
     status: Array
     steps: Array
-    kept: Any  # what `linearise` returned beside `local`
+    kept: PyTree  # what `linearise` returned beside `local`
     stale: Array  # whether `kept` is that of a refused trial
     trial: Trial
     region: Region
@@ -71,10 +75,11 @@ class Iterate(NamedTuple):
     predicted: Array  # the largest decrement lately, of those that were not near
 
     @classmethod
-    def unstarted(cls, start: Array, blank: Any, accuracy: Accuracy) -> Iterate:
-        p, zero, no = len(start), jnp.zeros((), start.dtype), jnp.bool_(False)
-        vector, matrix = jnp.zeros_like(start), jnp.zeros((p, p), start.dtype)
-        none = jnp.zeros(p, bool)
+    def unstarted(cls, start: Array, blank: PyTree, accuracy: Accuracy) -> Iterate:
+        zero = jnp.zeros((), start.dtype)
+        vector = jnp.zeros_like(start)
+        matrix = jnp.zeros(2 * start.shape, start.dtype)
+        no, none = jnp.bool_(False), jnp.zeros(start.shape, bool)
         triangle = matrix if accuracy.with_fallbacks else None
         curvature = Curvature(matrix, vector, no, triangle, Root(matrix, none))
         return cls(
@@ -109,7 +114,8 @@ def step(
     old: Iterate, linearise: Linearise, search: Search, accuracy: Accuracy, enough: Array | float
 ) -> Iterate:
     """In a batch, a lane that has ended stands still until the others have."""
-    running, is_start = old.status == RUNNING, old.trial.is_start
+    running = old.status == RUNNING
+    is_start = old.trial.is_start
     tried, kept = linearise(old.trial.theta, old.frozen)
     finite = jnp.isfinite(tried.value + add_up(tried.gradient + tried.curvature.scale))
     ratio = _gain_ratio(old, tried, finite)
@@ -143,7 +149,8 @@ def step(
         endings.append((is_start & ~finite, Status.NOT_FINITE))
     else:
         broken = (is_start | jnp.isfinite(tried.value)) & ~finite
-        ill, long = local.curvature.ill, (steps >= _LONG) & ~arrived
+        ill = local.curvature.ill
+        long = (steps >= _LONG) & ~arrived
         if accuracy.watchful:
             # A Cholesky factor of few digits still shows whether the search runs to infinity.
             doubt = ill & (is_start | approach.near | ~jnp.isfinite(decrement) | long)
@@ -175,7 +182,8 @@ def step(
 def _gain_ratio(old: Iterate, tried: Local, finite: Array) -> Array:
     """The actual gain of a step over the predicted one; negative where either is of no use."""
     local, predicted = old.local, old.trial.gain
-    gain, noise = local.value - tried.value, local.value_noise
+    gain = local.value - tried.value
+    noise = local.value_noise
     # A difference of values is mostly rounding long before the gradient is, so small gains are
     # measured by the trapezoid rule on the gradient. This supplies the last digits.
     small = (old.approach.near | (predicted < noise)) & (
@@ -194,18 +202,20 @@ def _next_region(
     scale, is_start = local.curvature.scale, old.trial.is_start
     norms = jnp.where(local.gradient == 0, 0, scale)
     norms = jnp.where(is_start, norms, jnp.maximum(old.region.column_norms, norms))
-    extent, descent = norm(theta * norms), norm(local.gradient / scale)
+    extent = norm(theta * norms)
+    descent = norm(local.gradient / scale)
 
     radius, length = old.region.radius, old.trial.length
-    grown = jnp.maximum(radius, jnp.where(ratio > _EXACT, 3, 2) * length)
-    shrunk = jnp.minimum(radius, length) * jnp.where(ratio > 0, 0.5, 0.25)
+    grown = jnp.maximum(radius, jnp.where(ratio > _EXACT, _AFTER_EXACT, _AFTER_GOOD) * length)
+    shrunk = jnp.minimum(radius, length) * jnp.where(ratio > 0, _AFTER_POOR, _AFTER_LOSS)
     radius = jnp.where(ratio > _GOOD, grown, jnp.where(ratio > _POOR, radius, shrunk))
-    radius = jnp.where(is_start, jnp.where(extent > 1e-14 * descent, extent, descent), radius)
+    first_radius = jnp.where(extent > _AS_GOOD_AS_ZERO * descent, extent, descent)
+    radius = jnp.where(is_start, first_radius, radius)
 
     # Cap the steps of an insensitive parameter, or it would drift to where its gradient vanishes.
     size = jnp.maximum(jnp.abs(theta), jnp.abs(start))
-    least_scale = jnp.minimum(radius, extent) / 2 / jnp.where(size > 0, size, jnp.inf)
-    metric = jnp.maximum(jnp.where(norms > 0, norms, scale), least_scale)
+    min_scale = jnp.minimum(radius, extent) / 2 / jnp.where(size > 0, size, jnp.inf)
+    metric = jnp.maximum(jnp.where(norms > 0, norms, scale), min_scale)
     return Region(radius, norms), metric, (extent > 0) & (FAR * extent < descent)
 
 

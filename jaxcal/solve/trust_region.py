@@ -9,6 +9,9 @@ from jax import Array, lax
 
 from jaxcal.numerics.curvature import Curvature, add_up, damped_root, times
 
+_OVERSHOOT = 1.2  # of the radius, that a step may take; MINPACK allows 1.1
+_DAMPING_TRIES = 20
+
 
 class Step(NamedTuple):
     move: Array
@@ -61,14 +64,14 @@ def trust_step(
         half = root.half_solve(gradient)
         move = -times(root.basis, half)
         length = norm(metric * move)
-        bend = add_up(root.half_solve(metric**2 * move / length) ** 2)
-        newton = search.damping + (length / radius - 1) / bend
+        slope = add_up(root.half_solve(metric**2 * move / length) ** 2)
+        newton = search.damping + (length / radius - 1) / slope
         # Steepest descent bounds the damping, and stands in where the iteration overflows.
         most = norm(jnp.where(search.held, 0, gradient / metric)) / radius
         damping = jnp.where((newton > 0) & (newton < most), newton, most)
-        too_long = ~(length <= 1.2 * radius) & (most > 0)
+        too_long = ~(length <= _OVERSHOOT * radius) & (most > 0)
         held = search.held | (blocked(move) & ~too_long)
-        again = (too_long | jnp.any(held != search.held)) & (search.tries < 20)
+        again = (too_long | jnp.any(held != search.held)) & (search.tries < _DAMPING_TRIES)
         decrement = jnp.where(search.tries == 0, add_up(half**2), search.decrement)
         damping = jnp.where(too_long, damping, search.damping)
         return _Search(move, decrement, damping, held, search.tries + 1, again)
@@ -79,7 +82,7 @@ def trust_step(
         # Most steps fit as they are, and skip the search.
         half = curvature.root.half_solve(gradient)
         move = -times(curvature.root.basis, half)
-        fits = norm(metric * move) <= 1.2 * radius
+        fits = norm(metric * move) <= _OVERSHOOT * radius
         search = search._replace(move=move, decrement=add_up(half**2), again=~fits)
     search = lax.while_loop(lambda search: search.again, refine, search)
     return Step(search.move, search.decrement, search.damping == 0)
