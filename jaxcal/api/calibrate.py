@@ -20,7 +20,6 @@ from jaxcal.results.regression import RegressionCalibration
 from jaxcal.runtime import devices
 from jaxcal.runtime.programs import run
 from jaxcal.runtime.progress import clock
-from jaxcal.simulation import outputs
 from jaxcal.simulation.build import (
     CalibrateOptions,
     build_calibration,
@@ -184,7 +183,7 @@ def _by_regression(
     vector = problem.model.parameters.widen(solution.theta, problem.start)
     data = problem.y.reshape(len(problem.y), -1)
     data = data[np.isfinite(data).all(axis=1)]
-    probe = run(outputs.probe_outputs, options.dtype, simulation, vector)
+    probe = run(Simulation.probe_outputs, options.dtype, simulation, vector)
     check = check_fit(data, np.zeros(len(data), int), probe)
     return RegressionCalibration(problem, solution, max_steps, options.contrast, check, inputs)
 

@@ -59,7 +59,9 @@ def recorded_replication(problem: RegressionProblem, shared: Any, item: Any, eff
         return jax.tree.map(lambda leaf: leaf[rows], problem.x)
 
     rows = problem.simulation.draws
-    draws = dataclasses.replace(rows, stored=inputs_at(rows.stored), chosen=inputs_at(rows.chosen))
+    draws = dataclasses.replace(
+        rows, stored=inputs_at(rows.stored), stored_probe=inputs_at(rows.stored_probe)
+    )
     problem = problem.with_draws(draws)
     return estimate(problem, cube, effort, targets)
 
@@ -78,7 +80,7 @@ def host_draws(inputs: Inputs, plan: Plan, seed: int, n: int, span: Span) -> Fro
     def one(index: int) -> FromHost:
         draws = make_draws(inputs, plan, seed, index + 1)
         observed = inputs.host_part(n, host_stream(seed, index)) if n else None
-        return FromHost(draws.stored, draws.chosen, observed)
+        return FromHost(draws.stored, draws.stored_probe, observed)
 
     each = [one(index) for index in range(span.begin, span.end)]
     each += each[-1:] * (span.size - len(each))
@@ -88,7 +90,7 @@ def host_draws(inputs: Inputs, plan: Plan, seed: int, n: int, span: Span) -> Fro
 def _fresh(draws: Draws, design: Design, index: Array, from_host: FromHost | None) -> Draws:
     stored, chosen, _ = from_host or (None, None, None)
     stream = jnp.stack([design.seed, index + 1])
-    return dataclasses.replace(draws, stream=stream, stored=stored, chosen=chosen)
+    return dataclasses.replace(draws, stream=stream, stored=stored, stored_probe=chosen)
 
 
 def _simulated_sample(problem: ContrastProblem, design: Design, x: Any) -> Array:

@@ -39,7 +39,7 @@ from jaxcal.simulation.build import (
 from jaxcal.simulation.draws.blocks import make_draws
 from jaxcal.simulation.draws.inputs import Inputs, read_inputs
 from jaxcal.simulation.features import check_reach, pin_quantity, recorded_in_turn
-from jaxcal.simulation.jumps.detection import feature_kind, study_places, suited_to_study
+from jaxcal.simulation.jumps.detection import feature_kind, study_allowing_for_jumps, study_places
 from jaxcal.simulation.misfit import (
     follows_quantiles,
     warped_for_study,
@@ -141,7 +141,7 @@ def _by_contrast(run: Run, given: _Arguments) -> Prepared:
         sample = _first_sample(problem, generator)
         problem = warped_for_study(problem, sample, inputs, guess, run.max_steps)
     first_y = (lambda: generator.first.y) if generator else None
-    problem = suited_to_study(problem, inputs, design.truth, first_y)
+    problem = study_allowing_for_jumps(problem, inputs, design.truth, first_y)
 
     overrides = recorded_in_turn(problem) if given.conditions else None
     places = study_places(problem.start, design.truth)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -21,6 +22,23 @@ def operations(equations: Sequence[Equation]) -> Iterator[Equation]:
         yield equation
         for inner in core.jaxprs_in_params(equation.params):
             yield from operations(inner.eqns)
+
+
+def reached_from(jaxpr: core.Jaxpr, marked: Sequence[bool]) -> set[int]:
+    """The `id` of each variable that may depend on one of the `marked` arguments.
+
+    Jitted helpers are followed exactly. Whatever reaches a loop is taken to reach all its results.
+    """
+    reached = set(map(id, itertools.compress(jaxpr.invars, marked)))
+    for equation in jaxpr.eqns:
+        inputs = [id(variable) in reached for variable in equation.invars]
+        results = [any(inputs)] * len(equation.outvars)
+        if equation.primitive.name == "jit" and any(inputs):
+            inner = equation.params["jaxpr"].jaxpr
+            inside = reached_from(inner, inputs)
+            results = [id(variable) in inside for variable in inner.outvars]
+        reached.update(map(id, itertools.compress(equation.outvars, results)))
+    return reached
 
 
 def largest_array(equations: Sequence[Equation]) -> int:

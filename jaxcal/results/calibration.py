@@ -36,7 +36,7 @@ from jaxcal.simulation.features import (
     recorded_in_turn,
 )
 from jaxcal.simulation.indices import check_simulator
-from jaxcal.simulation.jumps.detection import feature_kind, suited
+from jaxcal.simulation.jumps.detection import allowing_for_jumps, feature_kind
 from jaxcal.simulation.jumps.probing import Near, near_estimate
 from jaxcal.simulation.planning import repin_sampler, with_draws
 from jaxcal.simulation.problem import ContrastProblem
@@ -253,7 +253,7 @@ class Calibration(Estimate):
         """The simulation as one group, whose draws take the recorded conditions or those in `at`."""
         overrides = recorded_in_turn(self._problem) if simulation.conditions else {}
         if at is not None:
-            overrides = {**overrides, **outputs.read_pins(at, simulation)}
+            overrides = {**overrides, **outputs.read_overrides(at, simulation)}
             check_simulator(simulation.model, self._theta, self._inputs, overrides)
         return Simulation(simulation.model, simulation.draws, None, overrides or None)
 
@@ -274,7 +274,7 @@ class Calibration(Estimate):
             if not same_values(np.atleast_1d(value), np.atleast_1d(solution.value), model.dtype):
                 raise ValueError(CHANGED)
         # A file does not record whether the simulator jumps.
-        return suited(rebound, self._inputs, self._near, thorough=False)
+        return allowing_for_jumps(rebound, self._inputs, self._near, thorough=False)
 
     def _rebound_with_draws(self) -> Any:
         """As `_rebound_problem`, with the simulation that predicts bound again too."""

@@ -86,6 +86,7 @@ def bind_traced(
         traced = jax.make_jaxpr(call)(x, vector)
         traits = _traits(call, x, vector)._replace(
             reads=_reads(traced),
+            loops=any(e.primitive.name in LOOPS for e in operations(traced.eqns)),
             width=largest_array(traced.eqns),
             input_size=_size(x),
             has_lookups=any(unguarded(traced)),

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxcal.core.arrays import as_array, as_tree, one_row, squeezed
 from jaxcal.core.black_box import BlackBox
@@ -16,6 +18,8 @@ from jaxcal.core.labels import check_row_labels
 from jaxcal.core.model import Model
 from jaxcal.core.observations import missing_inputs, missing_values
 from jaxcal.core.parameters import Parameters, read_start
+from jaxcal.numerics import trees
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.runtime.binding import bind, explain
 from jaxcal.runtime.fingerprint import KeyedCode, fingerprint
 from jaxcal.runtime.tracing import with_trace
@@ -25,7 +29,7 @@ from jaxcal.simulation.contrasts.moments import feature_shape
 from jaxcal.simulation.contrasts.protocol import Builtin
 from jaxcal.simulation.contrasts.regression import Regression
 from jaxcal.simulation.draws.blocks import sample, unmade_draws
-from jaxcal.simulation.draws.inputs import Inputs, read_inputs
+from jaxcal.simulation.draws.inputs import Inputs, Sampler, read_inputs
 from jaxcal.simulation.draws.keys import check_sampler
 from jaxcal.simulation.indices import check_simulator
 from jaxcal.simulation.planning import plan_draws
@@ -35,18 +39,18 @@ from jaxcal.simulation.simulation import Simulation
 DEFAULT_STEPS = 500
 OPTIMIZER_STEPS = 10_000
 MAX_CONDITIONS = 100_000
-_TEAM = 2048  # the fewest draws that a condition gets, where m allows
+_LEAST_SHARD = 2048  # the fewest draws that a condition gets, where m allows
 
 
 class CalibrateOptions(NamedTuple):
-    inputs: Any = None
+    inputs: PyTree = None
     m: int | None = None
     contrast: Any = LogDensity()
-    conditions: Any = None
-    resolution: Any = None
+    conditions: PyTree = None
+    resolution: ArrayLike | None = None
     optimizer: Any = None
-    bounds: Any = None
-    fixed: Any = ()
+    bounds: PyTree = None
+    fixed: PyTree = ()
     starts: int = 1
     nan_policy: str = "raise"
     max_steps: int | None = None
@@ -58,7 +62,7 @@ class CalibrateOptions(NamedTuple):
         return DEFAULT_STEPS if self.optimizer is None else OPTIMIZER_STEPS
 
 
-def read_contrast(contrast: Any) -> Builtin | Regression:
+def read_contrast(contrast: object) -> Builtin | Regression:
     if isinstance(contrast, type):
         raise TypeError(
             f"contrast must be an instance: write {contrast.__name__}(...), with brackets."
@@ -74,23 +78,26 @@ def read_contrast(contrast: Any) -> Builtin | Regression:
 
 
 def pin_contrast(contrast: Builtin, output: tuple[int, ...], dtype: str) -> KeyedCode:
-    own: Any = getattr(contrast, "contrast", contrast)
-    if not hasattr(own, "features"):
+    """The contrast with its key in the compile cache, which follows any code of the user's."""
+    features = contrast.user_features
+    if features is None:
         return KeyedCode(contrast, contrast)
 
-    def probe(y: Any) -> Any:
-        features = jnp.asarray(own.features(y))
-        return features, own.psi(features + y.sum(), y) if isinstance(contrast, Custom) else None
+    def probe(y: jax.Array) -> PyTree:
+        rho = jnp.asarray(features(y))
+        return rho, contrast.contrast.psi(rho + y.sum(), y) if isinstance(
+            contrast, Custom
+        ) else None
 
     try:
-        feature_shape(own.features, output)
+        feature_shape(features, output)
         return fingerprint(contrast, probe, (np.zeros(output),), dtype)
     except TypeError as error:
         explain(error, "contrast")
         raise
 
 
-def pin_optimizer(optimizer: Any, dtype: str) -> KeyedCode | None:
+def pin_optimizer(optimizer: object, dtype: str) -> KeyedCode | None:
     if optimizer is None:
         return None
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
@@ -100,7 +107,7 @@ def pin_optimizer(optimizer: Any, dtype: str) -> KeyedCode | None:
     return fingerprint(optimizer, None, None, dtype)
 
 
-def read_sample(y: Any, conditions: Any, nan_policy: str) -> tuple[np.ndarray, Any]:
+def read_sample(y: ArrayLike, conditions: PyTree, nan_policy: str) -> tuple[np.ndarray, PyTree]:
     """The observations, and their conditions, without the rows that are to be omitted."""
     check_row_labels(y=y, conditions=conditions)
     data = as_array(y, "y")
@@ -112,11 +119,12 @@ def read_sample(y: Any, conditions: Any, nan_policy: str) -> tuple[np.ndarray, A
     if recorded is not None:
         reads = [True] * len(jax.tree.leaves(recorded))
         _, lost = missing_inputs(recorded, conditions, reads, kept.shape, nan_policy, "conditions")
-        kept &= True if lost is None else ~lost
-    return data[kept], jax.tree.map(lambda leaf: leaf[kept], recorded)
+        if lost is not None:
+            kept &= ~lost
+    return data[kept], trees.take(recorded, kept)
 
 
-def read_conditions(conditions: Any, n: int) -> Any:
+def read_conditions(conditions: PyTree, n: int) -> PyTree:
     check_row_labels(conditions=conditions)
     recorded = as_tree(conditions, "conditions")
     if recorded is None:
@@ -132,8 +140,8 @@ def read_conditions(conditions: Any, n: int) -> Any:
 def build_calibration(
     simulator: Callable[..., Any],
     y: np.ndarray,
-    recorded: Any,
-    start: Any,
+    recorded: PyTree,
+    start: PyTree,
     options: CalibrateOptions,
     apart: bool = False,
 ) -> tuple[ContrastProblem, Inputs]:
@@ -163,29 +171,17 @@ def build_calibration(
         )
     contrast: Any = read_contrast(options.contrast)
     pinned = pin_contrast(contrast, model.traits.shape, options.dtype)
+    m = inputs.count(options.m, len(y))
     simulation, group = simulate_under(
-        model,
-        inputs,
-        inputs.count(options.m, len(y)),
-        recorded,
-        len(y),
-        contrast,
-        options.seed,
-        apart,
+        model, inputs, m, recorded, len(y), contrast, options.seed, apart
     )
     optimizer = pin_optimizer(options.optimizer, options.dtype)
     largest = int(np.bincount(group).max())
-    return ContrastProblem(
-        simulation,
-        pinned,
-        y.reshape(len(y), -1),
-        group,
-        vector,
-        box,
-        optimizer,
-        largest,
-        detailed=True,
-    ), inputs
+    table = y.reshape(len(y), -1)
+    problem = ContrastProblem(
+        simulation, pinned, table, group, vector, box, optimizer, largest, detailed=True
+    )
+    return problem, inputs
 
 
 def ungrouped_problem(
@@ -211,7 +207,7 @@ def bind_simulator(
     parameters: Parameters,
     vector: np.ndarray,
     inputs: Inputs,
-    recorded: Any,
+    recorded: PyTree,
     dtype: str,
     wanted: tuple[int, ...] | None = None,
 ) -> Model:
@@ -233,15 +229,16 @@ def simulate_under(
     model: Model,
     inputs: Inputs,
     m: int,
-    recorded: Any,
+    recorded: PyTree,
     n: int,
-    contrast: Any,
+    contrast: Builtin,
     seed: int,
     apart: bool = False,
 ) -> tuple[Simulation, np.ndarray]:
     """The simulation under each distinct condition, and each observation's group."""
-    conditions, group, groups = None, np.zeros(n, np.int32), 1
-    teams = 1
+    conditions = None
+    group = np.zeros(n, np.int32)
+    groups = shards = 1
     if recorded:
         table = np.column_stack([leaf.reshape(n, -1) for leaf in jax.tree.leaves(recorded)])
         table = np.arange(n)[:, None] if apart else table
@@ -252,27 +249,26 @@ def simulate_under(
                 f"conditions has {groups:,} distinct rows; the limit is {MAX_CONDITIONS:,}. Round "
                 "them, so that more observations share one."
             )
-        teams = 1 if model.is_black_box else max(1, min(groups // 6, m // _TEAM))
-        teams = 1 << teams.bit_length() - 1  # a power of two, like a sampler's runs
-        rows = np.resize(
-            first, -(-groups // teams) * teams
-        )  # the extra groups have no observations
-        conditions = jax.tree.map(lambda leaf: leaf[rows], recorded)
+        if not model.is_black_box:
+            most = max(1, min(groups // 6, m // _LEAST_SHARD))
+            shards = 2 ** int(math.log2(most))  # a power of two, like a sampler's runs
+        # Groups without observations fill the last round of shards.
+        conditions = trees.take(recorded, np.resize(first, math.ceil(groups / shards) * shards))
     inputs.check_size(m)
-    plan = plan_draws(model, inputs, m, n, contrast, groups, teams)
-    return Simulation(model, unmade_draws(inputs, plan, seed), conditions, None, teams), group
+    plan = plan_draws(model, inputs, m, n, contrast, groups, shards)
+    return Simulation(model, unmade_draws(inputs, plan, seed), conditions), group
 
 
-_EXAMPLES: dict[Any, Any] = {}
+_EXAMPLES: dict[Hashable, PyTree] = {}
 
 
-def _sampler_example(sampler: Callable[..., Any], dtype: str, real: bool) -> Any:
+def _sampler_example(sampler: Sampler, dtype: str, real: bool) -> PyTree:
     """One draw; zeros of its shape, unless it must be `real`."""
 
-    def first(seed: Any) -> Any:
-        return jax.tree.map(lambda leaf: leaf[0], sample(sampler, jax.random.key(seed), 2))
+    def first(seed: jax.Array) -> PyTree:
+        return trees.take(sample(sampler, jax.random.key(seed), 2), 0)
 
-    def example(traced: Any) -> Any:
+    def example(traced: jax.stages.Traced) -> PyTree:
         if real:
             return jax.tree.map(np.array, traced.lower().compile()(np.uint32(0)))
         return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), traced.out_info)

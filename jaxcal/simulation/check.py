@@ -49,24 +49,27 @@ def check_fit(
 
     The outputs are compared after rounding to any `steps`, and kept as they are.
     """
-    (n, d), draws = y.shape, probe.shape[1]
-    random, ordered = np.random.default_rng(0), np.sort(probe, axis=1)
+    n, d = y.shape
+    draws = probe.shape[1]
+    random = np.random.default_rng(0)
+    ordered = np.sort(probe, axis=1)
     y = y.astype(probe.dtype)  # or a point mass would miss its own ties
     if steps is not None:
         y, ordered, extremes = (rounded(part, steps, y[0]) for part in (y, ordered, extremes))
     ordered = _onto_point_masses(ordered, y)
-    ranks, order = np.empty((n, d)), np.argsort(group, kind="stable")
+    ranks = np.empty((n, d))
+    order = np.argsort(group, kind="stable")
     for rows in np.split(order, np.flatnonzero(np.diff(group[order])) + 1):
         for k in range(d):
-            below, upto = (
-                np.searchsorted(ordered[group[rows[0]], :, k], y[rows, k], side)
-                for side in ("left", "right")
-            )
+            outputs = ordered[group[rows[0]], :, k]
+            below = np.searchsorted(outputs, y[rows, k], "left")
+            upto = np.searchsorted(outputs, y[rows, k], "right")
             # Ties are broken at random, so that a discrete output can be uniform too.
             shares = _tie_breaks(y[rows, k], random)
             ranks[rows, k] = (below + shares * (upto - below + 1)) / (draws + 1)
     gaps = np.abs(np.sort(ranks, axis=0) - (np.arange(n)[:, None] + 0.5) / n)
     distance = float(gaps.max() + 0.5 / n)
+    # Kolmogorov's law for two samples, with the corrections of Stephens (1970) and Bonferroni.
     root = (1 / n + 1 / draws) ** -0.5
     pvalue = min(1.0, d * float(scipy.special.kolmogorov((root + 0.12 + 0.11 / root) * distance)))
 
@@ -109,9 +112,8 @@ def _onto_point_masses(ordered: np.ndarray, y: np.ndarray) -> np.ndarray:
         tied = np.pad(np.diff(outputs) == 0, ((0, 0), (1, 1)))
         tied = tied[:, 1:] | tied[:, :-1]
         nearest = masses[np.searchsorted((masses[1:] + masses[:-1]) / 2, outputs)]
-        reach = 2 * np.abs(outputs - outputs[:, [outputs.shape[1] // 2]]).mean(
-            axis=1, keepdims=True
-        )
+        median = outputs[:, [outputs.shape[1] // 2]]
+        reach = 2 * np.abs(outputs - median).mean(axis=1, keepdims=True)
         moved = tied & (np.abs(nearest - outputs) < reach / np.sqrt(len(y)))
         outputs[:] = np.sort(np.where(moved, nearest, outputs))
     return ordered

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,13 +14,15 @@ from jax import Array
 
 from jaxcal.core.model import Model
 from jaxcal.core.solution import Solution, standard_errors
+from jaxcal.numerics import trees
+from jaxcal.numerics.namespace import AnyArray, PyTree
 from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.simulation.build import pin_contrast
 from jaxcal.simulation.contrasts.exceedance import Exceedance
 from jaxcal.simulation.contrasts.protocol import Quantity, Sample, Summary
 from jaxcal.simulation.contrasts.quantile import Quantile
 from jaxcal.simulation.draws.blocks import Block
-from jaxcal.simulation.influence import pulls_on
+from jaxcal.simulation.influence import Cotangents, cotangents_of
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Simulation, Totals
 from jaxcal.solve.problem import Problem
@@ -31,51 +34,51 @@ class Feature(NamedTuple):
     """A mean, probability or quantile of the output. Probabilities are measured as logits."""
 
     quantity: KeyedCode
-    overrides: Any  # the conditions to predict under, and any pinned inputs
+    overrides: PyTree  # the conditions to predict under, and any inputs that `at=` sets
 
     def measure(self, problem: Any, solution: Solution) -> tuple[Array, Array]:
+        """The feature and its error: the delta method for the data, plus the draws' own variance."""
         own = problem.simulation
         plain, pilot = self.setting(problem, solution)
         vector = own.model.merged(problem.start, solution.theta)
         shape = own.model.traits.shape
         sample = Sample(pilot[0], jnp.zeros(0, int), pilot, own.draws.m, 0, False, not shape)
-        estimator = self.quantity.code.estimator(sample)
-        frame = jax.tree.map(lambda leaf: leaf[0], estimator.frames)
-        finer = estimator.refocused(frame, plain.summarise(estimator, vector, False).summaries[0])
+        summary = self.quantity.code.feature_summary(sample)
+        frame = trees.take(summary.frames, 0)
+        finer = summary.refocused(frame, plain.summarise(summary, vector, False).summaries[0])
         if finer is not None:
-            frame, estimator.frames = finer, jax.tree.map(lambda leaf: leaf[None], finer)
+            frame = finer
+            summary.frames = trees.take(finer, None)
 
-        exact = estimator.exact()
-        totals = self.totals(plain, estimator, exact, problem, solution)
-        value, pullback = jax.vjp(
-            lambda summary: estimator.estimate(frame, summary), totals.summaries[0]
-        )
+        exact = summary.exact()
+        totals = self.totals(plain, summary, exact, problem, solution)
+        value, pullback = jax.vjp(functools.partial(summary.estimate, frame), totals.summaries[0])
         (cotangents,) = jax.vmap(pullback)(jnp.eye(len(value), dtype=value.dtype))
-        gradients = (
-            cotangents.reshape(len(value), -1) @ totals.tangents.reshape(len(solution.theta), -1).T
-        )
+        tangents = totals.tangents.reshape(len(solution.theta), -1)
+        gradients = cotangents.reshape(len(value), -1) @ tangents.T
         if exact is not None:
             value = plain.summarise(exact, vector, False).summaries[0]
 
         # The same draws made the estimate, so their two effects are correlated, and may cancel.
         moves = _moves_of_estimate(problem, solution) if problem.draws_move_estimate else None
 
-        def sums(block: Block) -> Any:
+        def moments(block: Block) -> tuple[Array, ...]:
             outputs = plain.outputs(plain.inputs(block.x, block.numbers), vector)
-            influence = estimator.parts(frame, cotangents, outputs).T / totals.weight[0]
-            return own.scatter(
-                influence + (0 if moves is None else moves(block) @ gradients.T), block.weights
-            )
+            influence = summary.parts(frame, cotangents, outputs).T / totals.weight[0]
+            if moves is not None:
+                influence += moves(block) @ gradients.T
+            return own.draws.influence_moments(influence, block)
 
-        variance = jnp.maximum(jnp.diag(own.variance(own.draws.total(sums))), 0)
-        data = (
-            solution if moves is None else solution._replace(cov_factor=solution.details.data_basis)
-        )
-        stderr = jnp.sqrt(standard_errors(data, gradients) ** 2 + variance)
+        covariance = own.draws.influence_covariance(own.draws.total(moments))
+        variance = jnp.maximum(jnp.diag(covariance), 0)
+        if moves is not None:
+            solution = solution._replace(cov_factor=solution.details.data_basis)
+        stderr = jnp.sqrt(standard_errors(solution, gradients) ** 2 + variance)
         value = value + totals.failed
         if isinstance(self.quantity.code, Exceedance):
             value = jnp.clip(value, 0, 1)
-            value, stderr = jnp.log(value / (1 - value)), stderr / (value * (1 - value))
+            stderr = stderr / (value * (1 - value))
+            value = jnp.log(value / (1 - value))
         shape = self.quantity.code.shape(shape)
         return value.reshape(shape), stderr.reshape(shape)
 
@@ -84,10 +87,7 @@ class Feature(NamedTuple):
         own = problem.simulation
         plain = Simulation(own.model, own.draws, None, self.overrides, bounds=problem.bounds)
         vector = own.model.merged(problem.start, solution.theta)
-        pilot = plain.on_probe(
-            lambda x: plain.outputs(x, vector), max(PILOT_DRAWS, own.draws.plan.m // 256)
-        )
-        return plain, pilot
+        return plain, plain.probe_outputs(vector, max(PILOT_DRAWS, own.draws.plan.m // 256))
 
     def totals(
         self,
@@ -102,7 +102,7 @@ class Feature(NamedTuple):
         return simulation.summarise(smooth, vector, derivatives=True)
 
 
-def pin_quantity(quantity: Any, model: Model) -> KeyedCode:
+def pin_quantity(quantity: object, model: Model) -> KeyedCode:
     if not isinstance(quantity, Quantity):
         raise TypeError(
             f"predict takes Mean(), Exceedance(s), Quantile(level) or Moments(features) from "
@@ -112,12 +112,14 @@ def pin_quantity(quantity: Any, model: Model) -> KeyedCode:
     return pin_contrast(quantity, model.traits.shape, model.dtype)
 
 
-def check_reach(quantity: Any, m: int) -> None:
+def check_reach(quantity: object, m: int) -> None:
     if isinstance(quantity, Quantile) and m * quantity.tail < 0.5:
         raise ValueError(f"{quantity!r} lies beyond the {m:,} draws. Calibrate with a larger m.")
 
 
-def from_logits(value: Any, stderr: Any, limits: Any, m: int, level: float) -> tuple[Any, ...]:
+def from_logits(
+    value: AnyArray, stderr: AnyArray, limits: Sequence[AnyArray], m: int, level: float
+) -> tuple[AnyArray, AnyArray, AnyArray, AnyArray]:
     """A probability with its error and limits, from those of its logit."""
     probability, unreached = scipy.special.expit(value), np.isinf(value)
     # Where no draw falls on one side, m draws bound the probability of that side.
@@ -129,21 +131,24 @@ def from_logits(value: Any, stderr: Any, limits: Any, m: int, level: float) -> t
     return probability, stderr, low, high
 
 
-def recorded_in_turn(problem: ContrastProblem) -> Any:
+def recorded_in_turn(problem: ContrastProblem) -> PyTree:
     """Each observation's conditions, shuffled, for the draws to take in turn."""
     rows = np.random.default_rng(0).permutation(len(problem.y))
-    return jax.tree.map(lambda leaf: leaf[problem.group[rows]], problem.simulation.conditions)
+    return trees.take(problem.simulation.conditions, problem.group[rows])
 
 
 def _moves_of_estimate(problem: ContrastProblem, solution: Solution) -> Callable[[Block], Array]:
     """A function that gives, for a block, how each draw's weight moves the estimate."""
     matcher = problem.matcher(solution.details.anchor)
     totals = problem.totals_at(matcher, solution)
-    pulls, respond = pulls_on(matcher, totals), problem.response(matcher, solution.theta, totals)
+    cotangents = cotangents_of(matcher, totals)
+    respond = problem.response(matcher, solution.theta, totals)
 
-    def group(x: Any, weights: Array, own: Any) -> tuple[None, Array]:
-        return None, respond(x, weights, own, own.risk).influence
+    def of_group(x: PyTree, weights: Array, group: Cotangents) -> tuple[None, Array]:
+        return None, respond(x, weights, group, group.risk).influence
 
-    return lambda block: (
-        -problem.bounded.each_group(group, block, pulls)[1] @ solution.details.inverse_hessian
-    )
+    def moves(block: Block) -> Array:
+        _, influence = problem.bounded.each_group(of_group, block, cotangents)
+        return -influence @ solution.details.inverse_hessian
+
+    return moves

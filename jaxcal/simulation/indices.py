@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax
 import numpy as np
 from jax import Array
 
 from jaxcal.core.model import Model
-from jaxcal.runtime.fingerprint import KeyedCode, fingerprint
+from jaxcal.numerics.namespace import PyTree
+from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.runtime.indices import check_indices
 from jaxcal.runtime.programs import run
 from jaxcal.simulation.draws.blocks import sample
 from jaxcal.simulation.draws.inputs import Inputs
+from jaxcal.simulation.planning import pin_sampler
 
 _DRAWS = 2**14
 _MOST_NUMBERS = 2**24  # in the simulator's largest array, over all draws
 
 
-def check_simulator(model: Model, vector: np.ndarray, inputs: Inputs, recorded: Any) -> None:
+def check_simulator(model: Model, vector: np.ndarray, inputs: Inputs, recorded: PyTree) -> None:
     """Check a sample of the draws, which take the rows of the `recorded` conditions in turn."""
     if not model.traits.has_lookups:
         return
@@ -30,11 +30,7 @@ def check_simulator(model: Model, vector: np.ndarray, inputs: Inputs, recorded: 
         rows = np.linspace(0, inputs.ready - 1, size).astype(int) if inputs.ready else None
         draws = inputs.draw(size, (0,), rows)
     else:
-        sampler, seed = inputs.sampler, np.uint32(0)
-        pinned = fingerprint(
-            sampler, lambda seed: _sampled(KeyedCode(sampler, None), seed), (seed,), model.dtype
-        )
-        draws = run(_sampled, model.dtype, pinned, seed)
+        draws = run(_sampled, model.dtype, pin_sampler(inputs.sampler, model.dtype), np.uint32(0))
     if recorded:
         draws = {**draws, **recorded}
         numbers = np.arange(max(map(len, jax.tree.leaves(draws))))
@@ -42,5 +38,5 @@ def check_simulator(model: Model, vector: np.ndarray, inputs: Inputs, recorded: 
     check_indices(model, draws, vector)
 
 
-def _sampled(sampler: KeyedCode, seed: Array) -> Any:
+def _sampled(sampler: KeyedCode, seed: Array) -> PyTree:
     return sample(sampler.code, jax.random.key(seed), _DRAWS)

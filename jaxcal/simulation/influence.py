@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcal.numerics import trees
 from jaxcal.numerics.curvature import add_up, cross
 from jaxcal.numerics.derivatives import forward_columns
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.simulation.contrasts.protocol import Matcher, Sample
 from jaxcal.simulation.draws.blocks import Block
 from jaxcal.simulation.simulation import Simulation, Totals
@@ -20,26 +23,26 @@ _SECOND_ORDER = 16  # up to this many parameters, the simulator's own curvature 
 
 
 class Influences(NamedTuple):
-    """Each is p × p, but for the last two."""
+    """The parts of the sandwich covariance. Each is p × p, but for the last two."""
 
     hessian: Array
-    data: Array  # the covariance of the gradient over data sets, as the observations tell it
-    expected_hessian: Array
-    expected_data: Array  # the same, as the simulator tells it
+    data: Array  # the covariance of the gradient over data sets, estimated from the observations
+    expected_hessian: Array  # for a right simulator
+    expected_data: Array  # as `data`, estimated from the draws
     simulation: Array  # the covariance of the gradient over sets of draws
-    chance: Array  # the curvature that the simulation's noise alone would give
-    extremes: Array
+    mc_noise_curvature: Array  # the curvature that Monte Carlo noise alone would give
+    extremes: Array  # (groups, 2, d): the least and greatest outputs
     n: int
 
 
-class Pulls(NamedTuple):
-    """Cotangents of the summaries, by group."""
+class Cotangents(NamedTuple):
+    """Derivatives in the summaries, with what is needed to apply them. Groups are the first axis."""
 
-    risk: Array  # the derivative of the risk
-    gradient: Array  # (groups, p, ...): those of the risk's gradient
+    risk: Array
+    gradient: Array  # (groups, p, ...): those of the risk's gradient in the parameters
     summaries: Array
     weight: Array
-    frames: Any
+    frames: PyTree
 
 
 class Response(NamedTuple):
@@ -48,170 +51,152 @@ class Response(NamedTuple):
     outputs: Array
     influence: Array  # (draws, p): the derivative of the gradient in each draw's weight
     hessian: Array  # their part of the risk's derivative times the summaries' second derivatives
-    along: (
-        Array  # (p, draws): each one's part of a given cotangent times the summaries' derivatives
-    )
+    projection: Array  # (p, draws): each one's part of `direction · ∂summaries/∂θ`
 
 
-# From the inputs, their weights, the group's pulls, and the cotangent for `along`.
-Respond = Callable[[Any, Array, Pulls, Array], Response]
+# From the inputs, their weights, the group's cotangents, and a `direction` in the summaries.
+Respond = Callable[[PyTree, Array, Cotangents, Array], Response]
 
 
 class _Sums(NamedTuple):
     hessian: Array
-    chance: Array
-    expected: Any
-    simulation: Any
+    mc_noise_curvature: Array
+    scores: Array  # the sum of the scores that the draws would have as observations
+    score_products: Array
     extremes: Array
+    moments: tuple[Array, ...] = ()
 
 
-def pulls_on(matcher: Matcher, totals: Totals) -> Pulls:
-    risk, along = jax.linearize(
-        jax.grad(lambda summaries: matcher.risk(summaries, None)), totals.summaries
-    )
-    gradient = jax.vmap(along)(totals.tangents)
+def cotangents_of(matcher: Matcher, totals: Totals) -> Cotangents:
+    risk, hessian_times = jax.linearize(jax.grad(matcher.risk), totals.summaries)
+    gradient = jax.vmap(hessian_times)(totals.tangents)
     if matcher.logarithmic:
         gradient = gradient - risk * totals.tangents  # a log's derivative is a ratio of two sums
-    return Pulls(risk, gradient.swapaxes(0, 1), totals.summaries, totals.weight, matcher.frames)
+    gradient = gradient.swapaxes(0, 1)
+    return Cotangents(risk, gradient, totals.summaries, totals.weight, matcher.frames)
 
 
 def exact_response(simulation: Simulation, matcher: Matcher, vector: Array) -> Respond:
-    """The response from each draw's own derivatives."""
+    """The response from each draw's own derivatives.
 
-    def respond(x: Any, weights: Array, pulls: Pulls, cotangent: Array) -> Response:
+    A draw's weight moves the gradient twice: through the summaries, and through their derivatives.
+    """
+
+    def respond(x: PyTree, weights: Array, group: Cotangents, direction: Array) -> Response:
         outputs, columns = simulation.linearised(x, vector)
-        influence, p = _draw_influence(matcher, pulls, outputs, columns, weights), len(columns)
+        p = len(columns)
         if matcher.logarithmic:
+            influence = _influence_through_logs(matcher, group, outputs, columns, weights)
             zero = jnp.zeros((p, p), vector.dtype)
             return Response(outputs, influence, zero, jnp.zeros_like(influence.T))
-        slope, bend = jax.linearize(
-            lambda outputs: _slope(matcher, pulls, pulls.risk, outputs), outputs
-        )
-        bent = jax.vmap(bend)(columns) * weights[:, None]
-        hessian = cross(bent.reshape(p, -1), columns.reshape(p, -1))
-        hessian = hessian + _own_curvature(simulation, x, vector, slope * weights[:, None])
-        along = add_up(_slope(matcher, pulls, cotangent, outputs) * columns)
-        return Response(outputs, influence, hessian, along)
+
+        def slope(direction: Array, outputs: Array) -> Array:
+            """The derivative of `direction · summaries` in each draw's output."""
+            return jax.grad(lambda y: per_draw(matcher, group, direction[None], y).sum())(outputs)
+
+        first, second_along = jax.linearize(functools.partial(slope, group.risk), outputs)
+        influence = per_draw(matcher, group, group.gradient, outputs) + add_up(first * columns)
+        second = jax.vmap(second_along)(columns) * weights[:, None]
+        hessian = cross(second.reshape(p, -1), columns.reshape(p, -1))
+        hessian += _simulator_curvature(simulation, x, vector, first * weights[:, None])
+        return Response(outputs, influence.T, hessian, add_up(slope(direction, outputs) * columns))
 
     return respond
-
-
-def _draw_influence(
-    matcher: Matcher, pulls: Pulls, outputs: Array, columns: Array, weights: Array
-) -> Array:
-    """For one group, the derivative of the gradient in each draw's weight: (draws, p).
-
-    A draw moves the summaries, and also their derivatives.
-    """
-    if matcher.logarithmic:
-        return _through_logs(matcher, pulls, outputs, columns, weights)
-    slope = _slope(matcher, pulls, pulls.risk, outputs)
-    return (per_draw(matcher, pulls, pulls.gradient, outputs) + add_up(slope * columns)).T
 
 
 def measure_influences(
     simulation: Simulation, matcher: Matcher, sample: Sample, totals: Totals, respond: Respond
 ) -> Influences:
+    """In one pass over the draws.
+
+    An observation's score is the derivative of the risk's gradient in its weight, as in the
+    infinitesimal jackknife. `mc_noise_curvature` is the expected `JᵀJ` of the noise in the Jacobian
+    `J`, estimated from one projection on random signs (Hutchinson, 1989).
+    """
     summaries, tangents = totals.summaries, totals.tangents
     p, n = len(tangents), len(sample.y)
 
     def gradient(weights: Array, change: Array) -> Array:
-        return jax.jvp(lambda summaries: matcher.risk(summaries, weights), (summaries,), (change,))[
-            1
-        ]
+        return jax.jvp(lambda at: matcher.risk(at, weights), (summaries,), (change,))[1]
 
     scores = jax.vmap(jax.grad(gradient), (None, 0))(jnp.ones(n, tangents.dtype), tangents)
     scores = scores - scores.mean(axis=1, keepdims=True)
 
-    def rows(change: Array) -> Array:
-        return matcher.rows(summaries, change, expected=True)
-
+    rows = functools.partial(matcher.rows, summaries, expected=True)
     expected_rows = jax.vmap(rows)(tangents)
     signs = np.random.default_rng(0).choice(np.array([-1, 1], np.int8), (1, expected_rows.shape[1]))
-    back = jax.vmap(lambda row: jax.vjp(rows, summaries)[1](row)[0], out_axes=1)
-    pulls = pulls_on(matcher, totals)
-    own = pulls, back(jnp.concatenate([expected_rows, signs]))
+    transposed = jax.vmap(lambda row: jax.vjp(rows, summaries)[1](row)[0], out_axes=1)
+    cotangents = cotangents_of(matcher, totals)
+    by_group = cotangents, transposed(jnp.concatenate([expected_rows, signs]))
 
-    def group(x: Any, weights: Array, own: tuple[Pulls, Array]) -> tuple[_Sums, Array]:
-        # Tied to the block, `own` stays in the loop, where XLA merges what is worked out twice.
-        x, (pulls, expected) = jax.lax.optimization_barrier((x, own))
-        outputs, influence, hessian, chance = respond(x, weights, pulls, expected[p])
+    def of_group(x: PyTree, weights: Array, own: tuple[Cotangents, Array]) -> tuple[_Sums, Array]:
+        # The barrier keeps `own` inside the loop, where XLA merges repeated work.
+        x, (group, directions) = jax.lax.optimization_barrier((x, own))
+        outputs, influence, hessian, projection = respond(x, weights, group, directions[p])
         extremes = jnp.stack([outputs.min(axis=0), outputs.max(axis=0)])
         if matcher.logarithmic:
             zero = jnp.zeros_like(hessian)
-            return _Sums(zero, zero, (jnp.zeros(p), zero), None, extremes), influence
-        as_data = per_draw(matcher, pulls, expected[:p], outputs)
-        moments = cross(as_data, weights[None])[:, 0], cross(as_data * weights, as_data)
-        return _Sums(hessian, cross(chance * weights, chance), moments, None, extremes), influence
+            return _Sums(zero, zero, jnp.zeros(p), zero, extremes), influence
+        scores = per_draw(matcher, group, directions[:p], outputs)
+        noise = cross(projection * weights, projection)
+        first = cross(scores, weights[None])[:, 0]
+        return _Sums(hessian, noise, first, cross(scores * weights, scores), extremes), influence
 
-    def block_sums(block: Block) -> _Sums:
-        sums, influence = simulation.each_group(group, block, own)
-        return sums._replace(simulation=simulation.scatter(influence, block.weights))
+    def of_block(block: Block) -> _Sums:
+        sums, influence = simulation.each_group(of_group, block, by_group)
+        return sums._replace(moments=simulation.draws.influence_moments(influence, block))
 
     def merge(a: _Sums, b: _Sums) -> _Sums:
-        pick = jnp.array([True, False])[:, None]
-        extremes = jnp.where(
-            pick, jnp.minimum(a.extremes, b.extremes), jnp.maximum(a.extremes, b.extremes)
-        )
-        return jax.tree.map(jnp.add, a, b)._replace(extremes=extremes)
+        least = jnp.minimum(a.extremes, b.extremes)[:, 0]
+        greatest = jnp.maximum(a.extremes, b.extremes)[:, 1]
+        return trees.add(a, b)._replace(extremes=jnp.stack([least, greatest], axis=1))
 
-    sums = simulation.draws.total(block_sums, merge)
-    first, second = sums.expected
+    sums = simulation.draws.total(of_block, merge)
     weight = totals.weight[:, None, None]
-    within = second - first[:, None] * first[:, :, None] / weight
-    expected_hessian = expected_rows @ expected_rows.T
-    hessian = expected_hessian
+    within = sums.score_products - sums.scores[:, None] * sums.scores[:, :, None] / weight
+    counts = jnp.maximum(sample.counts, 1)[:, None, None]
+    hessian = expected_hessian = expected_rows @ expected_rows.T
     if not matcher.logarithmic:
-        outer = tangents.reshape(p, -1) @ pulls.gradient.swapaxes(0, 1).reshape(p, -1).T
+        outer = tangents.reshape(p, -1) @ cotangents.gradient.swapaxes(0, 1).reshape(p, -1).T
         hessian = outer + sums.hessian.sum(axis=0)
     return Influences(
         hessian=hessian,
         data=scores @ scores.T,
         expected_hessian=expected_hessian,
-        expected_data=jnp.sum(
-            within * weight / jnp.maximum(sample.counts, 1)[:, None, None], axis=0
-        ),
-        simulation=simulation.variance(sums.simulation),
-        chance=sums.chance.sum(axis=0),
+        expected_data=jnp.sum(within * weight / counts, axis=0),
+        simulation=simulation.draws.influence_covariance(sums.moments),
+        mc_noise_curvature=sums.mc_noise_curvature.sum(axis=0),
         extremes=sums.extremes,
         n=n,
     )
 
 
-def _slope(matcher: Any, pulls: Pulls, cotangent: Array, outputs: Array) -> Array:
-    """The derivative of `cotangent · summaries` in each draw's output."""
-    return jax.grad(lambda outputs: per_draw(matcher, pulls, cotangent[None], outputs).sum())(
-        outputs
-    )
+def per_draw(matcher: Matcher, group: Cotangents, directions: Array, outputs: Array) -> Array:
+    """Each draw's part of `direction · summaries`, for several directions: (k, draws)."""
+    return matcher.parts(group.frames, directions / group.weight, outputs)
 
 
-def per_draw(matcher: Any, pulls: Any, cotangents: Array, outputs: Array) -> Array:
-    """Each draw's part of `cotangent · summaries`, for several cotangents: (k, draws)."""
-    return matcher.parts(pulls.frames, cotangents / pulls.weight, outputs)
-
-
-def _through_logs(
-    matcher: Matcher, pulls: Pulls, outputs: Array, columns: Array, weights: Array
+def _influence_through_logs(
+    matcher: Matcher, group: Cotangents, outputs: Array, columns: Array, weights: Array
 ) -> Array:
-    logs, pullback = jax.vjp(lambda *both: matcher.summarise(pulls.frames, *both), outputs, weights)
-    share = jnp.exp(logs - pulls.summaries) / pulls.weight
-    cotangents = jnp.concatenate([pulls.risk[None], pulls.gradient]) * share
-    slopes, parts = jax.vmap(pullback)(cotangents)
-    return (
-        parts[1:].T
-        + jnp.einsum("jd,pjd->jp", slopes[0], columns) / jnp.maximum(weights, 1)[:, None]
-    )
+    logs, pullback = jax.vjp(functools.partial(matcher.summarise, group.frames), outputs, weights)
+    share = jnp.exp(logs - group.summaries) / group.weight
+    slopes, parts = jax.vmap(pullback)(jnp.concatenate([group.risk[None], group.gradient]) * share)
+    through_tangents = jnp.einsum("jd,pjd->jp", slopes[0], columns)
+    return parts[1:].T + through_tangents / jnp.maximum(weights, 1)[:, None]
 
 
-def _own_curvature(simulation: Simulation, x: Any, vector: Array, slope: Array) -> Array | float:
+def _simulator_curvature(
+    simulation: Simulation, x: PyTree, vector: Array, slope: Array
+) -> Array | float:
     """The part of the Hessian from the simulator's second derivatives. Small for a right one."""
     model = simulation.model
     if model.traits.columns is not forward_columns or len(model.parameters.free) > _SECOND_ORDER:
         return 0.0
 
-    def pulled(theta: Array) -> Array:
+    def jacobian(theta: Array) -> Array:
         columns = model.linearised(x, model.merged(vector, theta))[1]
         return columns.reshape(len(columns), -1)
 
-    second = forward_columns(pulled, model.free_part(vector))[1]
+    second = forward_columns(jacobian, model.free_part(vector))[1]
     return jnp.where(jnp.isfinite(second), second, 0) @ slope.ravel()

@@ -1,27 +1,28 @@
 """Solving for a simulator that may be clearly wrong.
 
-The default warp magnifies a spike of the data. A simulator that lacks it sends so few draws through
-that their noise rules the risk. A plain warp finds its best fit.
+The default warp magnifies a spike in the data. A simulator without that spike has so few draws there
+that their noise dominates the risk. The asinh warp has no such fault, and finds its best fit.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxcal.core.solution import Solution
 from jaxcal.core.status import Status
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.runtime.programs import run
 from jaxcal.simulation.check import FitCheck, check_fit
 from jaxcal.simulation.contrasts.density import Density
 from jaxcal.simulation.draws.inputs import Inputs
 from jaxcal.simulation.jumps.detection import solve_calibration
-from jaxcal.simulation.outputs import probe_outputs
 from jaxcal.simulation.planning import with_draws
 from jaxcal.simulation.problem import ContrastProblem
+from jaxcal.simulation.simulation import Simulation
 
 _MISFIT_PVALUE = 0.001
 _MISFIT_DISTANCE = 0.05  # with enough data, even a slight misfit has a small p-value
@@ -36,13 +37,13 @@ class Checked(NamedTuple):
     check: FitCheck | None  # None if the start is not finite
 
     @property
-    def is_settled(self) -> bool:
+    def is_identified(self) -> bool:
         return bool(self.solution.status == Status.CONVERGED and self.solution.determined.all())
 
     @property
     def is_hidden_by_rounding(self) -> bool:
         """Whether the simulator's outputs are discrete, so that rounding them leaves no slope."""
-        if self.is_settled or self.check is None:
+        if self.is_identified or self.check is None:
             return False
         outputs = self.check.outputs
         return any(len(np.unique(column)) < len(outputs) / 4 for column in outputs.T)
@@ -52,25 +53,27 @@ def is_clear_misfit(check: FitCheck, level: float = _MISFIT_PVALUE) -> bool:
     return check.pvalue < level and check.distance > _MISFIT_DISTANCE
 
 
-def follows_quantiles(contrast: Any) -> bool:
+def follows_quantiles(contrast: object) -> bool:
     return isinstance(contrast, Density) and contrast == type(contrast)()
 
 
-def solve_and_check(problem: ContrastProblem, inputs: Inputs, cube: Any, max_steps: int) -> Checked:
+def solve_and_check(
+    problem: ContrastProblem, inputs: Inputs, cube: np.ndarray | None, max_steps: int
+) -> Checked:
     """Under the problem's own warp, or under the plain one if that serves a misfit better."""
     first = _checked(problem, inputs, cube, max_steps)
     if not (follows_quantiles(problem.contrast.code) and first.check):
         return first
-    is_gross = not first.is_settled or first.check.distance >= _GROSS_DISTANCE
+    is_gross = not first.is_identified or first.check.distance >= _GROSS_DISTANCE
     if not (is_clear_misfit(first.check) and is_gross):
         return first
     second = _checked(_under_asinh(problem), inputs, cube, max_steps)
-    return second if _serves(second, first) else first
+    return second if _is_preferable(second, first) else first
 
 
 def warped_for_study(
     problem: ContrastProblem,
-    sample: tuple[np.ndarray, Any],
+    sample: tuple[np.ndarray, PyTree],
     inputs: Inputs,
     guess: np.ndarray,
     max_steps: int,
@@ -85,7 +88,7 @@ def warped_for_study(
         return problem
     simulation = dataclasses.replace(with_draws(problem.simulation, inputs), conditions=conditions)
     # A simulator that fits at the guess is not clearly wrong, which saves compiling a solve.
-    probe = run(probe_outputs, problem.model.dtype, simulation, guess)
+    probe = run(Simulation.probe_outputs, problem.model.dtype, simulation, guess)
     check = check_fit(y, problem.group, probe, None, problem.resolution)
     if not is_clear_misfit(check, _STUDY_PVALUE):
         return problem
@@ -94,14 +97,14 @@ def warped_for_study(
     if not (first.check and is_clear_misfit(first.check, _STUDY_PVALUE)):
         return problem
     second = _checked(_under_asinh(trial), inputs, None, max_steps)
-    return _under_asinh(problem) if _serves(second, first) else problem
+    return _under_asinh(problem) if _is_preferable(second, first) else problem
 
 
-def _serves(second: Checked, first: Checked) -> bool:
-    """Whether `second` settles, and fits nearly as well as a settled `first`."""
-    if not (second.is_settled and second.check and first.check):
+def _is_preferable(second: Checked, first: Checked) -> bool:
+    """Whether `second` is identified, and fits nearly as well as an identified `first`."""
+    if not (second.is_identified and second.check and first.check):
         return False
-    return not first.is_settled or second.check.distance < _ALLOWANCE * first.check.distance
+    return not first.is_identified or second.check.distance < _ALLOWANCE * first.check.distance
 
 
 def _under_asinh(problem: ContrastProblem) -> ContrastProblem:
@@ -109,7 +112,9 @@ def _under_asinh(problem: ContrastProblem) -> ContrastProblem:
     return dataclasses.replace(problem, contrast=KeyedCode(plain, plain))
 
 
-def _checked(problem: ContrastProblem, inputs: Inputs, cube: Any, max_steps: int) -> Checked:
+def _checked(
+    problem: ContrastProblem, inputs: Inputs, cube: np.ndarray | None, max_steps: int
+) -> Checked:
     problem, solution = solve_calibration(problem, inputs, cube, max_steps)
     if solution.status == Status.NOT_FINITE:
         return Checked(problem, solution, None)

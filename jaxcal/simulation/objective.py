@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jaxcal.core.bounds import Box
 from jaxcal.core.model import Model
 from jaxcal.core.solution import Solution
 from jaxcal.core.status import Status
+from jaxcal.numerics import trees
 from jaxcal.numerics.curvature import curvature_of
 from jaxcal.numerics.namespace import AnyArray
 from jaxcal.runtime.fingerprint import KeyedCode
@@ -42,12 +43,12 @@ _PILOT_TOLERANCE = 0.3  # rough is enough
 
 
 class ContrastDetails(NamedTuple):
-    anchor: Any  # the point at which the contrast was set against the simulator
-    data_basis: Any  # as `Solution.basis`, for the data's noise alone
-    inverse_hessian: Any
-    failed: Any  # how many outputs are not finite at the start
-    extremes: Any  # (groups, 2, d): the least and greatest outputs, if `detailed`
-    probe: Any  # (groups, draws, d): some outputs, if `detailed`
+    anchor: AnyArray  # the point at which the contrast was set against the simulator
+    data_basis: AnyArray  # as `Solution.cov_factor`, for the data's noise alone
+    inverse_hessian: AnyArray
+    failed: AnyArray  # how many outputs are not finite at the start
+    extremes: AnyArray  # (groups, 2, d): the least and greatest outputs, if `detailed`
+    probe: AnyArray  # (groups, draws, d): some outputs, if `detailed`
 
 
 class Matched(Protocol):
@@ -112,7 +113,9 @@ class ContrastObjective(Objective):
         self.problem = problem
         self.effort = effort
         self.bounds = problem.bounds
-        self.simulation = dataclasses.replace(problem.bounded, mend=effort.with_fallbacks)
+        self.simulation = dataclasses.replace(
+            problem.bounded, patch_derivatives=effort.with_fallbacks
+        )
         self.start = problem.model.free_part(problem.start)
         self.accuracy = self._accuracy()
         # The simulator sets each condition's centre and scale, so those settle in second rounds.
@@ -172,9 +175,8 @@ class ContrastObjective(Objective):
         def of_contrast(theta: Array, frozen: Array) -> tuple[Local, Totals | None]:
             vector = self.problem.vector(theta)
             totals = self.simulation.summarise(matcher, vector, derivatives=True)
-            return self._local(
-                self._slopes(matcher, totals, sample), theta, frozen
-            ), blank and totals
+            slopes = self._slopes(matcher, totals, sample)
+            return self._local(slopes, theta, frozen), blank and totals
 
         def of_pilot(theta: Array, frozen: Array) -> tuple[Local, Totals | None]:
             slopes = self._pilot_slopes(sample, self.problem.vector(theta))
@@ -191,34 +193,33 @@ class ContrastObjective(Objective):
         totals, pilot = outcome.kept
         sample = problem.sample_with(pilot)
         matcher = self._matcher(sample)
-        value = matcher.risk(totals.summaries, None) + totals.failed
+        value = matcher.risk(totals.summaries) + totals.failed
         totals = self._for_errors(theta, totals)
         slopes = self._slopes(matcher, totals, sample)
-        mending = dataclasses.replace(problem, simulation=self.simulation)  # type: ignore[type-var]
-        respond = mending.response(matcher, theta, totals)
+        patching = dataclasses.replace(problem, simulation=self.simulation)  # type: ignore[type-var]
+        respond = patching.response(matcher, theta, totals)
         influences = measure_influences(self.simulation, matcher, sample, totals, respond)
         m = self.simulation.draws.m
-        spread = sandwich(influences, slopes.rows, slopes.scale, self.accuracy.cutoff, matcher, m)
+        cov = sandwich(influences, slopes.rows, slopes.scale, self.accuracy.cutoff, matcher, m)
         extremes = probe = None
         if problem.detailed:
             extremes = influences.extremes
-            vector = problem.vector(theta)
-            probe = problem.simulation.on_probe(lambda x: problem.simulation.outputs(x, vector))
+            probe = problem.simulation.probe_outputs(problem.vector(theta))
         failed = self.failures.astype(value.dtype)
         return Solution(
             theta=theta,
             status=self._status(outcome.status),
             steps=outcome.steps,
             value=value,
-            cov_factor=spread.basis,
-            determined=spread.determined,
+            cov_factor=cov.cov_factor,
+            determined=cov.determined,
             scale=slopes.scale,
-            null_space_tolerance=spread.slack,
+            null_space_tolerance=cov.null_space_tolerance,
             noise=jnp.ones_like(value),
-            dof=len(problem.y) - spread.determined.sum().astype(value.dtype),
-            profile_scale=spread.rise,
+            dof=len(problem.y) - cov.determined.sum().astype(value.dtype),
+            profile_scale=cov.profile_scale,
             details=ContrastDetails(
-                stage.anchor, spread.data_basis, spread.inverse_hessian, failed, extremes, probe
+                stage.anchor, cov.data_basis, cov.inverse_hessian, failed, extremes, probe
             ),
         )
 
@@ -243,7 +244,7 @@ class ContrastObjective(Objective):
             sample = self.problem.sample(self.start)
             return sample.pilot, on_pilot(self._matcher(sample), sample.pilot)
 
-        pilot, summaries = jax.tree.map(jnp.zeros_like, jax.eval_shape(shapes))
+        pilot, summaries = trees.zeros_like_result(shapes)
         p, dtype = len(self.start), self.start.dtype
         tangents = jnp.zeros((p, *summaries.shape), dtype)
         effect = jnp.zeros((p, self.problem.y.shape[1]), dtype)
@@ -280,7 +281,7 @@ class ContrastObjective(Objective):
         return lax.cond(setting.piloting, pilot, by_optimizer)
 
     def _verdict(self, status: Array) -> Array:
-        """Derivatives that need mending show as a stall, or as a start that is not finite."""
+        """Derivatives that need patching show as a stall, or as a start that is not finite."""
         if self.effort.with_fallbacks:
             return status
         suspect = (status == Status.STALLED) | (status == Status.NOT_FINITE)
@@ -304,7 +305,7 @@ class ContrastObjective(Objective):
 
     def _rough_risk(self, matcher: Matcher, sample: Sample, outputs: Array) -> Array:
         """From a few outputs, to compare starting points by."""
-        return matcher.risk(on_pilot(matcher, outputs), None)
+        return matcher.risk(on_pilot(matcher, outputs))
 
     def _off_the_bounds(self, theta: Array) -> Array:
         """Step back from a bound, where a width of zero would leave the contrast no slope."""
@@ -324,7 +325,7 @@ class ContrastObjective(Objective):
 
     def _slopes(self, matcher: Matcher, totals: Totals, sample: Sample) -> _Slopes:
         summaries, tangents = totals.summaries, totals.tangents
-        value, cotangent = jax.value_and_grad(matcher.risk)(summaries, None)
+        value, cotangent = jax.value_and_grad(matcher.risk)(summaries)
         rows = jax.vmap(lambda change: matcher.rows(summaries, change, expected=False))(tangents)
         gradient = tangents.reshape(len(rows), -1) @ cotangent.ravel()
         scale = self._scale(matcher, rows, totals, sample)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jaxcal.core.arrays import as_tree
 from jaxcal.core.solution import Solution
 from jaxcal.core.units import check_unitless
 from jaxcal.inference.targets import Output, Start
+from jaxcal.numerics import trees
 from jaxcal.runtime.programs import run
 from jaxcal.runtime.tracing import precision
 from jaxcal.simulation.contrasts.scales import (
@@ -23,8 +25,9 @@ from jaxcal.simulation.contrasts.scales import (
     silverman,
     spans_decades,
 )
-from jaxcal.simulation.draws.blocks import Draws
+from jaxcal.simulation.draws.blocks import Draws, unmade_draws
 from jaxcal.simulation.draws.inputs import Inputs
+from jaxcal.simulation.draws.sources import INDEPENDENT
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Simulation
 
@@ -32,57 +35,46 @@ _DENSITY_DRAWS = 2**20
 _FRESH = 2**32 - 1  # a stream that no calibration or study uses
 
 
-def read_pins(at: Any, simulation: Simulation) -> dict[str, np.ndarray]:
+def read_overrides(at: object, simulation: Simulation) -> dict[str, np.ndarray]:
     """The values of `at`, each as one row."""
     draws = simulation.draws
     with precision(simulation.model.dtype):
         example = jax.eval_shape(Draws.probe, draws)
     if not isinstance(at, Mapping) or not isinstance(example, Mapping):
         raise TypeError("at must be a dict of values, for a simulator whose inputs are a dict.")
-    known, pins = {**example, **(simulation.conditions or {})}, {}
+    known = {**example, **(simulation.conditions or {})}
+    overrides = {}
     for name, value in at.items():
         if name not in known:
             raise ValueError(f"at names {name!r}, but the inputs are {', '.join(map(str, known))}.")
         check_unitless(value, f"at[{name!r}]")
-        pin, shape = as_tree(np.asarray(value), f"at[{name!r}]"), known[name].shape[1:]
-        if pin.shape not in ((), shape) or not np.isfinite(pin).all():
+        row = as_tree(np.asarray(value), f"at[{name!r}]")
+        shape = known[name].shape[1:]
+        if row.shape not in ((), shape) or not np.isfinite(row).all():
             raise ValueError(
                 f"at[{name!r}] must be one finite value, of shape {shape}, but is {value!r}. For "
                 "several values, call once for each."
             )
-        pins[name] = np.broadcast_to(pin, (1, *shape)).copy()
-    return pins
+        overrides[name] = np.broadcast_to(row, (1, *shape)).copy()
+    return overrides
 
 
 def simulate(
     simulation: Simulation, inputs: Inputs, vector: np.ndarray, size: int, seed: int
 ) -> np.ndarray:
-    random, plan = np.random.default_rng(seed), simulation.draws.plan
+    """`size` outputs from new, independent draws."""
+    random = np.random.default_rng(seed)
     overrides = simulation.overrides
-    rows: Any
     if overrides:
-        rows = random.integers(max(map(len, jax.tree.leaves(overrides))), size=size)
-        overrides = jax.tree.map(lambda leaf: leaf[rows % len(leaf)], overrides)
+        turns = random.integers(max(map(len, jax.tree.leaves(overrides))), size=size)
+        overrides = jax.tree.map(lambda leaf: leaf[turns % len(leaf)], overrides)
     inputs.check_size(size)
-    stored = None
-    if inputs.sampler is None:
-        rows = (
-            random.choice(inputs.ready, size, replace=size > inputs.ready) if inputs.ready else None
-        )
-        stored = jax.tree.map(lambda leaf: leaf[None], inputs.host_part(size, (seed, _FRESH), rows))
-    draws = Draws(
-        plan._replace(m=size, block=size, mesh=None),
-        stored,
-        None,
-        np.array([seed, _FRESH], np.uint32),
-        inputs.laws,
-    )
-    outputs = run(
-        _first_outputs,
-        simulation.model.dtype,
-        Simulation(simulation.model, draws, None, overrides),
-        vector,
-    )
+    rows = random.choice(inputs.ready, size, replace=size > inputs.ready) if inputs.ready else None
+    stored = trees.take(inputs.host_part(size, (seed, _FRESH), rows), None)
+    plan = simulation.draws.plan._replace(m=size, block=size, mesh=None, source=INDEPENDENT)
+    draws = dataclasses.replace(unmade_draws(inputs, plan, seed, _FRESH), stored=stored)
+    fresh = Simulation(simulation.model, draws, None, overrides)
+    outputs = run(_first_outputs, simulation.model.dtype, fresh, vector)
     return np.array(outputs).reshape(size, *simulation.model.traits.shape)
 
 
@@ -131,17 +123,11 @@ def with_errors(simulation: Simulation, start: Array, solution: Solution) -> tup
     return jax.tree.map(lambda part: part.reshape(part.shape[1], -1), both)
 
 
-def probe_outputs(simulation: Simulation, vector: Array) -> Array:
-    return simulation.on_probe(lambda x: simulation.outputs(x, vector))
-
-
 def _first_outputs(simulation: Simulation, vector: Array) -> Array:
     plan = simulation.draws.plan
     # Ready arrays may be sorted, so that only all of them together are typical.
     wanted = plan.m if simulation.draws.from_host else min(plan.m, _DENSITY_DRAWS)
-    block = simulation.draws.head(-(-wanted // plan.block))
-    block = jax.tree.map(
-        lambda leaf: leaf[:: max(1, len(leaf) // _DENSITY_DRAWS) if plan.block < plan.m else 1],
-        block,
-    )
+    block = simulation.draws.head(math.ceil(wanted / plan.block))
+    if plan.block < plan.m:
+        block = trees.take(block, np.s_[:: max(1, len(block.numbers) // _DENSITY_DRAWS)])
     return simulation.outputs(simulation.inputs(block.x, jnp.arange(len(block.numbers))), vector)

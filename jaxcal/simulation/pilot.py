@@ -21,8 +21,8 @@ def quantile_pilot(sample: Sample, levels: Array) -> Pilot:
     ordered = jnp.sort(y, axis=0)
     if not sample.conditional:
         # Over many decades, only the logs of quantiles have a useful slope from far below.
-        logged, least = spans_decades(ordered), quantile(ordered, 0.01) / 100
-        least = jnp.where(logged, least, 1)
+        logged = spans_decades(ordered)
+        least = jnp.where(logged, quantile(ordered, 0.01) / 100, 1)
 
         def scaled(values: Array) -> Array:
             return jnp.where(logged, jnp.arcsinh(values / least), values)
@@ -31,17 +31,15 @@ def quantile_pilot(sample: Sample, levels: Array) -> Pilot:
     noise = jnp.sqrt(levels * (1 - levels) * (1 / len(y) + 1 / draws))
     # Averaging over nearby ranks steadies the derivatives.
     ranks = (jnp.arange(draws, dtype=y.dtype)[:, None, None] + 0.5) / draws
-    window = jnp.exp(
-        -0.5 * ((ranks - levels) / (jnp.sqrt(levels * (1 - levels) / draws) + 1 / draws)) ** 2
-    )
+    width = jnp.sqrt(levels * (1 - levels) / draws) + 1 / draws
+    window = jnp.exp(-0.5 * ((ranks - levels) / width) ** 2)
     window = window / window.sum(axis=0)
     floor = 1e-2 * centre_and_scale(ordered)[1] * noise
 
     def quantiles(outputs: Array, columns: Array) -> tuple[Array, Array]:
         order = jnp.argsort(outputs, axis=1)
-        both = jnp.take_along_axis(
-            jnp.concatenate([outputs[:, None], columns], 1), order[:, None], 2
-        )
+        both = jnp.concatenate([outputs[:, None], columns], axis=1)
+        both = jnp.take_along_axis(both, order[:, None], axis=2)
         both = jnp.einsum("gpjd,jld->pgld", both, window)
         return both[0], both[1:]
 
@@ -58,20 +56,16 @@ def quantile_pilot(sample: Sample, levels: Array) -> Pilot:
     if not sample.conditional:
         return matching
     misses = jnp.abs(y - sample.pilot.mean(axis=1)[sample.group])
-    scale = jnp.maximum(
-        jnp.minimum(jnp.median(misses, axis=0), centre_and_scale(ordered)[1]), floor
-    )
+    scale = jnp.minimum(jnp.median(misses, axis=0), centre_and_scale(ordered)[1])
+    scale = jnp.maximum(scale, floor)
 
     def regression(outputs: Array, columns: Array) -> tuple[Array, Array, Array]:
         values, slopes = quantiles(outputs, columns)
         u = (y[:, None] - values[sample.group]) / scale
         size = jnp.sqrt(u**2 + 0.1)  # the pinball loss, with its kink rounded
-        pull = sample.by_group(levels - 0.5 + u / size / 2) / scale
-        slopes_by_group = slopes * jnp.sqrt(sample.by_group(1 / size / 2)) / scale
-        return (
-            jnp.sum((levels - 0.5) * u + size / 2),
-            -jnp.einsum("pgld,gld->p", slopes, pull),
-            slopes_by_group.reshape(len(slopes), -1),
-        )
+        score = sample.by_group(levels - 0.5 + u / size / 2) / scale
+        gradient = -jnp.einsum("pgld,gld->p", slopes, score)
+        rows = slopes * jnp.sqrt(sample.by_group(1 / size / 2)) / scale
+        return jnp.sum((levels - 0.5) * u + size / 2), gradient, rows.reshape(len(rows), -1)
 
     return regression

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import numpy as np
@@ -12,10 +11,10 @@ import numpy as np
 from jaxcal.core.model import Model
 from jaxcal.runtime import devices
 from jaxcal.runtime.fingerprint import KeyedCode, fingerprint
-from jaxcal.simulation.contrasts.custom import Contrast
-from jaxcal.simulation.contrasts.moments import Moments, feature_shape
+from jaxcal.simulation.contrasts.moments import feature_shape
+from jaxcal.simulation.contrasts.protocol import Builtin
 from jaxcal.simulation.draws.blocks import RUN, Draws, Plan, make_draws, sample
-from jaxcal.simulation.draws.inputs import Inputs
+from jaxcal.simulation.draws.inputs import Inputs, Sampler
 from jaxcal.simulation.simulation import Simulation
 
 # In a study, the most draws and the block of each program that serves many values of m.
@@ -28,31 +27,32 @@ def plan_draws(
     inputs: Inputs,
     m: int,
     n: int,
-    contrast: Any,
+    contrast: Builtin,
     groups: int = 1,
-    teams: int = 1,
+    shards: int = 1,
     cached: bool = True,
 ) -> Plan:
-    d, p = math.prod(model.traits.shape), len(model.parameters.free)
-    own = getattr(contrast, "contrast", contrast)
-    width = contrast.width(d)
-    if isinstance(own, Moments | Contrast):
-        width = max(width, math.prod(feature_shape(own.features, model.traits.shape)))
+    """Without `cached`, the plan is for the user's own trace, where a sampler needs no key."""
+    p = len(model.parameters.free)
+    width = contrast.width(math.prod(model.traits.shape))
+    if contrast.user_features:
+        width = max(width, math.prod(feature_shape(contrast.user_features, model.traits.shape)))
     size = contrast.block_size(n, m)
     size = min(size, max(256, 256 * size // (p * width)))
-    site = devices.site_for(m * groups // teams * model.work)
+    site = devices.site_for(m * groups // shards * model.work)
     if site.layout.block:
         room = min(site.layout.fill, site.memory() // 32) // max(model.work, (p + 1) * width)
         size = max(RUN, min(site.layout.block, room, max(2**20, m // site.width)))
-    size = max(size, 1024 * teams if teams > 1 else 0)
+    if shards > 1:
+        size = max(size, 1024 * shards)
     # A GPU reads several numbers at once only where they divide the block.
-    unit = max(teams, RUN) if inputs.sampler or site.layout.block else teams
-    block = unit * math.ceil(m / (math.ceil(m / size) * unit))  # even, of whole runs and teams
+    unit = max(shards, RUN) if inputs.sampler or site.layout.block else shards
+    block = unit * math.ceil(m / (math.ceil(m / size) * unit))  # even, of whole runs and shards
     probe = min(m, 512 if model.is_black_box else max(256, min(2**14, 2**20 // groups)))
-    sampler = inputs.sampler and KeyedCode(inputs.sampler, id(inputs.sampler))
-    if cached:
-        sampler = _pin_sampler(inputs.sampler, model.dtype)
-    return Plan(m, block, probe, sampler, width=model.traits.input_size)
+    sampler = pin_sampler(inputs.sampler, model.dtype) if cached else None
+    if inputs.sampler and not cached:
+        sampler = KeyedCode(inputs.sampler, id(inputs.sampler))
+    return Plan(m, block, probe, sampler, None, model.traits.input_size, shards, inputs.source)
 
 
 def with_draws(simulation: Simulation, inputs: Inputs, divide: bool = True) -> Simulation:
@@ -70,7 +70,7 @@ def for_any_m(simulation: Simulation, probe: int, summary_size: int) -> Draws:
     Only the first `probe` of the plan's probe are used, and that many do not vary with m here.
     """
     draws, plan = simulation.draws, simulation.draws.plan
-    if draws.from_host or simulation.model.is_black_box or simulation.teams > 1:
+    if draws.from_host or simulation.model.is_black_box or plan.shards > 1:
         return draws
     for most, block in _SHARED_PLANS:
         # Each block pays for a whole summary, and a shorter one was cut down to save memory.
@@ -84,11 +84,11 @@ def for_any_m(simulation: Simulation, probe: int, summary_size: int) -> Draws:
 def repin_sampler(simulation: Simulation, inputs: Inputs) -> Simulation:
     """`simulation`, with its sampler identified as it is now."""
     plan = simulation.draws.plan
-    plan = plan._replace(sampler=_pin_sampler(inputs.sampler, simulation.model.dtype))
+    plan = plan._replace(sampler=pin_sampler(inputs.sampler, simulation.model.dtype))
     return dataclasses.replace(simulation, draws=dataclasses.replace(simulation.draws, plan=plan))
 
 
-def _pin_sampler(sampler: Any, dtype: str) -> KeyedCode | None:
+def pin_sampler(sampler: Sampler | None, dtype: str) -> KeyedCode | None:
     if sampler is None:
         return None
     return fingerprint(

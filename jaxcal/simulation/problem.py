@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcal.core.bounds import Box
 from jaxcal.core.model import Model
 from jaxcal.core.solution import Solution
 from jaxcal.core.status import Status
+from jaxcal.numerics.namespace import AnyArray
 from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.simulation.contrasts import rounding
 from jaxcal.simulation.contrasts.density import Density
@@ -30,15 +32,16 @@ PILOT_DRAWS = 512  # at least, unless there are many conditions
 class ContrastProblem:
     simulation: Simulation
     contrast: KeyedCode
-    y: Any  # (n, d)
-    group: Any  # (n,)
-    start: Any
-    bounds: Any
+    y: AnyArray  # (n, d)
+    group: AnyArray  # (n,)
+    start: AnyArray
+    bounds: Box | None
     optimizer: KeyedCode | None
     largest_group: int = dataclasses.field(metadata={"static": True})
     detailed: bool = dataclasses.field(metadata={"static": True})
-    resolution: Any = None  # as in `Sample`
+    resolution: AnyArray | None = None  # as in `Sample`
 
+    takes_differences: ClassVar[bool] = False
     pilot_draws: ClassVar[int] = PILOT_DRAWS
     draws_move_estimate: ClassVar[bool] = True
 
@@ -56,14 +59,13 @@ class ContrastProblem:
 
     @property
     def footprint(self) -> int:
-        simulation, plan = self.simulation, self.simulation.draws.plan
-        columns, d = len(self.model.parameters.free) + 1, self.y.shape[1]
-        each_draw = max(self.model.work, columns * self.contrast.code.width(d))
-        each_group = columns * (
-            self.pilot_size * d + self.contrast.code.summary_size(*self.y.shape)
-        )
-        draws = max(plan.block, len(self.y)) * each_draw + simulation.draws.kept
-        return draws + simulation.groups * each_group
+        contrast, draws = self.contrast.code, self.simulation.draws
+        n, d = self.y.shape
+        columns = len(self.model.parameters.free) + 1
+        each_draw = max(self.model.work, columns * contrast.width(d))
+        each_group = columns * (self.pilot_size * d + contrast.summary_size(n, d))
+        block = max(draws.plan.block, n) * each_draw
+        return block + draws.kept + self.simulation.groups * each_group
 
     @property
     def in_cache(self) -> int:
@@ -104,9 +106,8 @@ class ContrastProblem:
         if not self.simulation.conditions:
             return solution.value
         matcher = self.matcher(solution.details.anchor)
-        return matcher.mean_risk(
-            self.simulation.summarise(matcher, self.vector(solution.theta), False).summaries
-        )
+        totals = self.simulation.summarise(matcher, self.vector(solution.theta), derivatives=False)
+        return matcher.mean_risk(totals.summaries)
 
     def is_exact(self, solution: Solution) -> Array:
         """Too few features are matched exactly, and leave the other parameters near the start."""
@@ -132,26 +133,19 @@ class ContrastProblem:
         return self.model.merged(self.start, theta)
 
     def sample(self, theta: Array) -> Sample:
-        simulation = self.simulation
-        pilot = simulation.on_probe(
-            lambda x: simulation.outputs(x, self.vector(theta)), self.pilot_size
-        )
+        pilot = self.simulation.probe_outputs(self.vector(theta), self.pilot_size)
         return self.sample_with(lax.stop_gradient(pilot))
 
     def sample_with(self, pilot: Array) -> Sample:
-        m, scalar = (
-            self.simulation.draws.m / self.simulation.teams,
-            not self.model.traits.shape,
-        )
         return Sample(
             self.y,
             self.group,
             pilot,
-            m,
-            self.largest_group,
-            bool(self.simulation.conditions),
-            scalar,
-            self.resolution,
+            m=self.simulation.draws.m / self.simulation.draw_shards,
+            largest_group=self.largest_group,
+            conditional=bool(self.simulation.conditions),
+            scalar=not self.model.traits.shape,
+            resolution=self.resolution,
         )
 
     def matcher(self, theta: Array) -> Matcher:
@@ -160,7 +154,7 @@ class ContrastProblem:
     def risk(self, matcher: Matcher, theta: Array) -> Array:
         """The risk, which is NaN if any draw fails."""
         totals = self.simulation.summarise(matcher, self.vector(theta), derivatives=False)
-        return matcher.risk(totals.summaries, None) + totals.failed
+        return matcher.risk(totals.summaries) + totals.failed
 
     def totals_at(self, matcher: Matcher, solution: Solution) -> Totals:
         """The summaries at the estimate, with their derivatives."""
@@ -172,7 +166,5 @@ class ContrastProblem:
     @property
     def pilot_size(self) -> int:
         plan = self.simulation.draws.plan
-        return min(
-            plan.probe,
-            max(128, min(max(self.pilot_draws, plan.m // 256), 2**15 // self.simulation.groups)),
-        )
+        wanted = min(max(self.pilot_draws, plan.m // 256), 2**15 // self.simulation.groups)
+        return min(plan.probe, max(128, wanted))

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
+from jaxcal.numerics.namespace import AnyArray
 from jaxcal.simulation.contrasts.density import Density
 from jaxcal.simulation.contrasts.protocol import as_numbers
 from jaxcal.simulation.contrasts.regression import Regression
@@ -17,7 +17,7 @@ _MISS_IF_GIVEN = 0.05
 _DIVISORS = range(1, 11)  # the closest two values may be several steps apart
 
 
-def given_steps(resolution: Any, contrast: Any, d: int) -> np.ndarray | None:
+def given_steps(resolution: ArrayLike | None, contrast: object, d: int) -> np.ndarray | None:
     """The step of each of `d` outputs. None unless some are rounded."""
     if resolution is None:
         return None
@@ -36,7 +36,7 @@ def given_steps(resolution: Any, contrast: Any, d: int) -> np.ndarray | None:
 
 
 def read_steps(
-    resolution: Any, contrast: Any, y: np.ndarray, group: np.ndarray | None = None
+    resolution: ArrayLike | None, contrast: object, y: np.ndarray, group: np.ndarray | None = None
 ) -> np.ndarray | None:
     """As `given_steps`, for observations (n, d) that must agree, or that tell it by default."""
     if resolution is None and isinstance(contrast, Density):
@@ -53,7 +53,7 @@ def read_steps(
     return steps
 
 
-def rounded(values: Any, steps: Any, origin: Any = 0) -> Any:
+def rounded(values: AnyArray, steps: AnyArray, origin: AnyArray = 0) -> AnyArray:
     """`values` (..., d) at the nearest points of the lattice. An output whose step is 0 is kept."""
     exact = steps == 0
     nearest = origin + steps * ((values - origin) / (steps + exact)).round()

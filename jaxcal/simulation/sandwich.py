@@ -10,61 +10,65 @@ from jax import Array
 from jaxcal.simulation.contrasts.protocol import Matcher
 from jaxcal.simulation.influence import Influences
 
+_LEAST_CURVATURE = 0.05  # the floor on the Hessian's eigenvalues, relative to Gauss–Newton's
 
-class Spread(NamedTuple):
-    basis: Array
-    data_basis: Array
+
+class SandwichCovariance(NamedTuple):
+    cov_factor: Array
+    data_basis: Array  # for the data's noise alone
     determined: Array
-    slack: Array
-    rise: Array
+    null_space_tolerance: Array
+    profile_scale: Array
     inverse_hessian: Array
 
 
 def sandwich(
-    parts: Influences, rows: Array, scale: Array, cutoff: float, matcher: Matcher, m: Array | int
-) -> Spread:
-    p = len(rows)
-    needed = jnp.minimum(4 if matcher.sees_whole_law else 16, m / 2000)
+    parts: Influences, rows: Array, scale: Array, cutoff: float, matcher: Matcher, m: Array | float
+) -> SandwichCovariance:
+    """The covariance within the identifiable directions, which an SVD of the Jacobian gives.
+
+    `rows` (p, k) are the Jacobian's columns, `scale` their norms, and `cutoff` the least ratio of
+    singular values that counts.
+    """
+    signal_to_noise = jnp.minimum(4 if matcher.sees_whole_law else 16, m / 2000)
     if matcher.sees_whole_law:
-        # A column that is only the draws' noise would seem to mimic other parameters.
-        is_noise = jnp.sum(rows**2, axis=1) <= needed * jnp.diag(parts.chance)
-        rows = jnp.where(is_noise[:, None], 0, rows)
-    scaled = jnp.pad((rows / scale[:, None]).T, ((0, max(0, p - rows.shape[1])), (0, 0)))
+        # A column that is only Monte Carlo noise would look collinear with the others.
+        least = signal_to_noise * jnp.diag(parts.mc_noise_curvature)
+        rows = jnp.where(jnp.sum(rows**2, axis=1, keepdims=True) <= least[:, None], 0, rows)
+    scaled = jnp.pad((rows / scale[:, None]).T, ((0, max(0, len(rows) - rows.shape[1])), (0, 0)))
     _, values, right = jnp.linalg.svd(jnp.linalg.qr(jnp.nan_to_num(scaled), mode="r"))
     directions = right.T / scale[:, None]
 
-    # A direction is open unless it moves the summaries by more than the draws' own noise does.
-    chance = jnp.sum(directions * (parts.chance @ directions), axis=0)
-    determined = (values > cutoff * values[0]) & (values**2 > needed * chance)
-    # That noise also tilts the open directions, so a slight lean into them means nothing.
-    tilt = jnp.sqrt(jnp.sum(jnp.abs(chance), where=~determined)) / values[0]
-    slack = jnp.clip(5 * tilt, cutoff**0.5, 0.25)
-    slack = jnp.where(determined.any(), slack, 0)
+    # A direction is in the null space unless its curvature is well above that of the noise.
+    noise = jnp.sum(directions * (parts.mc_noise_curvature @ directions), axis=0)
+    determined = (values > cutoff * values[0]) & (values**2 > signal_to_noise * noise)
+    # The noise also rotates the null space, so a small component in it is not evidence.
+    angle = jnp.sqrt(jnp.sum(jnp.abs(noise), where=~determined)) / values[0]
+    tolerance = jnp.where(determined.any(), jnp.clip(5 * angle, cutoff**0.5, 0.25), 0)
 
-    # From here on, work in coordinates where the curvature is the identity.
+    # From here on, work in coordinates where the Gauss–Newton curvature is the identity.
     frame = jnp.where(determined, directions / jnp.where(determined, values, 1), 0)
-    rest = jnp.diag(~determined).astype(frame.dtype)
 
-    def seen(matrix: Array) -> Array:
-        return jnp.nan_to_num(frame.T @ matrix @ frame) + rest
+    def whitened(matrix: Array) -> Array:
+        return jnp.nan_to_num(frame.T @ matrix @ frame) + jnp.diag(~determined).astype(frame.dtype)
 
-    inverse = _power(seen(parts.hessian), -1, floor=0.05)
-    data = (
-        inverse @ seen(parts.data) @ inverse * parts.n / jnp.maximum(parts.n - determined.sum(), 1)
-    )
+    def root(covariance: Array) -> Array:
+        return jnp.where(determined, frame @ _power(covariance, 0.5), directions)
+
+    inverse = _power(whitened(parts.hessian), -1, _LEAST_CURVATURE)
+    dof = jnp.maximum(parts.n - determined.sum(), 1)
+    data = inverse @ whitened(parts.data) @ inverse * parts.n / dof
     if not matcher.logarithmic:
-        expected = _power(seen(parts.expected_hessian), -1, floor=0.05)
-        # Where features leave parameters open, the simulator's spread is whatever the start gave.
+        expected = _power(whitened(parts.expected_hessian), -1, _LEAST_CURVATURE)
+        # With a parameter unidentified, the simulator's spread is only what the start gave it.
         trust = jnp.inf if matcher.sees_whole_law else 4 * parts.n ** (-1 / 3) * determined.all()
-        data = _larger(data, expected @ seen(parts.expected_data) @ expected, trust)
-    whole = data + inverse @ seen(parts.simulation) @ inverse
-    basis, data_basis = (
-        jnp.where(determined, frame @ _power(v, 0.5), directions) for v in (whole, data)
-    )
+        data = _larger(data, expected @ whitened(parts.expected_data) @ expected, trust)
+    cov_factor = root(data + inverse @ whitened(parts.simulation) @ inverse)
     inverse_hessian = frame @ inverse @ frame.T
-    variance = jnp.sum(jnp.where(determined, basis, 0) ** 2, axis=1)
-    return Spread(
-        basis, data_basis, determined, slack, variance / jnp.diag(inverse_hessian), inverse_hessian
+    variance = jnp.sum(jnp.where(determined, cov_factor, 0) ** 2, axis=1)
+    profile_scale = variance / jnp.diag(inverse_hessian)
+    return SandwichCovariance(
+        cov_factor, root(data), determined, tolerance, profile_scale, inverse_hessian
     )
 
 
@@ -76,16 +80,16 @@ def _power(matrix: Array, exponent: float, floor: Array | float = 0.0) -> Array:
 def _larger(observed: Array, expected: Array, trust: Array | float) -> Array:
     """Diagonalise both covariances at once, and keep the larger in each direction.
 
-    The data's is right for an imperfect simulator but noisy, and the simulator's is the reverse.
-    A contrast that matches a few features may leave the simulator's spread wrong, so its word
-    fades where the log of its excess passes `trust`, which the data's noise could not explain.
+    The empirical one is right for an imperfect simulator but noisy, and the model-based one is the
+    reverse. A contrast that matches a few features may leave the simulator's spread wrong, so the
+    model-based variance is discounted where log(model / empirical) exceeds `trust`.
     """
     both = observed + expected
     tiny = jnp.finfo(both.dtype).eps * jnp.trace(both) + jnp.finfo(both.dtype).tiny
-    shrink = _power(both, -0.5, tiny)
-    share, vectors = jnp.linalg.eigh(shrink @ observed @ shrink)
+    whiten = _power(both, -0.5, tiny)
+    share, vectors = jnp.linalg.eigh(whiten @ observed @ whiten)
     share = jnp.clip(share, 1e-6, 1 - 1e-6)
     excess = jnp.maximum(jnp.log((1 - share) / share), 0)
     larger = share * jnp.exp(jnp.clip(2 * trust - excess, 0, excess))
-    back = _power(both, 0.5, tiny) @ vectors
-    return back * larger @ back.T
+    colour = _power(both, 0.5, tiny) @ vectors
+    return colour * larger @ colour.T

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxcal.core.model import Model
-from jaxcal.numerics.curvature import add_up, cross, sum_rows, sums
+from jaxcal.numerics import trees
+from jaxcal.numerics.curvature import add_up, sum_rows, sums
 from jaxcal.numerics.lanes import select
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.simulation.contrasts.protocol import Summary
 from jaxcal.simulation.draws.blocks import Block, Draws
 
@@ -22,12 +25,12 @@ T = TypeVar("T")
 class Totals(NamedTuple):
     """What one pass over the draws gives. Groups are on the first axis."""
 
-    summaries: Any
-    tangents: Any  # (p, groups, ...): the derivatives of the summaries
-    weight: Any  # of each group's draws
-    failed: Any  # zero if every output is finite, else NaN
-    effect: Any  # (p, d): the summed size of the outputs' derivatives
-    stencil: Any = None  # where the tangents are differences, the points that they come from
+    summaries: Array
+    tangents: PyTree  # (p, groups, ...): the derivatives of the summaries, if wanted
+    weight: Array  # of each group's draws
+    failed: Array  # zero if every output is finite, else NaN
+    effect: PyTree  # (p, d): the summed size of the outputs' derivatives, if wanted
+    stencil: PyTree = None  # where the tangents are differences, the points that they come from
 
 
 @jax.tree_util.register_dataclass
@@ -35,162 +38,147 @@ class Totals(NamedTuple):
 class Simulation:
     """A simulator with its draws.
 
-    With many distinct conditions, the draws are dealt to `teams`, and group `g` uses those of team
-    `g % teams` alone. The cost then grows with the groups, and not with their product with m.
+    Observations with equal conditions form a group. With many groups, the draws are dealt to
+    shards, and group `g` uses only shard `g % draw_shards`. The cost then grows with the number of
+    groups, and not with its product with m.
     """
 
     model: Model
     draws: Draws
-    conditions: Any = None  # a dict of arrays with a row for each group, or None
-    overrides: Any = None  # a dict of arrays whose rows the draws take in turn, or None
-    teams: int = dataclasses.field(default=1, metadata={"static": True})
-    bounds: Any = None  # of the free parameters, which a black box's differences must respect
-    mend: bool = dataclasses.field(default=True, metadata={"static": True})
+    conditions: PyTree = None  # a dict of arrays with a row for each group, or None
+    overrides: PyTree = None  # a dict of arrays whose rows the draws take in turn, or None
+    bounds: PyTree = None  # of the free parameters, which a black box's differences must respect
+    patch_derivatives: bool = dataclasses.field(default=True, metadata={"static": True})
 
     @property
     def groups(self) -> int:
-        return len(jax.tree.leaves(self.conditions)[0]) if self.conditions else 1
+        return trees.length(self.conditions) if self.conditions else 1
+
+    @property
+    def draw_shards(self) -> int:
+        return self.draws.plan.shards if self.conditions else 1
 
     @property
     def work(self) -> int:
         """About how many numbers one pass works out."""
-        return self.draws.plan.m * self.groups // self.teams * self.model.work
+        return self.draws.plan.m * self.groups // self.draw_shards * self.model.work
 
-    def inputs(self, x: Any, numbers: Array, condition: Any = None) -> Any:
-        """A block of draws, with whatever was recorded or pinned merged in."""
+    def inputs(self, x: PyTree, numbers: Array, condition: PyTree = None) -> PyTree:
+        """A block of draws, with whatever was recorded or overridden merged in."""
         if not condition and not self.overrides:
             return x
         recorded = jax.tree.map(
             lambda value: jnp.broadcast_to(value, (len(numbers), *value.shape)), condition or {}
         )
-        pinned = jax.tree.map(
+        overrides = jax.tree.map(
             lambda rows: jnp.asarray(rows)[numbers % len(rows)], self.overrides or {}
         )
-        return {**x, **recorded, **pinned}
+        return {**x, **recorded, **overrides}
 
-    def outputs(self, x: Any, vector: Array) -> Array:
+    def outputs(self, x: PyTree, vector: Array) -> Array:
         """(draws, d)."""
         outputs = self.model(x, vector)
         return outputs.reshape(len(outputs), -1)
 
-    def linearised(self, x: Any, vector: Array) -> tuple[Array, Array]:
+    def linearised(self, x: PyTree, vector: Array) -> tuple[Array, Array]:
         """The outputs (draws, d), and their derivatives (p, draws, d)."""
-        linearised = self.model.linearised_safely if self.mend else self.model.linearised
+        linearised = (
+            self.model.linearised_safely if self.patch_derivatives else self.model.linearised
+        )
         outputs, columns = linearised(x, vector, self.bounds)
         return outputs.reshape(len(outputs), -1), columns.reshape(*columns.shape[:2], -1)
 
-    def on_probe(self, function: Callable[[Any], T], size: int | None = None) -> T:
+    def on_probe(self, function: Callable[[PyTree], T], size: int | None = None) -> T:
         """`function(x)` on a few of the draws, for each group."""
         x = self.draws.probe(size)
-        numbers = jnp.arange(len(jax.tree.leaves(x)[0]))
+        numbers = jnp.arange(trees.length(x))
         if not self.conditions:
-            return jax.tree.map(lambda leaf: leaf[None], function(self.inputs(x, numbers)))
-        return lax.map(
-            lambda condition: function(self.inputs(x, numbers, condition)), self.conditions
-        )
+            return trees.take(function(self.inputs(x, numbers)), None)
+        return lax.map(lambda row: function(self.inputs(x, numbers, row)), self.conditions)
+
+    def probe_outputs(self, vector: Array, size: int | None = None) -> Array:
+        """A few outputs of each group: (groups, draws, d)."""
+        return self.on_probe(lambda x: self.outputs(x, vector), size)
 
     def each_group(
-        self, function: Callable[[Any, Array, Any], tuple[T, Any]], block: Block, own: Any
-    ) -> tuple[T, Any]:
-        """`function(x, weights, own[g])` for each group, on its team's part of a block.
+        self, function: Callable[..., tuple[T, PyTree]], block: Block, by_group: PyTree
+    ) -> tuple[T, PyTree]:
+        """`function(x, weights, by_group[g])` for each group, on its shard's part of a block.
 
         It returns two things. The first is stacked by group. The second has a row for each draw,
         and is summed over the groups that share the draw.
         """
-        teams = self.teams
 
-        def one(part: Block, condition: Any, own: Any) -> tuple[T, Any]:
+        def one(part: Block, condition: PyTree, own: PyTree) -> tuple[T, PyTree]:
             return function(self.inputs(part.x, part.numbers, condition), part.weights, own)
 
         if self.groups == 1:
-            stacked, shared = one(
-                block, *jax.tree.map(lambda leaf: leaf[0], (self.conditions, own))
-            )
-            return jax.tree.map(lambda leaf: leaf[None], stacked), shared
-        parts = jax.tree.map(lambda leaf: leaf.reshape(-1, teams, *leaf.shape[1:]), block)
-        rows = jax.tree.map(
-            lambda leaf: leaf.reshape(-1, teams, *leaf.shape[1:]), (self.conditions, own)
-        )
+            stacked, by_draw = one(block, *trees.take((self.conditions, by_group), 0))
+            return trees.take(stacked, None), by_draw
+        shards = trees.split_rows(block, self.draw_shards)
+        rounds = trees.split_rows((self.conditions, by_group), self.draw_shards)
 
         @jax.jit
-        def row(items: Any) -> tuple[T, Any]:
-            if teams > 1:
-                return jax.vmap(one, (1, 0, 0), (0, 1))(parts, *items)
-            stacked, shared = one(block, *jax.tree.map(lambda leaf: leaf[0], items))
-            return jax.tree.map(lambda a: a[None], stacked), jax.tree.map(
-                lambda a: a[:, None], shared
-            )
+        def one_group_per_shard(groups: PyTree) -> tuple[T, PyTree]:
+            if self.draw_shards > 1:
+                return jax.vmap(one, (1, 0, 0), (0, 1))(shards, *groups)
+            stacked, by_draw = one(block, *trees.take(groups, 0))
+            return trees.take(stacked, None), trees.take(by_draw, np.s_[:, None])
 
-        def step(so_far: Any, items: Any) -> tuple[Any, T]:
-            stacked, shared = row(items)
-            return jax.tree.map(jnp.add, so_far, shared), stacked
+        def step(so_far: PyTree, groups: PyTree) -> tuple[PyTree, T]:
+            stacked, by_draw = one_group_per_shard(groups)
+            return trees.add(so_far, by_draw), stacked
 
-        blank = jax.eval_shape(row, jax.tree.map(lambda leaf: leaf[0], rows))[1]
-        shared, stacked = lax.scan(step, jax.tree.map(jnp.zeros_like, blank), rows)
-        return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), (stacked, shared))
+        _, blank = trees.zeros_like_result(one_group_per_shard, trees.take(rounds, 0))
+        by_draw, stacked = lax.scan(step, blank, rounds)
+        return trees.join_rows((stacked, by_draw))
 
-    def failures(self, vector: Array) -> tuple[Array, Any]:
+    def failures(self, vector: Array) -> tuple[Array, PyTree]:
         """How many outputs are not finite, and the inputs of one of them."""
 
-        def group(x: Any, weights: Array, _: None) -> tuple[Any, None]:
+        def group(x: PyTree, weights: Array, _: None) -> tuple[tuple[Array, PyTree], None]:
             failed = ~jnp.isfinite(self.outputs(x, vector)).all(axis=1) & (weights > 0)
-            return (failed.sum(), jax.tree.map(lambda leaf: leaf[jnp.argmax(failed)], x)), None
+            return (failed.sum(), trees.take(x, jnp.argmax(failed))), None
 
-        def in_block(block: Block) -> Any:
+        def in_block(block: Block) -> tuple[Array, PyTree]:
             counts, examples = self.each_group(group, block, None)[0]
-            return counts.sum(), jax.tree.map(lambda leaf: leaf[jnp.argmax(counts)], examples)
+            return counts.sum(), trees.take(examples, jnp.argmax(counts))
 
         return self.draws.total(in_block, lambda a, b: (a[0] + b[0], select(a[0] > 0, a[1], b[1])))
 
     def summarise(self, summary: Summary, vector: Array, derivatives: bool) -> Totals:
         """The mean summaries, and their derivatives if wanted."""
-        logarithmic = summary.logarithmic
 
-        def group(x: Any, weights: Array, frame: Any) -> tuple[Totals, None]:
+        def group(x: PyTree, weights: Array, frame: PyTree) -> tuple[Totals, None]:
+            tangents = effect = None
             if derivatives:
                 outputs, columns = self.linearised(x, vector)
                 values, tangents = summary.linearise(frame, outputs, columns, weights)
                 effect = sum_rows(jnp.abs(columns).swapaxes(1, 2))
             else:
                 outputs = self.outputs(x, vector)
-                values, tangents, effect = summary.summarise(frame, outputs, weights), None, None
+                values = summary.summarise(frame, outputs, weights)
             weight, failed = sums([weights, add_up(lax.stop_gradient(outputs) * 0)])
             return Totals(values, tangents, weight, failed, effect), None
 
-        totals = self.draws.total(
-            lambda block: self.each_group(group, block, summary.frames)[0],
-            _merge_logs if logarithmic else None,
-        )
-        weight = totals.weight.reshape(-1, *[1] * (totals.summaries.ndim - 1))
-        summaries = totals.summaries - jnp.log(weight) if logarithmic else totals.summaries / weight
-        tangents = effect = None
+        merge = _merge_logs if summary.logarithmic else trees.add
+        totals = self.draws.total(lambda b: self.each_group(group, b, summary.frames)[0], merge)
+        weight = jnp.expand_dims(totals.weight, range(1, totals.summaries.ndim))
         if derivatives:
-            tangents, effect = (
-                totals.tangents.swapaxes(0, 1) / (1 if logarithmic else weight),
-                totals.effect.sum(0),
-            )
-        return Totals(summaries, tangents, totals.weight, totals.failed.sum(), effect)
-
-    def scatter(self, influence: Array, weights: Array) -> tuple[Array, Array, Array]:
-        """One block's part of the sums from which `variance` follows. `influence` is (draws, k)."""
-        weighted = weights * influence.T
-        both = jnp.vstack([weights, weighted]).reshape(len(weighted) + 1, -1, self.teams)
-        by_team = sum_rows(both.swapaxes(1, 2))
-        return by_team[0], by_team[1:].T, cross(weighted, influence.T)
-
-    @staticmethod
-    def variance(sums: tuple[Array, Array, Array]) -> Array:
-        """The covariance of a sum of influences, each about its own team's mean."""
-        weight, first, second = sums
-        return second - (first / weight[:, None]).T @ first
+            tangents = totals.tangents.swapaxes(0, 1) / (1 if summary.logarithmic else weight)
+            totals = totals._replace(tangents=tangents, effect=totals.effect.sum(axis=0))
+        totals = totals._replace(failed=totals.failed.sum())
+        if summary.logarithmic:
+            return totals._replace(summaries=totals.summaries - jnp.log(weight))
+        return totals._replace(summaries=totals.summaries / weight)
 
 
 def _merge_logs(a: Totals, b: Totals) -> Totals:
+    """`log(eᵃ + eᵇ)`, whose derivative weights those of `a` and `b` by their shares of the sum."""
     empty = jnp.isneginf(b.summaries)
-    logs = jnp.where(
-        empty, a.summaries, jnp.logaddexp(a.summaries, jnp.where(empty, 0, b.summaries))
-    )
-    merged = jax.tree.map(jnp.add, a, b)._replace(summaries=logs)
+    logs = jnp.logaddexp(a.summaries, jnp.where(empty, 0, b.summaries))
+    logs = jnp.where(empty, a.summaries, logs)
+    merged = trees.add(a, b)._replace(summaries=logs)
     if a.tangents is None:
         return merged
     share = jnp.where(empty, 0, jnp.exp(b.summaries - logs))[:, None]

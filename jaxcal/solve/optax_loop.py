@@ -39,6 +39,7 @@ def minimise_with(
     import optax  # slow to import, and seldom needed
 
     optimizer = optax.with_extra_args_support(optimizer)
+    _check_usable(optimizer, search.start)
     evaluate = jax.value_and_grad(objective)
 
     def step(_: int, walk: _Walk) -> _Walk:
@@ -109,6 +110,23 @@ def minimise_with(
         return unjudged | ((outcome.status == Status.MAX_STEPS) & ~spent)
 
     return lax.while_loop(running, advance, (walk, blank, -infinity))[1]
+
+
+def _check_usable(optimizer: Any, start: Array) -> None:
+    """Trace one update, which fails for optimizers that want more than the value and gradient."""
+
+    def update(theta: Array) -> Any:
+        extras = {"value": theta.sum(), "grad": theta, "value_fn": jnp.sum}
+        return optimizer.update(theta, optimizer.init(theta), theta, **extras)
+
+    try:
+        jax.eval_shape(update, start)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise TypeError(
+            "optimizer cannot take a step from a vector of parameters, the objective's value and "
+            "its gradient. Some need more, such as optax's lookahead, contrib.sam and "
+            f"contrib.sophia. Use optax.lbfgs() or optax.adam(rate). It says: {error}"
+        ) from error
 
 
 def _projected(gradient: Array, theta: Array, search: Search) -> Array:

@@ -78,13 +78,6 @@ CONTRAST_SOLUTION = _solution(
         failed="failed",
     )
 )
-_CONTRASTS = {
-    "log_density": Fields(contrasts.LogDensity, bandwidth="bandwidth", smoothing="smoothing"),
-    "l2_density": Fields(contrasts.L2Density, bandwidth="bandwidth", smoothing="smoothing"),
-    "mean": Fields(contrasts.Mean),
-    "exceedance": Fields(contrasts.Exceedance, threshold="threshold"),
-    "quantile": Fields(contrasts.Quantile, level="level"),
-}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -104,16 +97,15 @@ class AbsentContrast(Builtin):
 
 
 def write_contrast(contrast: Any) -> Record:
-    for kind, fields in _CONTRASTS.items():
-        if type(contrast) is fields.build:
-            return {"kind": kind, **fields.write(contrast)}
-    return {"kind": "code", "label": repr(as_builtin(contrast))}
+    return as_builtin(contrast).record()  # type: ignore[union-attr]
 
 
 def read_contrast(record: Record) -> Builtin:
     if record["kind"] == "code":
         return AbsentContrast(record["label"])
-    return _CONTRASTS[record["kind"]].read(record)
+    exported = (getattr(contrasts, name) for name in contrasts.__all__)
+    kinds = {vars(own).get("kind"): own for own in exported}
+    return kinds[record["kind"]](**{name: record[name] for name in record if name != "kind"})
 
 
 def write_least_squares(problem: LeastSquares) -> Record:
@@ -186,7 +178,7 @@ def write_simulation(simulation: Simulation) -> Record:
         "seed": seed,
         "stream": stream,
         "conditions": write_tree(simulation.conditions),
-        "teams": simulation.teams,
+        "teams": plan.shards,
     }
 
 
@@ -197,12 +189,12 @@ def read_simulation(record: Record) -> Simulation:
         block=record["block"],
         probe=record["probe"],
         sampler=ABSENT if record["sampler"] else None,
+        shards=record["teams"],
     )
     return Simulation(
         model=_read_model(record["model"]),
         draws=Draws(plan, None, None, np.array([record["seed"], record["stream"]], np.uint32)),
         conditions=read_tree(record["conditions"]),
-        teams=record["teams"],
     )
 
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxcal.simulation.contrasts.matching import FeatureMatcher
 from jaxcal.simulation.contrasts.moments import Average, feature_shape
-from jaxcal.simulation.contrasts.protocol import Builtin, Matcher, Sample, total
+from jaxcal.simulation.contrasts.protocol import Builtin, Features, Matcher, Sample, total
 
 
 @runtime_checkable
@@ -30,10 +31,10 @@ class Contrast(Protocol):
         ...         return rho - y * jnp.log(rho)
     """
 
-    def features(self, y: Any) -> Any:
+    def features(self, y: Array) -> ArrayLike:
         """A number or vector from one output."""
 
-    def psi(self, rho: Any, y: Any) -> Any:
+    def psi(self, rho: Array, y: Array) -> ArrayLike:
         """The loss of one observation: a number, twice differentiable in `rho`."""
 
 
@@ -48,14 +49,14 @@ class _Losses(FeatureMatcher):
         average = Average(sample, contrast.features)
         super().__init__(sample, average, lambda features: jax.vmap(psi)(features, y))
         self.hessians = lambda features: jax.vmap(jax.hessian(psi))(features, y)
-        # Ψ has any units. Scale it as a log-likelihood, whose scores vary as much as it bends.
+        # Ψ has any units. Scale it as a log-likelihood, whose scores' variance equals its Hessian.
         usual = jnp.tile(average.of(sample.y).mean(axis=0), (len(y), 1))
         scores = jax.vmap(jax.grad(psi))(usual, y)
-        bend = jnp.abs(jnp.diag(self.hessians(usual).mean(axis=0)))
-        self.unit = jnp.mean(scores.var(axis=0) / bend, where=bend > 0)
+        curvature = jnp.abs(jnp.diag(self.hessians(usual).mean(axis=0)))
+        self.unit = jnp.mean(scores.var(axis=0) / curvature, where=curvature > 0)
         self.unit = jnp.where(self.unit > 0, self.unit, 1)
 
-    def risk(self, summaries: Array, weights: Array | None) -> Array:
+    def risk(self, summaries: Array, weights: Array | None = None) -> Array:
         return total(self.psi(self.features(summaries)[self.sample.group]), weights) / self.unit
 
     def minimised(self, summaries: Array) -> Array:
@@ -78,6 +79,10 @@ class Custom(Builtin):
 
     def __repr__(self) -> str:
         return f"{type(self.contrast).__name__}()"
+
+    @property
+    def user_features(self) -> Features:
+        return self.contrast.features
 
     def match(self, sample: Sample) -> Matcher:
         return _Losses(sample, self.contrast)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxcal.numerics.namespace import AnyArray
 from jaxcal.simulation.contrasts.density_matchers import (
     L2OnGrid,
     LogAtPoints,
@@ -41,8 +42,8 @@ class Density(Builtin):
 
     def under_asinh(self) -> Density:
         """This contrast with a warp that does not follow the data's quantiles."""
-        kind = _LogUnderAsinh if isinstance(self, LogDensity) else _L2UnderAsinh
-        return kind(self.bandwidth, self.smoothing)
+        variant = _LogUnderAsinh if isinstance(self, LogDensity) else _L2UnderAsinh
+        return variant(self.bandwidth, self.smoothing)
 
     def published_risk(self, sample: Sample) -> Matcher:
         return dataclasses.replace(self, smoothing="simulation").match(sample)
@@ -53,7 +54,7 @@ class Density(Builtin):
     def summary_size(self, n: int, d: int) -> int:
         return summary_size(d, self.smoothing == "simulation")
 
-    def faults(self, y: Any) -> list[Fault]:
+    def faults(self, y: AnyArray) -> list[Fault]:
         return [no_spread((y == y[0]).all(axis=0).any())]
 
     def check_shape(self, n: int, d: int) -> None:
@@ -77,6 +78,8 @@ class LogDensity(Density):
             smoothing. `"simulation"` is the estimator as published by Rachdi, Fort and Klein (2013).
     """
 
+    kind = "log_density"
+
     def match(self, sample: Sample) -> Matcher:
         if self.smoothing == "both":
             return LogOnGrid(sample, self.bandwidth, False, self.by_quantiles)
@@ -88,7 +91,9 @@ class LogDensity(Density):
 
     def block_size(self, n: int, m: int) -> int:
         # Each block is summed at every observation, so blocks must grow with n to stay linear.
-        return 8192 if self.smoothing == "both" else 2**14 if n * m < 10**9 else min(256 * n, 2**21)
+        if self.smoothing == "both":
+            return super().block_size(n, m)
+        return 2**14 if n * m < 10**9 else min(256 * n, 2**21)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -99,6 +104,8 @@ class L2Density(Density):
         bandwidth: As for `LogDensity`.
         smoothing: As for `LogDensity`. `"simulation"` takes two outputs at most.
     """
+
+    kind = "l2_density"
 
     def match(self, sample: Sample) -> Matcher:
         published = self.smoothing == "simulation"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,8 @@ from jax import Array, lax
 
 from jaxcal.numerics import grid
 from jaxcal.numerics.kernel_sum import log_kernel_sum
-from jaxcal.simulation.contrasts.protocol import Matcher, Sample, total
+from jaxcal.numerics.namespace import PyTree
+from jaxcal.simulation.contrasts.protocol import Matcher, Numbers, Sample, total
 from jaxcal.simulation.contrasts.scales import (
     centre_and_scale,
     finest_scale,
@@ -72,18 +73,18 @@ class _OnGrid(Matcher):
 
     sees_whole_law = True
 
-    def __init__(self, sample: Sample, bandwidth: Any, published: bool, by_quantiles: bool) -> None:
-        (n, d), groups = sample.y.shape, len(sample.pilot)
+    def __init__(
+        self, sample: Sample, bandwidth: Numbers | None, published: bool, by_quantiles: bool
+    ) -> None:
+        n, d = sample.y.shape
         if published and d > 2:
             raise ValueError(f"The published L² risk takes two outputs at most, but y has {d}.")
         self.sample, self.published = sample, published
         self.axes = np.array(list(itertools.combinations(range(d), min(d, 2))))
-        self.cells = _cell_count(d, groups, published)
-        per_bandwidth, reach = (3, 16) if d == 1 else (1.5, 8)
-        usual = silverman(1.0, n, min(d, 2))
+        self.cells = _cell_count(d, len(sample.pilot), published)
         warp: Warp
         if by_quantiles and bandwidth is None and not published:
-            warp = _through_quantiles(sample, usual)
+            warp = _through_quantiles(sample, silverman(1.0, n, min(d, 2)))
         else:
             warp = (Linear if published else Asinh)(*_centres_and_scales(sample))
         z, scale = by_group(warp, sample.y, sample.group), warp.scale
@@ -94,36 +95,48 @@ class _OnGrid(Matcher):
             self.mix = vectors / jnp.sqrt(jnp.maximum(values, 1e-3)) @ vectors.T
             z = z @ self.mix
 
-        if bandwidth is not None:
-            width = jnp.array(bandwidth, scale.dtype) / scale
-        elif published:
-            width = jnp.full_like(scale, silverman(1.0, sample.m, d))
-        elif d == 1 and isinstance(warp, Spline):
-            # Nothing lies between the points of a lattice, so a narrower kernel adds no noise.
-            width = jnp.full_like(scale, usual if sample.resolution is None else usual / 2)
-        else:
-            ordered = jnp.sort(z, axis=0)
-            width = usual * jnp.minimum(1, 4 * finest_scale(ordered))
-            width = jnp.maximum(width, jnp.minimum(rounding_step(ordered), 1)) + 0 * scale
-        margin = jnp.minimum(2, 8 * width) + 5 * width
-        low = jnp.maximum(z.min(axis=0), -_FARTHEST if not published else -jnp.inf) - margin
-        high = jnp.minimum(z.max(axis=0), _FARTHEST if not published else jnp.inf) + margin
-        step = jnp.maximum(width / per_bandwidth, (high - low) / (self.cells - 6))
-        if bandwidth is None and not published:
-            width = jnp.maximum(width, step)
-        # A bandwidth that was asked for is kept, and the grid gives up the farthest tails instead.
-        step = jnp.minimum(step, width / (1.5 if published else 1))
-        half = step * (self.cells - 6) / 2
-        middle = jnp.where(
-            high - low > 2 * half, jnp.clip(0, low + half, high - half), (low + high) / 2
-        )
-        self.frames = _Frame(warp, middle - step * self.cells / 2, step, width / step)
+        width = self._kernel_width(bandwidth, warp, z)
+        self.frames = self._lay_grid(warp, z, width, may_widen=bandwidth is None and not published)
+        step = self.frames.step
+        reach = 16 if d == 1 else 8  # of the kernel, in cells
         blurring = jax.vmap(jax.vmap(lambda cells: grid.blurring(cells, reach)))
         self.bands = blurring(self.frames.blur)[:, self.axes]
         self.area = jnp.prod(step[:, self.axes], axis=-1)  # of a cell, in standard units
         self.units = jnp.prod(scale[:, self.axes], axis=-1)
         self.positions = (z - self.frames.origin[sample.group]) / step[sample.group]
         self.data = self._observed(jnp.ones(n, scale.dtype))
+
+    def _kernel_width(self, bandwidth: Numbers | None, warp: Warp, z: Array) -> Array:
+        """The bandwidth on the warped scale: by default Silverman's, less for narrow modes."""
+        n, d = z.shape
+        scale = warp.scale
+        if bandwidth is not None:
+            return jnp.array(bandwidth, scale.dtype) / scale
+        if self.published:
+            return jnp.full_like(scale, silverman(1.0, self.sample.m, d))
+        usual = silverman(1.0, n, min(d, 2))
+        if d == 1 and isinstance(warp, Spline):
+            # Nothing lies between the points of a lattice, so a narrower kernel adds no noise.
+            return jnp.full_like(scale, usual if self.sample.resolution is None else usual / 2)
+        ordered = jnp.sort(z, axis=0)
+        width = usual * jnp.minimum(1, 4 * finest_scale(ordered))
+        return jnp.maximum(width, jnp.minimum(rounding_step(ordered), 1)) + 0 * scale
+
+    def _lay_grid(self, warp: Warp, z: Array, width: Array, may_widen: bool) -> _Frame:
+        """Cover the data `z`. If the kernel may not widen, the farthest tails are left out."""
+        margin = jnp.minimum(2, 8 * width) + 5 * width
+        farthest = jnp.inf if self.published else _FARTHEST
+        low = jnp.maximum(z.min(axis=0), -farthest) - margin
+        high = jnp.minimum(z.max(axis=0), farthest) + margin
+        per_bandwidth = 3 if z.shape[1] == 1 else 1.5
+        step = jnp.maximum(width / per_bandwidth, (high - low) / (self.cells - 6))
+        if may_widen:
+            width = jnp.maximum(width, step)
+        step = jnp.minimum(step, width / (1.5 if self.published else 1))
+        half = step * (self.cells - 6) / 2
+        nearest_zero = jnp.clip(0, low + half, high - half)
+        middle = jnp.where(high - low > 2 * half, nearest_zero, (low + high) / 2)
+        return _Frame(warp, middle - step * self.cells / 2, step, width / step)
 
     def summarise(self, frame: _Frame, outputs: Array, weights: Array) -> Array:
         return self._by_pair(
@@ -174,9 +187,8 @@ class _OnGrid(Matcher):
         masses = self._by_pair(pair, self.positions).swapaxes(0, 1)
         if not self.published:
             return self.smooth(masses)
-        return jax.vmap(jax.vmap(lambda own: grid.sharpen(grid.without_overflow(own)).ravel()))(
-            masses
-        )
+        sharpened = jax.vmap(jax.vmap(lambda own: grid.sharpen(grid.without_overflow(own)).ravel()))
+        return sharpened(masses)
 
     def _positions(self, frame: _Frame, outputs: Array) -> Array:
         z = frame.warp(outputs)
@@ -197,13 +209,16 @@ def summary_size(d: int, published: bool) -> int:
 
 
 class LogOnGrid(_OnGrid):
+    """`−n ∫ f̂ log((m fᵐ + n f̂) / (m + n))`, with both sides smoothed (Basu and Lindsay, 1994)."""
+
     def _pooled(self, summaries: Array, data: Array) -> tuple[Array, Array, Array]:
         """The simulation's masses, those pooled with the data's, and the simulation's share."""
-        own, m, counts = self.smooth(summaries), self.sample.m, self.sample.counts[:, None, None]
+        own = self.smooth(summaries)
+        m, counts = self.sample.m, self.sample.counts[:, None, None]
         floor = jnp.finfo(own.dtype).eps ** 2
         return own, jnp.maximum(m * own + data, 0) / (m + counts) + floor, m / (m + counts)
 
-    def risk(self, summaries: Array, weights: Array | None) -> Array:
+    def risk(self, summaries: Array, weights: Array | None = None) -> Array:
         data = self.observed(weights)
         return -jnp.sum(data * jnp.log(self._pooled(summaries, data)[1] / self.area[..., None]))
 
@@ -211,13 +226,10 @@ class LogOnGrid(_OnGrid):
         own, pooled, share = self._pooled(summaries, self.data)
         own = jnp.maximum(own, 0) * self.sample.counts[:, None, None]
         weight = own if expected else jnp.maximum(own + self.data, 0) / 2
-        # Where a lone draw is all there is, its wandering would pass for information.
-        lone = (
-            self.area
-            / jnp.prod(2.5 * (self.frames.blur * self.frames.step)[:, self.axes], -1)
-            / self.sample.m
-        )
-        floor = jnp.where(self.data > pooled, 0, lone[..., None])
+        # Floor the density at one draw's mass, so that sparse cells do not inflate the curvature.
+        kernel_area = jnp.prod(2.5 * (self.frames.blur * self.frames.step)[:, self.axes], -1)
+        one_draw = self.area / kernel_area / self.sample.m
+        floor = jnp.where(self.data > pooled, 0, one_draw[..., None])
         return (self.smooth(change) * jnp.sqrt(weight) * share / (pooled + floor)).ravel()
 
     def mean_risk(self, summaries: Array) -> Array:
@@ -226,25 +238,24 @@ class LogOnGrid(_OnGrid):
         if isinstance(warp, Spline):
             slopes = jax.jvp(lambda y: by_group(warp, y, group), (y,), (jnp.ones_like(y),))[1]
         logs = jnp.log(jnp.maximum(slopes, jnp.finfo(y.dtype).tiny))
-        return (self.risk(summaries, None) - logs[:, self.axes].sum()) / len(y)
+        return (self.risk(summaries) - logs[:, self.axes].sum()) / len(y)
 
 
 class L2OnGrid(_OnGrid):
+    """`2n ∫ (fᵐ² − 2 fᵐ f̂)`, which is `2n ∫ (fᵐ − f̂)²` less a constant."""
+
     def _risks(self, summaries: Array, weights: Array | None) -> Array:
         counts = self.sample.counts if weights is None else self.sample.by_group(weights)
         own = self.smooth(summaries)
-        return (
-            jnp.sum(own * (counts[:, None, None] * own - 2 * self.observed(weights)), -1)
-            / self.area
-        )
+        terms = own * (counts[:, None, None] * own - 2 * self.observed(weights))
+        return terms.sum(axis=-1) / self.area
 
-    def risk(self, summaries: Array, weights: Array | None) -> Array:
+    def risk(self, summaries: Array, weights: Array | None = None) -> Array:
         return 2 * self._risks(summaries, weights).sum()
 
     def rows(self, summaries: Array, change: Array, expected: bool) -> Array:
-        return (
-            self.smooth(change) * 2 * jnp.sqrt(self.sample.counts[:, None] / self.area)[..., None]
-        ).ravel()
+        weight = 2 * jnp.sqrt(self.sample.counts[:, None] / self.area)
+        return (self.smooth(change) * weight[..., None]).ravel()
 
     def mean_risk(self, summaries: Array) -> Array:
         risks = self._risks(summaries, None)
@@ -259,30 +270,30 @@ class LogAtPoints(Matcher):
 
     logarithmic = sees_whole_law = True
 
-    def __init__(self, sample: Sample, bandwidth: Any) -> None:
-        self.sample, (n, d) = sample, sample.y.shape
+    def __init__(self, sample: Sample, bandwidth: Numbers | None) -> None:
+        self.sample = sample
+        n, d = sample.y.shape
         scale = _centres_and_scales(sample)[1]
-        width = (
-            silverman(scale, sample.m, d)
-            if bandwidth is None
-            else jnp.array(bandwidth, scale.dtype) + 0 * scale
-        )
+        width = silverman(scale, sample.m, d)
+        if bandwidth is not None:
+            width = jnp.array(bandwidth, scale.dtype) + 0 * scale
         # Each group's observations, as a row that is padded with the first of all.
-        order, counts = jnp.argsort(sample.group), sample.counts.astype(jnp.int32)
+        order = jnp.argsort(sample.group)
+        counts = sample.counts.astype(jnp.int32)
         rank = jnp.arange(n) - (jnp.cumsum(counts) - counts)[sample.group[order]]
         self.slot = sample.group, jnp.zeros_like(rank).at[order].set(rank)
         points = jnp.broadcast_to(sample.y[0], (len(counts), sample.largest_group, d))
         self.frames = points.at[self.slot].set(sample.y), width
 
-    def summarise(self, frame: Any, outputs: Array, weights: Array) -> Array:
+    def summarise(self, frame: PyTree, outputs: Array, weights: Array) -> Array:
         points, width = frame
         return log_kernel_sum(points, outputs, weights, width)
 
-    def risk(self, summaries: Array, weights: Array | None) -> Array:
+    def risk(self, summaries: Array, weights: Array | None = None) -> Array:
         return -total(summaries[self.slot], weights)
 
     def rows(self, summaries: Array, change: Array, expected: bool) -> Array:
         return change[self.slot]
 
     def mean_risk(self, summaries: Array) -> Array:
-        return self.risk(summaries, None) / len(self.sample.y)
+        return self.risk(summaries) / len(self.sample.y)

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcal.numerics.namespace import AnyArray
 from jaxcal.simulation.contrasts.matching import Matching
 from jaxcal.simulation.contrasts.protocol import (
-    Estimator,
     Fault,
+    FeatureSummary,
     Matcher,
     Quantity,
     Sample,
@@ -25,7 +26,9 @@ from jaxcal.simulation.contrasts.scales import smoothing_width
 EMPTY_TAIL = "Calibrate with LogDensity, then use predict for this quantity."
 
 
-class Tail(Estimator):
+class Tail(FeatureSummary):
+    """`P(Y ≥ s)`, with the indicator smoothed by a logistic kernel so that it has a gradient."""
+
     def __init__(self, sample: Sample, thresholds: np.ndarray | Array) -> None:
         self.thresholds = jnp.array(thresholds, sample.y.dtype)
 
@@ -69,6 +72,7 @@ class Exceedance(Quantity):
     """
 
     threshold: Any
+    kind = "exceedance"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "threshold", as_numbers(self.threshold, "threshold"))
@@ -83,11 +87,11 @@ class Exceedance(Quantity):
             )
         return (thresholds + np.zeros(d)).reshape(-1, d)
 
-    def estimator(self, sample: Sample) -> Tail:
+    def feature_summary(self, sample: Sample) -> Tail:
         return Tail(sample, self.table(sample.y.shape[1]))
 
     def match(self, sample: Sample) -> Matcher:
-        tail = self.estimator(sample)
+        tail = self.feature_summary(sample)
         return Matching(sample, tail, tail.reached, counted=True)
 
     def shape(self, output: tuple[int, ...]) -> tuple[int, ...]:
@@ -100,7 +104,7 @@ class Exceedance(Quantity):
     def width(self, d: int) -> int:
         return self.table(d).size
 
-    def faults(self, y: Any) -> list[Fault]:
+    def faults(self, y: AnyArray) -> list[Fault]:
         above = y[:, None] >= self.table(y.shape[1])
         message = (
             f"{self!r}: no observation lies on one side of the threshold, so the data say nothing "

@@ -3,38 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcal.simulation.contrasts.protocol import Estimator, Matcher, Sample, total
+from jaxcal.numerics.namespace import PyTree
+from jaxcal.simulation.contrasts.protocol import FeatureSummary, Matcher, Sample, total
 
 _BY_GROUP = 20  # up to this many features, each group has weights of its own
 
 
 class FeatureMatcher(Matcher):
-    """A matcher that compares one `Estimator`'s features, in each group, with the observations."""
+    """A matcher that compares one `FeatureSummary`'s features, in each group, with the observations."""
 
-    def __init__(self, sample: Sample, estimator: Estimator, psi: Callable[[Array], Array]) -> None:
+    def __init__(
+        self, sample: Sample, summary: FeatureSummary, psi: Callable[[Array], Array]
+    ) -> None:
         """`psi` gives the published Ψ, by element, from each observation's simulated features."""
-        self.sample, self.estimator, self.psi = sample, estimator, psi
-        self.frames = estimator.frames
+        self.sample, self.summary, self.psi = sample, summary, psi
+        self.frames = summary.frames
 
-    def summarise(self, frame: Any, outputs: Array, weights: Array) -> Array:
-        return self.estimator.summarise(frame, outputs, weights)
+    def summarise(self, frame: PyTree, outputs: Array, weights: Array) -> Array:
+        return self.summary.summarise(frame, outputs, weights)
 
     def linearise(
-        self, frame: Any, outputs: Array, columns: Array, weights: Array
+        self, frame: PyTree, outputs: Array, columns: Array, weights: Array
     ) -> tuple[Array, Array]:
-        return self.estimator.linearise(frame, outputs, columns, weights)
+        return self.summary.linearise(frame, outputs, columns, weights)
 
-    def parts(self, frame: Any, cotangents: Array, outputs: Array) -> Array:
-        return self.estimator.parts(frame, cotangents, outputs)
+    def parts(self, frame: PyTree, cotangents: Array, outputs: Array) -> Array:
+        return self.summary.parts(frame, cotangents, outputs)
 
     def features(self, summaries: Array) -> Array:
-        return jax.vmap(self.estimator.estimate)(self.frames, summaries)
+        return jax.vmap(self.summary.estimate)(self.frames, summaries)
 
     def change(self, summaries: Array, change: Array) -> Array:
         return jax.jvp(self.features, (summaries,), (change,))[1]
@@ -46,7 +48,7 @@ class FeatureMatcher(Matcher):
         # Several features are weighted, and then the published sum has another minimum.
         if self.features(summaries).size == 1:
             return self.mean_risk(summaries)
-        return 2 * self.risk(summaries, None) / len(self.sample.y)
+        return 2 * self.risk(summaries) / len(self.sample.y)
 
 
 class Matching(FeatureMatcher):
@@ -55,14 +57,14 @@ class Matching(FeatureMatcher):
     def __init__(
         self,
         sample: Sample,
-        estimator: Estimator,
+        summary: FeatureSummary,
         features: Callable[[Array], Array],
         psi: Callable[[Array], Array] | None = None,
         counted: bool = False,
     ) -> None:
         """`features` maps outputs (size, d) to (size, k). `counted` ones are indicators."""
         observed = self.observed = features(sample.y)
-        super().__init__(sample, estimator, psi or (lambda simulated: (observed - simulated) ** 2))
+        super().__init__(sample, summary, psi or (lambda simulated: (observed - simulated) ** 2))
         n, k = observed.shape
         centres = observed.mean(axis=0)
         if sample.conditional:
@@ -70,7 +72,7 @@ class Matching(FeatureMatcher):
             centres = simulated.mean(axis=1)[sample.group]
         covariance = ((observed - centres).T @ (observed - centres) / n)[None]
         if sample.conditional and k <= _BY_GROUP:
-            # Groups may be too small to have a covariance, so the simulator lends its own.
+            # Groups may be too small to have a covariance, so the simulator's is used.
             centred = simulated - simulated.mean(axis=1, keepdims=True)
             covariance = 0.05 * covariance + 0.95 * centred.mT @ centred / centred.shape[1]
         spread = jnp.sqrt(jnp.diagonal(covariance, axis1=1, axis2=2))[..., None]
@@ -81,7 +83,7 @@ class Matching(FeatureMatcher):
         correlation = covariance / spread / spread.mT + shrinkage * jnp.eye(k)
         self.whiten = jnp.linalg.inv(jnp.linalg.cholesky(correlation)).mT / spread
 
-    def risk(self, summaries: Array, weights: Array | None) -> Array:
+    def risk(self, summaries: Array, weights: Array | None = None) -> Array:
         group = self.sample.group
         gaps = self._whitened(self.features(summaries)[group] - self.observed, group)
         return total(jnp.sum(gaps**2, axis=1), weights) / 2
@@ -90,7 +92,7 @@ class Matching(FeatureMatcher):
         changes = self._whitened(self.change(summaries, change), slice(None))
         return (jnp.sqrt(self.sample.counts)[:, None] * changes).ravel()
 
-    def _whitened(self, values: Array, group: Any) -> Array:
+    def _whitened(self, values: Array, group: Array | slice) -> Array:
         if len(self.whiten) == 1:
             return values @ self.whiten[0]
         return jnp.sum(values[..., None] * self.whiten[group], axis=1)

@@ -4,27 +4,32 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcal.numerics.namespace import AnyArray
 from jaxcal.simulation.contrasts.matching import Matching
-from jaxcal.simulation.contrasts.protocol import Estimator, Fault, Matcher, Quantity, Sample
+from jaxcal.simulation.contrasts.protocol import (
+    Fault,
+    Features,
+    FeatureSummary,
+    Matcher,
+    Quantity,
+    Sample,
+)
 
 MAX_FEATURES = 2_000
 
 
-class Average(Estimator):
+class Average(FeatureSummary):
     """The mean of `features`, summed about their value near the estimate to keep digits."""
 
-    def __init__(self, sample: Sample, features: Callable[[Any], Any]) -> None:
+    def __init__(self, sample: Sample, features: Features) -> None:
         def one(output: Array) -> Array:
-            return jnp.ravel(
-                jnp.asarray(features(output[0] if sample.scalar else output), output.dtype)
-            )
+            values = features(output[0] if sample.scalar else output)
+            return jnp.asarray(values, output.dtype).ravel()
 
         self.of = jax.vmap(one)
         centres = jax.vmap(self.of)(sample.pilot[:, :64]).mean(axis=1)
@@ -37,7 +42,7 @@ class Average(Estimator):
         return frame + summary
 
 
-def feature_shape(features: Callable[[Any], Any], output: tuple[int, ...]) -> tuple[int, ...]:
+def feature_shape(features: Features, output: tuple[int, ...]) -> tuple[int, ...]:
     shape = jax.eval_shape(
         lambda y: jnp.asarray(features(y)), jax.ShapeDtypeStruct(output, jnp.result_type(float))
     ).shape
@@ -58,7 +63,7 @@ class Moments(Quantity):
         >>> contrast = jc.contrasts.Moments(lambda y: jnp.array([y, y**2]))
     """
 
-    features: Callable[[Any], Any]
+    features: Features
 
     def __post_init__(self) -> None:
         if not callable(self.features):
@@ -67,11 +72,15 @@ class Moments(Quantity):
     def __repr__(self) -> str:
         return f"Moments({getattr(self.features, '__name__', 'features')})"
 
-    def estimator(self, sample: Sample) -> Average:
+    @property
+    def user_features(self) -> Features:
+        return self.features
+
+    def feature_summary(self, sample: Sample) -> Average:
         return Average(sample, self.features)
 
     def match(self, sample: Sample) -> Matcher:
-        average = self.estimator(sample)
+        average = self.feature_summary(sample)
         return Matching(sample, average, average.of)
 
     def shape(self, output: tuple[int, ...]) -> tuple[int, ...]:
@@ -80,23 +89,25 @@ class Moments(Quantity):
     def pilot_levels(self, y: Array) -> None:
         return None
 
-    def faults(self, y: Any) -> list[Fault]:
+    def faults(self, y: AnyArray) -> list[Fault]:
         return [no_spread((y == y[0]).all())]
 
 
-def no_spread(found: Any) -> Fault:
+def no_spread(found: AnyArray) -> Fault:
     return found, (
         "y has no spread: all its values are equal, so nothing tells its distribution or its noise. "
         "Check the data, or record them with more digits."
     )
 
 
-def identity(y: Any) -> Any:
+def identity(y: Array) -> Array:
     return y
 
 
 class Mean(Moments):
     """`Ψ(ρ, y) = (y − ρ)²`, whose best feature is the mean of the output."""
+
+    kind = "mean"
 
     def __init__(self) -> None:
         super().__init__(identity)

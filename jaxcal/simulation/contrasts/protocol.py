@@ -9,7 +9,9 @@ everything is laid out by group on the first axis.
 from __future__ import annotations
 
 import abc
-from typing import Any, NamedTuple
+import inspect
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +19,11 @@ import numpy as np
 from jax import Array
 
 from jaxcal.core.units import check_unitless
+from jaxcal.numerics.namespace import AnyArray, PyTree
 
-Fault = tuple[Any, str]  # whether the data have it, and what to say
+Fault = tuple[AnyArray, str]  # whether the data have it, and what to say
+Features = Callable[[Array], Any]  # the user's function of one output
+Numbers = float | tuple["Numbers", ...]
 
 PILOT_LEVELS = (0.1, 0.25, 0.5, 0.75, 0.9)
 
@@ -27,11 +32,13 @@ class Sample(NamedTuple):
     y: Array  # (n, d)
     group: Array  # (n,)
     pilot: Array  # (groups, draws, d): a few simulated outputs near the estimate
-    m: Any  # draws for each group
+    m: AnyArray  # draws for each group
     largest_group: int
     conditional: bool
     scalar: bool  # whether the user's outputs are numbers, and not vectors
-    resolution: Any = None  # (d,): the steps to which y was rounded, or None if it is all exact
+    resolution: AnyArray = (
+        None  # (d,): the steps to which y was rounded, or None if it is all exact
+    )
 
     def by_group(self, values: Array) -> Array:
         return jax.ops.segment_sum(values, self.group, len(self.pilot))
@@ -42,15 +49,15 @@ class Sample(NamedTuple):
 
 
 class Summary(abc.ABC):
-    frames: Any  # what `summarise` needs to know of each group
+    frames: PyTree  # what `summarise` needs to know of each group
     logarithmic = False  # summaries are logs, and curvature is too rough to differentiate
 
     @abc.abstractmethod
-    def summarise(self, frame: Any, outputs: Array, weights: Array) -> Array:
+    def summarise(self, frame: PyTree, outputs: Array, weights: Array) -> Array:
         """One group's summary of outputs (draws, d): a weighted sum, or the log of one."""
 
     def linearise(
-        self, frame: Any, outputs: Array, columns: Array, weights: Array
+        self, frame: PyTree, outputs: Array, columns: Array, weights: Array
     ) -> tuple[Array, Array]:
         """The summary, and its derivative along each of `columns` (p, draws, d)."""
         summary, along = jax.linearize(
@@ -58,7 +65,7 @@ class Summary(abc.ABC):
         )
         return summary, jax.vmap(along)(columns)
 
-    def parts(self, frame: Any, cotangents: Array, outputs: Array) -> Array:
+    def parts(self, frame: PyTree, cotangents: Array, outputs: Array) -> Array:
         """`cotangent · summarise(draw)` for each of `cotangents` and each draw: (k, draws)."""
         ones = jnp.ones(len(outputs), outputs.dtype)
         _, pullback = jax.vjp(lambda weights: self.summarise(frame, outputs, weights), ones)
@@ -69,8 +76,8 @@ class Matcher(Summary):
     sees_whole_law = False
 
     @abc.abstractmethod
-    def risk(self, summaries: Array, weights: Array | None) -> Array:
-        """The objective, with any weights on the observations. One standard error costs about ½."""
+    def risk(self, summaries: Array, weights: Array | None = None) -> Array:
+        """The objective, with any weights on the observations. On the scale of a log-likelihood."""
 
     @abc.abstractmethod
     def rows(self, summaries: Array, change: Array, expected: bool) -> Array:
@@ -85,14 +92,14 @@ class Matcher(Summary):
         return self.mean_risk(summaries)
 
 
-class Estimator(Summary):
+class FeatureSummary(Summary):
     """A feature of the output, such as its mean, from summaries."""
 
     @abc.abstractmethod
-    def estimate(self, frame: Any, summary: Array) -> Array:
+    def estimate(self, frame: PyTree, summary: Array) -> Array:
         """The feature as a vector, smooth in the outputs."""
 
-    def refocused(self, frame: Any, summary: Array) -> Any:
+    def refocused(self, frame: PyTree, summary: Array) -> PyTree:
         """A frame that resolves the feature better, given a first summary; or None."""
         return None
 
@@ -104,7 +111,21 @@ class Estimator(Summary):
 class Builtin(abc.ABC):
     """The base of the contrasts that compare a simulator's output with the data."""
 
+    # Its name in saved files. It must keep each argument of `__init__` as an attribute.
+    kind: ClassVar[str | None] = None
     set_by_data = False  # whether, without conditions, `match` uses only the pilot's shape
+
+    @property
+    def user_features(self) -> Features | None:
+        """Any function of the user's that is applied to each output."""
+        return None
+
+    def record(self) -> dict[str, object]:
+        """For saved files. Without a `kind` of its own, a class is code, which is not saved."""
+        if vars(type(self)).get("kind") is None:
+            return {"kind": "code", "label": repr(self)}
+        arguments = inspect.signature(type(self)).parameters
+        return {"kind": self.kind, **{name: getattr(self, name) for name in arguments}}
 
     @abc.abstractmethod
     def match(self, sample: Sample) -> Matcher: ...
@@ -117,7 +138,7 @@ class Builtin(abc.ABC):
         """The levels (count, d) of the quantiles to match first, where a far start has no slope."""
         return jnp.tile(jnp.array(PILOT_LEVELS, y.dtype)[:, None], (1, y.shape[1]))
 
-    def faults(self, y: Any) -> list[Fault]:
+    def faults(self, y: AnyArray) -> list[Fault]:
         """What would make the data (n, d), in NumPy or JAX, unfit for this contrast."""
         return []
 
@@ -148,7 +169,7 @@ class Quantity(Builtin):
     """A contrast whose best feature can be predicted."""
 
     @abc.abstractmethod
-    def estimator(self, sample: Sample) -> Estimator: ...
+    def feature_summary(self, sample: Sample) -> FeatureSummary: ...
 
     @abc.abstractmethod
     def shape(self, output: tuple[int, ...]) -> tuple[int, ...]:
@@ -159,7 +180,7 @@ def total(losses: Array, weights: Array | None) -> Array:
     return losses.sum() if weights is None else weights @ losses
 
 
-def as_numbers(value: Any, name: str) -> Any:
+def as_numbers(value: object, name: str) -> Numbers:
     """A number or nested sequence as floats in tuples, which can be hashed and compared."""
     check_unitless(value, name)
     try:

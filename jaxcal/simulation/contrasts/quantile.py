@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,12 +14,13 @@ from jax import Array, lax
 
 from jaxcal.numerics import grid
 from jaxcal.numerics.elementary import asinh
+from jaxcal.numerics.namespace import AnyArray, PyTree
 from jaxcal.simulation.contrasts.exceedance import EMPTY_TAIL
 from jaxcal.simulation.contrasts.matching import FeatureMatcher, Matching
 from jaxcal.simulation.contrasts.moments import no_spread
 from jaxcal.simulation.contrasts.protocol import (
-    Estimator,
     Fault,
+    FeatureSummary,
     Matcher,
     Quantity,
     Sample,
@@ -32,7 +34,7 @@ _LOGISTIC = math.pi / math.sqrt(3)  # the slope that gives a logistic law a vari
 _BLUR = _STEP * math.sqrt(1 + grid.SPLINE_VARIANCE)  # of the distribution function, in asinh units
 
 
-class _Inverse(Estimator):
+class _Inverse(FeatureSummary):
     """Quantiles from a smoothed distribution function, whose masses add over blocks.
 
     Each has its own grid, fine at a first guess and coarser in proportion further out.
@@ -48,12 +50,12 @@ class _Inverse(Estimator):
 
         self.frames = jax.vmap(frame)(sample.pilot)
 
-    def summarise(self, frame: Any, outputs: Array, weights: Array) -> Array:
+    def summarise(self, frame: PyTree, outputs: Array, weights: Array) -> Array:
         positions = self._positions(frame, outputs)
         return jax.vmap(lambda own: grid.spread(own, weights, _CELLS)[0])(positions)
 
     def linearise(
-        self, frame: Any, outputs: Array, columns: Array, weights: Array
+        self, frame: PyTree, outputs: Array, columns: Array, weights: Array
     ) -> tuple[Array, Array]:
         positions, along = jax.linearize(lambda outputs: self._positions(frame, outputs), outputs)
         moves = jax.vmap(along, out_axes=1)(columns)
@@ -62,18 +64,17 @@ class _Inverse(Estimator):
         )
         return both[:, 0], both[:, 1:].swapaxes(0, 1)
 
-    def parts(self, frame: Any, cotangents: Array, outputs: Array) -> Array:
-        return jax.vmap(grid.interpolate, (1, 0))(cotangents, self._positions(frame, outputs)).sum(
-            0
-        )
+    def parts(self, frame: PyTree, cotangents: Array, outputs: Array) -> Array:
+        positions = self._positions(frame, outputs)
+        return jax.vmap(grid.interpolate, (1, 0))(cotangents, positions).sum(axis=0)
 
-    def _positions(self, frame: Any, outputs: Array) -> Array:
+    def _positions(self, frame: PyTree, outputs: Array) -> Array:
         """(quantiles, draws, 1)."""
         anchor, width = (part[:, None, None] for part in frame)
         outputs = jnp.tile(outputs.T, (len(anchor) // outputs.shape[1], 1))[..., None]
         return asinh((outputs - anchor) / width) / _STEP + _CELLS / 2
 
-    def estimate(self, frame: Any, summary: Array) -> Array:
+    def estimate(self, frame: PyTree, summary: Array) -> Array:
         anchor, width = frame
         nodes = jnp.arange(_CELLS, dtype=summary.dtype)
 
@@ -91,14 +92,16 @@ class _Inverse(Estimator):
         # The factor undoes the blur's bias where the density is level.
         return anchor + width * jnp.sinh((root - _CELLS / 2) * _STEP) * math.exp(_BLUR**2 / 2)
 
-    def refocused(self, frame: Any, summary: Array) -> Any:
+    def refocused(self, frame: PyTree, summary: Array) -> PyTree:
         return self.estimate(frame, summary), frame[1]
 
 
 class _Pinball(FeatureMatcher):
-    """Quantile regression, for groups too small to have quantiles of their own."""
+    """Quantile regression (Koenker and Bassett, 1978), for groups too small to have quantiles."""
 
-    def __init__(self, sample: Sample, inverse: _Inverse, levels: Array, psi: Any) -> None:
+    def __init__(
+        self, sample: Sample, inverse: _Inverse, levels: Array, psi: Callable[[Array], Array]
+    ) -> None:
         super().__init__(sample, inverse, psi)
         self.levels, self.y = inverse.levels, jnp.tile(sample.y, len(levels))
         slopes = jax.vmap(lambda own: sparsity(jnp.sort(own, axis=0), levels).ravel())(sample.pilot)
@@ -112,7 +115,7 @@ class _Pinball(FeatureMatcher):
         self.width = 0.5 * jnp.sqrt(tail) * len(self.y) ** (-1 / 3)
         self.weight = 1 / (self.levels * (1 - self.levels))
 
-    def risk(self, summaries: Array, weights: Array | None) -> Array:
+    def risk(self, summaries: Array, weights: Array | None = None) -> Array:
         group = self.sample.group
         u = (self.y - self.features(summaries)[group]) / self.slopes[group]
         losses = (self.levels - 1) * u + self.width * jax.nn.softplus(2 * u / self.width) / 2
@@ -132,6 +135,7 @@ class Quantile(Quantity):
     """
 
     level: Any
+    kind = "quantile"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "level", as_numbers(self.level, "level"))
@@ -141,11 +145,11 @@ class Quantile(Quantity):
     def pilot_levels(self, y: Array) -> Array:
         return jnp.tile(jnp.array(self.level, y.dtype).reshape(-1, 1), (1, y.shape[1]))
 
-    def estimator(self, sample: Sample) -> _Inverse:
+    def feature_summary(self, sample: Sample) -> _Inverse:
         return _Inverse(sample, self.pilot_levels(sample.y))
 
     def match(self, sample: Sample) -> Matcher:
-        y, inverse, levels = sample.y, self.estimator(sample), self.pilot_levels(sample.y)
+        y, inverse, levels = sample.y, self.feature_summary(sample), self.pilot_levels(sample.y)
 
         def psi(quantiles: Array) -> Array:
             gaps = jnp.tile(y, len(levels)) - quantiles
@@ -153,7 +157,7 @@ class Quantile(Quantity):
 
         if sample.conditional:
             return _Pinball(sample, inverse, levels, psi)
-        # Each observation stands in as the quantile plus its own influence on it.
+        # Each observation counts as the quantile plus its influence function (Bahadur, 1966).
         ordered = jnp.sort(y, axis=0)
         quantiles = quantile(ordered, levels)
         slopes = jnp.maximum(sparsity(ordered, levels), 1e-3 * scale_at(ordered, levels))
@@ -177,7 +181,7 @@ class Quantile(Quantity):
                 f"the data do not tell it. {EMPTY_TAIL}"
             )
 
-    def faults(self, y: Any) -> list[Fault]:
+    def faults(self, y: AnyArray) -> list[Fault]:
         return [no_spread((y == y[0]).all(axis=0).any())]
 
     @property

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+
+from jaxcal.numerics.namespace import PyTree
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -14,7 +15,7 @@ class Regression:
         x: Every input behind each observation, with the observations on the first axis.
     """
 
-    x: Any
+    x: PyTree
 
     def __repr__(self) -> str:
         return "Regression(x)"

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.simulation.contrasts.exceedance import Exceedance, Tail
 from jaxcal.simulation.contrasts.matching import Matching
 from jaxcal.simulation.contrasts.protocol import Builtin, Matcher, Sample
@@ -35,16 +34,16 @@ class _Rounded(Matcher):
         self.origin, self.steps = lax.stop_gradient(sample.y[0]), sample.resolution
         self.blend = _blend(sample)
 
-    def summarise(self, frame: Any, outputs: Array, weights: Array) -> Array:
+    def summarise(self, frame: PyTree, outputs: Array, weights: Array) -> Array:
         points, shares = self._shared(outputs)
         return self.inner.summarise(frame, lax.collapse(points, 0, 2), (shares * weights).ravel())
 
-    def parts(self, frame: Any, cotangents: Array, outputs: Array) -> Array:
+    def parts(self, frame: PyTree, cotangents: Array, outputs: Array) -> Array:
         points, shares = self._shared(outputs)
         parts = self.inner.parts(frame, cotangents, lax.collapse(points, 0, 2))
         return jnp.sum(parts.reshape(-1, *shares.shape) * shares, axis=1)
 
-    def risk(self, summaries: Array, weights: Array | None) -> Array:
+    def risk(self, summaries: Array, weights: Array | None = None) -> Array:
         return self.inner.risk(summaries, weights)
 
     def rows(self, summaries: Array, change: Array, expected: bool) -> Array:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from jaxcal.numerics.namespace import namespace
+from jaxcal.numerics.namespace import AnyArray, namespace
 
 
-def at_rank(ordered: Any, rank: Any) -> Any:
+def at_rank(ordered: AnyArray, rank: AnyArray) -> AnyArray:
     """Interpolate `ordered` (size, d) at fractional ranks (count, d) or one for all."""
     xp = namespace(ordered, rank)
     size, d = ordered.shape
@@ -17,12 +15,12 @@ def at_rank(ordered: Any, rank: Any) -> Any:
     return low + (rank - below) * (high - low)
 
 
-def quantile(ordered: Any, level: Any) -> Any:
+def quantile(ordered: AnyArray, level: AnyArray) -> AnyArray:
     """The quantile that minimises the pinball loss, made continuous in `level`."""
     return at_rank(ordered, level * len(ordered) - 0.5)
 
 
-def centre_and_scale(ordered: Any) -> tuple[Any, Any]:
+def centre_and_scale(ordered: AnyArray) -> tuple[AnyArray, AnyArray]:
     """The median, and the interquartile range over 1.349; with many ties, the mean deviation."""
     xp = namespace(ordered)
     low, centre, high = at_rank(ordered, xp.array([[0.25], [0.5], [0.75]]) * (len(ordered) - 1))
@@ -31,7 +29,7 @@ def centre_and_scale(ordered: Any) -> tuple[Any, Any]:
     )
 
 
-def finest_scale(ordered: Any) -> Any:
+def finest_scale(ordered: AnyArray) -> AnyArray:
     """The standard deviation of the normal law whose densest quarter is as short as the sample's.
 
     Infinite where ties fill a quarter, since a point mass says nothing of the structure round it.
@@ -42,14 +40,14 @@ def finest_scale(ordered: Any) -> Any:
     return xp.where(shortest > 0, shortest / 0.637, xp.inf)
 
 
-def rounding_step(ordered: Any) -> Any:
+def rounding_step(ordered: AnyArray) -> AnyArray:
     """The least gap between distinct values."""
     xp = namespace(ordered)
     gaps = xp.diff(ordered, axis=0)
     return xp.where(gaps > 0, gaps, xp.inf).min(0)
 
 
-def sparsity(ordered: Any, level: Any) -> Any:
+def sparsity(ordered: AnyArray, level: AnyArray) -> AnyArray:
     """The slope of the quantile function, which is 1 / density."""
     xp = namespace(ordered, level)
     size = len(ordered)
@@ -63,19 +61,19 @@ def sparsity(ordered: Any, level: Any) -> Any:
     return xp.where(logged, quantile(ordered, level) * xp.log(ratio), high - low) / (2 * reach)
 
 
-def scale_at(ordered: Any, level: Any) -> Any:
+def scale_at(ordered: AnyArray, level: AnyArray) -> AnyArray:
     """The sample's scale or, over many decades, the smaller size of its quantile."""
     xp = namespace(ordered, level)
     scale, size = centre_and_scale(ordered)[1], xp.abs(quantile(ordered, level))
     return xp.where(size > 0, xp.minimum(scale, size), scale)
 
 
-def spans_decades(ordered: Any) -> Any:
+def spans_decades(ordered: AnyArray) -> AnyArray:
     """Whether the sample is positive, with its deciles more than thirty times apart."""
     return (ordered[0] > 0) & (quantile(ordered, 0.9) > 30 * quantile(ordered, 0.1))
 
 
-def smoothing_width(ordered: Any, level: Any, m: float) -> Any:
+def smoothing_width(ordered: AnyArray, level: AnyArray, m: AnyArray) -> AnyArray:
     """A blur at a quantile whose bias stays below the error of `m` draws."""
     xp = namespace(ordered, level)
     tail = xp.clip(xp.minimum(level, 1 - level), 2 / (len(ordered) + 4), 0.5)
@@ -89,5 +87,6 @@ def smoothing_width(ordered: Any, level: Any, m: float) -> Any:
     return xp.maximum(width, xp.where(floor > 0, floor, 1e-6 * xp.abs(ordered[0]) + 1e-30))
 
 
-def silverman(scale: Any, size: float, d: int = 1) -> Any:
+def silverman(scale: AnyArray, size: AnyArray, d: int = 1) -> AnyArray:
+    """The normal reference bandwidth, `1.06 s n^(−1/(d+4))` (Silverman, 1986)."""
     return 1.06 * scale * size ** (-1 / (d + 4))

@@ -155,7 +155,7 @@ def _outruns_lognormal(logs: Array) -> Array:
     size = len(logs)
     centre, scale = logs[size // 2], (logs[-1 - size // 4] - logs[size // 4]) / 1.349
     low, high = logs[_FEWEST_APART - 1], logs[-_FEWEST_APART]
-    # Downwards it must end in a cluster. A mere power of y is an edge, which is better eased.
+    # Downwards it must end in a cluster. A mere power of y is an edge: see `_limit_slopes`.
     reach = jnp.maximum(jnp.where(low - logs[0] < scale / 2, centre - low, 0), high - centre)
     usual = -NormalDist().inv_cdf(_FEWEST_APART / size)
     chance = 0.4 + 13 / math.sqrt(size)  # over four standard deviations of `reach / scale`
@@ -182,10 +182,10 @@ def _through_spacings(ordered: Array, n: int, m: Array, finest: Array, spread: A
     knots, step, counts, usual = _quantiles(ordered, n, m, spread)
     lengths, middle = jnp.diff(knots), len(knots) // 2
     logs = jnp.log(jnp.maximum(lengths / step, finest))
-    logs = _steadied(logs, counts, jnp.log(jnp.maximum(usual, finest)))
+    logs = _shrunk_spacings(logs, counts, jnp.log(jnp.maximum(usual, finest)))
     logs = jnp.maximum(logs, jnp.log(finest))
     growth = _steady_growth(logs, step)
-    logs = _eased(logs, counts, growth, step, n, m)
+    logs = _limit_slopes(logs, counts, growth, step, n, m)
     at_knots = _at_knots(logs)
 
     # The scores are drawn in, so that sparse tails get a wider kernel.
@@ -236,7 +236,7 @@ def _ranks(ordered: Array) -> Array:
     return jnp.cumsum(jnp.append(0, jnp.where(differs, steps, 0)))
 
 
-def _steadied(logs: Array, counts: Array, usual: Array) -> Array:
+def _shrunk_spacings(logs: Array, counts: Array, usual: Array) -> Array:
     """The logs of the spacings, shrunk to a line, and then to `usual`, as far as chance explains them.
 
     A map that follows a small sample's own noise biases spreads downwards. But spacings that
@@ -248,9 +248,9 @@ def _steadied(logs: Array, counts: Array, usual: Array) -> Array:
     chi_square = jnp.mean(counts * (logs - line) ** 2)
     kept = jnp.maximum(1 - 3 / chi_square, (jnp.abs(logs - mean) - 2 / jnp.sqrt(counts)).max() - 1)
     kept = jnp.minimum(kept, counts.min() - 1.5)  # a spacing of one or two values may be anything
-    steadied = line + jnp.clip(kept, 0, 1) * (logs - line)
+    shrunk = line + jnp.clip(kept, 0, 1) * (logs - line)
     evidence = counts @ (logs - mean) ** 2 / (len(logs) + 9) - 1  # positive at about the 1% level
-    return usual + jnp.clip(evidence, 0, 1) * (steadied - usual)
+    return usual + jnp.clip(evidence, 0, 1) * (shrunk - usual)
 
 
 def _at_knots(logs: Array) -> Array:
@@ -258,8 +258,10 @@ def _at_knots(logs: Array) -> Array:
     growth = jnp.pad(jnp.diff(logs), 1, mode="reflect")
     # Within a piece the scale changes as it does towards the gentler neighbour, if both agree.
     before, after = growth[:-1], growth[1:]
-    lean = jnp.clip(0, jnp.minimum(before, after), jnp.maximum(before, after)) / 2
-    return jnp.minimum(jnp.append(logs - lean, jnp.inf), jnp.append(jnp.inf, logs + lean))
+    limited_slope = jnp.clip(0, jnp.minimum(before, after), jnp.maximum(before, after)) / 2
+    return jnp.minimum(
+        jnp.append(logs - limited_slope, jnp.inf), jnp.append(jnp.inf, logs + limited_slope)
+    )
 
 
 def _steady_growth(logs: Array, step: Array) -> Array:
@@ -275,7 +277,9 @@ def _steady_growth(logs: Array, step: Array) -> Array:
     return jnp.maximum(jnp.stack([downward, upward]), 0)
 
 
-def _eased(logs: Array, counts: Array, growth: Array, step: Array, n: int, m: Array) -> Array:
+def _limit_slopes(
+    logs: Array, counts: Array, growth: Array, step: Array, n: int, m: Array
+) -> Array:
     """The log scales, raised where quantiles crowd at an edge of the density, or by chance.
 
     The noise of the draws that cross a place grows with the square of the map's slope there, and

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+
+Distribution: TypeAlias = Any  # SciPy's kinds of distribution share no base class
 
 _TRIAL = 7  # draws
 
 
-def is_law(value: Any) -> bool:
+def is_law(value: object) -> bool:
     """Whether `value` draws as one of SciPy's kinds of distribution does."""
     is_kde = hasattr(value, "resample") and hasattr(value, "evaluate")
     return hasattr(value, "rvs") or is_kde or (hasattr(value, "sample") and hasattr(value, "icdf"))
 
 
-def draw_law(law: Any, size: int, random: np.random.Generator) -> np.ndarray:
+def draw_law(law: Distribution, size: int, random: np.random.Generator) -> np.ndarray:
     """`size` draws, on the first axis. SciPy drops that axis for fewer than two."""
     if hasattr(law, "rvs"):
         own = _shape_of_parameters(law)
@@ -28,7 +30,7 @@ def draw_law(law: Any, size: int, random: np.random.Generator) -> np.ndarray:
     return values[0] if len(values) == 1 else values.T
 
 
-def check_law(law: Any, name: str) -> None:
+def check_law(law: Distribution, name: str) -> None:
     subject = f"{name}, which is {law_name(law)},"
     instead = "Check its parameters, or pass an array of draws in its place."
     try:
@@ -50,19 +52,19 @@ def check_law(law: Any, name: str) -> None:
         )
 
 
-def law_name(law: Any) -> str:
+def law_name(law: Distribution) -> str:
     family = getattr(law, "dist", law)
     kind = law if isinstance(law, type) else type(law)
     return getattr(family, "name", None) or kind.__name__.removesuffix("_frozen")
 
 
-def _loc(law: Any) -> np.ndarray:
+def _loc(law: Distribution) -> np.ndarray:
     """That of a frozen discrete law, which comes after its shapes."""
     positional = law.args[law.dist.numargs :]
     return np.asarray(positional[0] if positional else law.kwds.get("loc", 0))
 
 
-def _shape_of_parameters(law: Any) -> tuple[int, ...]:
+def _shape_of_parameters(law: Distribution) -> tuple[int, ...]:
     """A law with array parameters draws that many numbers at a time."""
     if law_name(law) == "poisson_binom":  # whose one parameter is a vector
         return np.shape(law.mean())

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import jax
 import numpy as np
@@ -13,8 +12,13 @@ import numpy as np
 from jaxcal.core.arrays import as_count, as_tree, first_position, is_rectangular
 from jaxcal.core.labels import check_row_labels
 from jaxcal.core.units import check_unitless
-from jaxcal.simulation.draws.host import check_law, draw_law, is_law, law_name
+from jaxcal.numerics.namespace import PyTree
+from jaxcal.simulation.draws.host import Distribution, check_law, draw_law, is_law, law_name
 from jaxcal.simulation.draws.laws import Constant, Law, Laws, tabulate
+from jaxcal.simulation.draws.sources import INDEPENDENT, Source
+
+Sampler = Callable[[jax.Array, int], PyTree]  # `sampler(key, size)`
+Rows = np.ndarray | None
 
 MAX_DRAWS = 2 * 10**9
 MAX_STORED = 10**9  # numbers, of the draws that the host makes
@@ -24,10 +28,11 @@ MAX_STORED = 10**9  # numbers, of the draws that the host makes
 class Inputs:
     """A JAX sampler, or else a pytree of distributions and ready arrays."""
 
-    sampler: Callable[[Any, int], Any] | None
-    tree: Any
+    sampler: Sampler | None
+    tree: PyTree
     # The leaves that may be drawn on the device, from uniforms; by default, all.
     allowed: tuple[int, ...] | None = None
+    source: Source = INDEPENDENT
 
     @property
     def ready(self) -> int | None:
@@ -38,9 +43,11 @@ class Inputs:
     def laws(self) -> Laws | None:
         """What the device draws. None if that is nothing, or is the sampler's work."""
         leaves, structure = jax.tree.flatten(self.tree)
-        each: list[Any] = [Constant(leaf) if _is_constant(leaf) else None for leaf in leaves]
+        each: list[Law | Constant | None] = [None] * len(leaves)
         for index, leaf in enumerate(leaves):
-            if is_law(leaf) and (self.allowed is None or index in self.allowed):
+            if _is_constant(leaf):
+                each[index] = Constant(leaf)
+            elif is_law(leaf) and (self.allowed is None or index in self.allowed):
                 each[index] = tabulate(leaf)
         return Laws(tuple(each), structure) if any(isinstance(law, Law) for law in each) else None
 
@@ -52,7 +59,7 @@ class Inputs:
         each = self.laws.each if self.laws else ()
         return tuple(index for index, law in enumerate(each) if isinstance(law, Law))
 
-    def count(self, m: Any, n: int) -> int:
+    def count(self, m: int | None, n: int) -> int:
         """The number of draws."""
         if m is None:
             return self.ready or max(100_000, 20 * n)
@@ -63,12 +70,12 @@ class Inputs:
             )
         return m
 
-    def draw(self, size: int, entropy: tuple[int, ...], rows: Any = None) -> Any:
+    def draw(self, size: int, entropy: tuple[int, ...], rows: Rows = None) -> PyTree:
         """`size` draws on the host. Ready arrays give the first, or those in `rows`."""
         leaves, structure = jax.tree.flatten(self.tree)
         return jax.tree.unflatten(structure, self._draw(range(len(leaves)), size, entropy, rows))
 
-    def host_part(self, size: int, entropy: tuple[int, ...], rows: Any = None) -> Any:
+    def host_part(self, size: int, entropy: tuple[int, ...], rows: Rows = None) -> PyTree:
         """As `draw`. But where there are `laws`, a list of just the leaves that those leave out."""
         if self.laws is None:
             return None if self.sampler else self.draw(size, entropy, rows)
@@ -85,24 +92,22 @@ class Inputs:
             )
 
     def _draw(
-        self, indices: Iterable[int], size: int, entropy: tuple[int, ...], rows: Any
+        self, indices: Iterable[int], size: int, entropy: tuple[int, ...], rows: Rows
     ) -> list[np.ndarray]:
         leaves = jax.tree.leaves(self.tree)
 
-        def one(index: int, leaf: Any) -> np.ndarray:
-            if isinstance(leaf, np.ndarray):
-                return (
-                    np.full(size, leaf)
-                    if not leaf.ndim
-                    else leaf[slice(size) if rows is None else rows]
-                )
+        def one(index: int, leaf: np.ndarray | Distribution) -> np.ndarray:
+            if _is_constant(leaf):
+                return np.full(size, leaf)
+            if _is_ready(leaf):
+                return leaf[:size] if rows is None else leaf[rows]
             random = np.random.default_rng([*entropy, index])
             return np.asarray(draw_law(leaf, max(size, 2), random), float)[:size]
 
         return [one(index, leaves[index]) for index in indices]
 
 
-def read_inputs(inputs: Any) -> Inputs:
+def read_inputs(inputs: PyTree) -> Inputs:
     if isinstance(inputs, Inputs):
         return inputs
     if inputs is None:
@@ -133,7 +138,7 @@ def read_inputs(inputs: Any) -> Inputs:
     return Inputs(None, tree)
 
 
-def _read(value: Any, name: str) -> Any:
+def _read(value: PyTree, name: str) -> PyTree:
     if is_law(value):
         check_law(value, name)
         return value
@@ -156,9 +161,9 @@ def _read(value: Any, name: str) -> Any:
     )
 
 
-def _is_constant(leaf: Any) -> bool:
+def _is_constant(leaf: object) -> bool:
     return isinstance(leaf, np.ndarray) and not leaf.ndim
 
 
-def _is_ready(leaf: Any) -> bool:
+def _is_ready(leaf: object) -> bool:
     return isinstance(leaf, np.ndarray) and leaf.ndim > 0

@@ -6,15 +6,17 @@ JAX runs the function once, to trace it. Whatever it draws by other means is the
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.extend import core
 
-from jaxcal.numerics.jaxprs import operations
+from jaxcal.numerics.jaxprs import operations, reached_from
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.runtime.tracing import captured_arrays, with_trace
 from jaxcal.simulation.draws.blocks import RUN, sample
+from jaxcal.simulation.draws.inputs import Sampler
 
 _SEED = np.uint32(0)
 
@@ -24,8 +26,8 @@ class _Trace(NamedTuple):
     constants: list[bytes]
 
 
-def check_sampler(sampler: Callable[..., Any], dtype: str) -> None:
-    def run(seed: Any) -> Any:
+def check_sampler(sampler: Sampler, dtype: str) -> None:
+    def run(seed: jax.Array) -> PyTree:
         return sample(sampler, jax.random.key(seed), RUN)
 
     follows = _following(run, dtype)
@@ -45,7 +47,7 @@ def check_sampler(sampler: Callable[..., Any], dtype: str) -> None:
     )
 
 
-def check_generate(observations: Callable[[Any], Any], dtype: str) -> None:
+def check_generate(observations: Callable[[jax.Array], PyTree], dtype: str) -> None:
     """`observations` takes a seed, and gives the `y` that the user's `generate` makes from its key."""
     if not any(_following(observations, dtype)):
         raise ValueError(
@@ -55,35 +57,25 @@ def check_generate(observations: Callable[[Any], Any], dtype: str) -> None:
         )
 
 
-def _following(function: Callable[[Any], Any], dtype: str) -> list[bool]:
+def _following(function: Callable[[jax.Array], PyTree], dtype: str) -> list[bool]:
     """Whether each result depends on the seed. Empty if `function` also draws by other means."""
 
-    def read(traced: Any) -> _Trace:
+    def read(traced: jax.stages.Traced) -> _Trace:
         jaxpr = traced.jaxpr.jaxpr
         variables = [*jaxpr.outvars, *(v for e in operations(jaxpr.eqns) for v in e.invars)]
         literals = [variable.val for variable in variables if isinstance(variable, core.Literal)]
         arrays = [a for a in captured_arrays(traced.jaxpr) if _is_numbers(a)]
-        return _Trace(_reached(jaxpr, [True]), [np.asarray(a).tobytes() for a in literals + arrays])
+        reached = reached_from(jaxpr, [True])
+        follows = [id(variable) in reached for variable in jaxpr.outvars]
+        return _Trace(follows, [np.asarray(a).tobytes() for a in literals + arrays])
 
     first, second = (with_trace(function, (_SEED,), dtype, read) for _ in range(2))
     return first.follows if first == second else []
 
 
-def _is_numbers(array: Any) -> bool:
+def _is_numbers(array: jax.Array) -> bool:
     is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
     return not is_key and not isinstance(array, jax.core.Tracer)
-
-
-def _reached(jaxpr: Any, marked: list[bool]) -> list[bool]:
-    """Whether each result may depend on one of the `marked` arguments."""
-    reached = {id(variable) for variable, own in zip(jaxpr.invars, marked, strict=True) if own}
-    for equation in jaxpr.eqns:
-        inputs = [id(variable) in reached for variable in equation.invars]
-        results = [any(inputs)] * len(equation.outvars)
-        if equation.primitive.name == "jit" and any(inputs):
-            results = _reached(equation.params["jaxpr"].jaxpr, inputs)
-        reached.update(id(v) for v, own in zip(equation.outvars, results, strict=True) if own)
-    return [id(variable) in reached for variable in jaxpr.outvars]
 
 
 def _looks_drawn(values: np.ndarray) -> bool:

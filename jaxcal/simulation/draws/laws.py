@@ -6,16 +6,20 @@ import dataclasses
 import functools
 import math
 import warnings
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.simulation.draws import tables
+from jaxcal.simulation.draws.host import Distribution
+from jaxcal.simulation.draws.sources import INDEPENDENT, Source
+from jaxcal.simulation.draws.sources.protocol import WORDS
 from jaxcal.simulation.draws.tables import Table
-from jaxcal.simulation.draws.uniforms import WORDS, random_words
 
 _MOST_SHAPES = 256  # distinct values of an array of shape parameters, each of which is a table
 _MOST_VALUES = 2**18  # of a discrete law
@@ -29,9 +33,9 @@ class Law:
     """`loc + scale · quantile(u)` for each element. A matrix as `scale` mixes the elements."""
 
     table: Table
-    function: Any  # for each element, which of the table's it takes
-    loc: Any  # in the shape of one draw
-    scale: Any
+    function: np.ndarray  # for each element, which of the table's it takes
+    loc: np.ndarray  # in the shape of one draw
+    scale: np.ndarray
 
     @property
     def dimensions(self) -> int:
@@ -46,7 +50,7 @@ class Law:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Constant:
-    value: Any
+    value: np.ndarray
     dimensions = 0
 
     def __call__(self, words: Array) -> Array:
@@ -59,29 +63,39 @@ class Laws:
     """The leaves of `inputs`, with None for those that the host draws."""
 
     each: tuple[Law | Constant | None, ...]
-    structure: Any = dataclasses.field(metadata={"static": True})
+    structure: jax.tree_util.PyTreeDef = dataclasses.field(metadata={"static": True})
 
-    def draw(self, stream: Array, numbers: Array, from_host: Any, first: int = 0) -> Any:
+    def draw(
+        self,
+        stream: Array,
+        numbers: Array,
+        from_host: PyTree,
+        source: Source = INDEPENDENT,
+        shards: int = 1,
+        first: int = 0,
+    ) -> PyTree:
         """The draws with these numbers. Their uniforms take the dimensions from `first` on."""
-        rest, leaves = iter(from_host or ()), []
+        rest = iter(from_host or ())
+        leaves = []
         for law in self.each:
             if law is None:
                 leaves.append(next(rest))
                 continue
             dimensions = np.uint32(first) + jnp.arange(law.dimensions, dtype=jnp.uint32)
-            leaves.append(law(random_words(stream, numbers, dimensions)))
+            leaves.append(law(source.words(stream, numbers, dimensions, shards)))
             first += law.dimensions
         return jax.tree.unflatten(self.structure, leaves)
 
 
-def tabulate(law: Any) -> Law | None:
+def tabulate(law: Distribution) -> Law | None:
     """None unless SciPy draws `law`, and has a quantile function that a table can follow."""
     from scipy import stats  # slow to import, and a fit does not need it
 
     method = getattr(law, "rvs", None) or getattr(law, "sample", None)
     if not getattr(method, "__module__", "").startswith("scipy.stats"):
         return None  # whatever else the object has, its draws are the user's own code
-    family, kind = getattr(law, "dist", law), type(law).__name__
+    family = getattr(law, "dist", law)
+    kind = type(law).__name__
     # Far in the tails SciPy may warn of rounding, which the table's own check judges.
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         if isinstance(family, stats.rv_continuous | stats.rv_discrete):
@@ -95,7 +109,9 @@ def tabulate(law: Any) -> Law | None:
         return _of_random_variable(law, repr(law)) if hasattr(law, "icdf") else None
 
 
-def _of_family(family: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Law | None:
+def _of_family(
+    family: Distribution, args: tuple[ArrayLike, ...], keywords: dict[str, ArrayLike]
+) -> Law | None:
     names = [*(family.shapes or "").replace(",", " ").split(), "loc", "scale"]
     given = {"loc": 0, "scale": 1, **dict(zip(names, args, strict=False)), **keywords}
     if given.keys() != set(names) or not _can_invert(family):
@@ -107,7 +123,8 @@ def _of_family(family: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> 
     distinct, function = np.unique(rows, axis=0, return_inverse=True)
     if len(distinct) > _MOST_SHAPES:
         return None
-    named, kinds = _named(family), [np.asarray(given[name]).dtype for name in names[:-2]]
+    named = _named(family)
+    kinds = [np.asarray(given[name]).dtype for name in names[:-2]]
     each = []
     for row in distinct:
         # A user's own law may count on a shape that was given as a whole number being one.
@@ -121,7 +138,7 @@ def _of_family(family: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> 
     return Law(tables.joined(found), function.ravel().astype(np.int32), loc.copy(), scale.flatten())
 
 
-def _named(family: Any) -> Any:
+def _named(family: Distribution) -> Distribution | None:
     """The member of `scipy.stats` that `family` is a copy of, if any."""
     from scipy import stats
 
@@ -130,7 +147,7 @@ def _named(family: Any) -> Any:
     return known if same else None
 
 
-def _can_invert(family: Any) -> bool:
+def _can_invert(family: Distribution) -> bool:
     """A subclass defines a law by overriding `_ppf`, `_pmf` and so on. The defaults are slow."""
     from scipy import stats
 
@@ -149,7 +166,7 @@ def _can_invert(family: Any) -> bool:
     return defined < base and draws_follow and family.name not in {*_TOO_SLOW, "poisson_binom"}
 
 
-def _standard_table(family: Any, shapes: tuple[float, ...]) -> Table | None:
+def _standard_table(family: Distribution, shapes: tuple[float, ...]) -> Table | None:
     if hasattr(family, "xk"):
         return tables.of_discrete(family.xk, family.pk)
     try:
@@ -163,7 +180,7 @@ def _standard_table(family: Any, shapes: tuple[float, ...]) -> Table | None:
 _cached_table = functools.lru_cache(maxsize=2 * _MOST_SHAPES)(_standard_table)
 
 
-def _of_masses(pmf: Any, median: float) -> Table | None:
+def _of_masses(pmf: Callable[[np.ndarray], np.ndarray], median: float) -> Table | None:
     """A law on whole numbers, from as many round its median as hold all of its probability."""
     reach = 32
     while math.isfinite(median) and 2 * reach <= _MOST_VALUES:
@@ -176,7 +193,7 @@ def _of_masses(pmf: Any, median: float) -> Table | None:
 
 
 @functools.lru_cache(maxsize=64)
-def _of_random_variable(law: Any, description: str) -> Law | None:
+def _of_random_variable(law: Distribution, description: str) -> Law | None:
     """One of SciPy's newer distributions, which have `icdf` and `sample`."""
     if np.ndim(law.support()[0]) or any(name in description for name in _TOO_SLOW):
         return None

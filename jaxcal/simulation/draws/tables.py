@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcal.numerics.elementary import polynomial
-from jaxcal.simulation.draws.uniforms import WORDS
+from jaxcal.numerics.namespace import AnyArray
+from jaxcal.simulation.draws.sources.protocol import WORDS
 
 TOLERANCE = 1e-9  # in probability
 _TAIL_TOLERANCE = 1e-4  # of a piece's own probability, where that is the stricter
@@ -42,15 +42,15 @@ _REGULAR = _regular_starts()
 class Table:
     """One or more quantile functions, one after another, with equally many pieces each."""
 
-    starts: Any  # the first word of each piece
+    starts: np.ndarray  # the first word of each piece
     # (powers, all pieces), for the place in a piece as a share of its length. A step has one power.
-    coefficients: Any
-    steps: Any  # that share, for one word
-    limits: Any  # (2, functions): the least and greatest value, which rounding must not pass
+    coefficients: np.ndarray
+    steps: np.ndarray  # that share, for one word
+    limits: np.ndarray  # (2, functions): the least and greatest value, which rounding must not pass
     pieces: int = dataclasses.field(metadata={"static": True})
     regular: bool = dataclasses.field(metadata={"static": True})  # whether no search is needed
 
-    def __call__(self, words: Array, function: Array) -> Array:
+    def __call__(self, words: Array, function: AnyArray) -> Array:
         """The quantiles of uniforms (draws, k), each column by its own `function`."""
         first = function * self.pieces
         piece = first + _regular_piece(words) if self.regular else self._search(words, first)
@@ -72,8 +72,8 @@ class Table:
         return lax.fori_loop(np.int32(0), np.int32(self.pieces.bit_length() - 1), halve, piece)
 
 
-def _at(values: Array, index: Array) -> Array:
-    return values.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+def _at(values: AnyArray, index: Array) -> Array:
+    return jnp.asarray(values).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _regular_piece(words: Array) -> Array:

@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxcal.simulation.contrasts.protocol import Summary
 
-_CRITICAL = 1.96
+_CRITICAL = 1.96  # the normal quantile of a 95% interval
 
 
 class _Shares(Summary):
@@ -24,7 +24,7 @@ class _Shares(Summary):
 
 
 def on_atoms(
-    measure: Callable[[Summary], tuple[Array, Array]], pilot: Array, levels: Array, m: Array | int
+    measure: Callable[[Summary], tuple[Array, Array]], pilot: Array, levels: Array, m: Array | float
 ) -> tuple[Array, Array, Array]:
     """Whether each quantile (levels, d) is a point mass, with its value and its error if so.
 
@@ -38,8 +38,8 @@ def on_atoms(
         index = jnp.clip(jnp.floor(rank), 0, size - 1).astype(jnp.int32)
         return ordered[index, jnp.arange(ordered.shape[1])]
 
-    doubt = jnp.sqrt(size * levels * (1 - levels))
-    candidates = at_rank(size * levels + jnp.arange(-3, 4)[:, None, None] * doubt)
+    rank_error = jnp.sqrt(size * levels * (1 - levels))
+    candidates = at_rank(size * levels + jnp.arange(-3, 4)[:, None, None] * rank_error)
     shares, errors = measure(_Shares(candidates))
     # A single draw may weigh 2 in a bootstrap.
     fits = (shares[0] < levels) & (levels <= shares[1]) & (shares[1] - shares[0] > 2.5 / m)

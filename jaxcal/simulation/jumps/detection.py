@@ -24,7 +24,7 @@ from jaxcal.simulation.simulation import Simulation
 
 
 def solve_calibration(
-    problem: ContrastProblem, inputs: Inputs, cube: Any, max_steps: int
+    problem: ContrastProblem, inputs: Inputs, cube: np.ndarray | None, max_steps: int
 ) -> tuple[ContrastProblem, Solution]:
     """Solve with exact derivatives, unless a jump shows near the start or near the estimate."""
     if not jumps(problem.bounded, inputs, problem.contrast, [Near(problem.start)]):
@@ -40,26 +40,26 @@ def solve_calibration(
     return problem, solve_one(problem, cube, max_steps)
 
 
-def suited(
+def allowing_for_jumps(
     problem: ContrastProblem, inputs: Inputs, places: Sequence[Near], thorough: bool = True
 ) -> ContrastProblem:
     """`problem`, or its form with differences if there are jumps near any of the `places`."""
-    if isinstance(problem, JumpProblem):
+    if problem.takes_differences:
         return problem
     found = jumps(problem.bounded, inputs, problem.contrast, places, thorough)
     return JumpProblem.of(problem) if found else problem
 
 
-def suited_to_study(
+def study_allowing_for_jumps(
     problem: ContrastProblem,
     inputs: Inputs,
     truth: np.ndarray | None,
     first_sample: Callable[[], np.ndarray] | None,
 ) -> ContrastProblem:
     """The form of the problem that serves every replication."""
-    problem = suited(problem, inputs, study_places(problem.start, truth))
+    problem = allowing_for_jumps(problem, inputs, study_places(problem.start, truth))
     if truth is None and first_sample is not None:
-        return _suited_to_sample(problem, inputs, first_sample)
+        return _allowing_for_sample(problem, inputs, first_sample)
     return problem
 
 
@@ -83,17 +83,17 @@ def feature_kind(
     return JumpFeature if rough else Feature
 
 
-def _suited_to_sample(
+def _allowing_for_sample(
     problem: ContrastProblem, inputs: Inputs, sample: Callable[[], np.ndarray]
 ) -> ContrastProblem:
     """Without a truth, only a calibration tells where a study's estimates will lie."""
     check = from_traces(problem.simulation, inputs, problem.contrast, problem.start)
-    if check is None or isinstance(problem, JumpProblem):
+    if check is None or problem.takes_differences:
         return problem
     simulation = with_draws(problem.simulation, inputs)
     trial = dataclasses.replace(problem, simulation=simulation, y=sample().reshape(problem.y.shape))
     trial, _ = solve_calibration(trial, inputs, None, DEFAULT_STEPS)
-    return JumpProblem.of(problem) if isinstance(trial, JumpProblem) else problem
+    return JumpProblem.of(problem) if trial.takes_differences else problem
 
 
 def _may_hide_jump(problem: ContrastProblem, inputs: Inputs, solution: Solution) -> bool:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.simulation.contrasts.protocol import Matcher, Summary
-from jaxcal.simulation.influence import Pulls, Respond, Response, per_draw
+from jaxcal.simulation.influence import Cotangents, Respond, Response, per_draw
 from jaxcal.simulation.jumps.search import Quadratic
 from jaxcal.simulation.jumps.stencil import Differences, Stencil, step_metric, take_differences
 from jaxcal.simulation.simulation import Simulation, Totals
@@ -40,16 +40,17 @@ def quadratic(
     least_effects: Array | float = 0.0,
 ) -> tuple[Quadratic, Array]:
     """The expansion of `risk(summaries)`, and each step's effect in the norm of `rows(change)`."""
-    stencil, p = found.stencil, len(found.up)
-    value, pull = jax.value_and_grad(risk)(found.centre)
+    p = len(found.up)
+    value, slope = jax.value_and_grad(risk)(found.centre)
     changes = jax.vmap(rows)(jnp.concatenate([found.up, found.down]) - found.centre)
     # Each side counts alone, since the two may cancel where the step is too long.
     effects = jnp.linalg.norm(changes, axis=1).reshape(2, p).mean(axis=0)
     effects = jnp.maximum(effects, least_effects)
     central = (changes[:p] - changes[p:]) / 2
-    gram, inverse = central @ central.T, stencil.inverse
-    gradient = found.derivatives.reshape(p, -1) @ pull.ravel()
-    metric = step_metric(stencil, gram, effects)
+    gram = central @ central.T
+    inverse = found.stencil.inverse
+    gradient = found.derivatives.reshape(p, -1) @ slope.ravel()
+    metric = step_metric(found.stencil, gram, effects)
     return Quadratic(value + found.failed, gradient, inverse @ gram @ inverse.T, metric), effects
 
 
@@ -65,36 +66,37 @@ def differenced_response(
     sides = jnp.concatenate([sides, sides[:, first] + sides[:, second] - theta], axis=1)
     points = sides if simulation.bounds is None else jnp.clip(sides, *simulation.bounds)
     # A second difference needs two equal sides, and is left out where one was cut short.
-    lopsided = jnp.abs(points.sum(axis=0) - 2 * theta)
-    even = (lopsided <= 0.01 * jnp.abs(stencil.steps).max(axis=0)).all(axis=1)
+    asymmetry = jnp.abs(points.sum(axis=0) - 2 * theta)
+    symmetric = (asymmetry <= 0.01 * jnp.abs(stencil.steps).max(axis=0)).all(axis=1)
     points = jnp.concatenate([points.reshape(-1, p), theta[None]])
     inverse = stencil.inverse  # a device's own part of the program cannot index the stencil
 
-    def respond(x: Any, weights: Array, pulls: Pulls, cotangent: Array) -> Response:
+    def respond(x: PyTree, weights: Array, group: Cotangents, direction: Array) -> Response:
         def at(point: Array) -> tuple[Array, Array]:
             outputs = simulation.outputs(x, model.merged(vector, point))
-            cotangents = jnp.stack([pulls.risk, cotangent])
-            return outputs, _parts(matcher, pulls, cotangents, outputs, weights)
+            directions = jnp.stack([group.risk, direction])
+            return outputs, _parts(matcher, group, directions, outputs, weights)
 
         outputs, parts = lax.map(at, points)
         up, down = jnp.split(parts[:-1], 2)
         slopes = jnp.tensordot(inverse, (up[:p] - down[:p]) / 2, 1)
-        influence = _parts(matcher, pulls, pulls.gradient, outputs[-1], weights) + slopes[:, 0]
-        bends = (up[:, 0] + down[:, 0] - 2 * parts[-1, 0]) @ weights
-        usable = even & jnp.isfinite(bends)
-        bends = jnp.where(usable, bends, 0)
-        mixed = jnp.where(usable[p:], (bends[p:] - bends[first] - bends[second]) / 2, 0)
-        hessian = jnp.diag(bends[:p]).at[first, second].set(mixed).at[second, first].set(mixed)
+        influence = _parts(matcher, group, group.gradient, outputs[-1], weights) + slopes[:, 0]
+        second_differences = (up[:, 0] + down[:, 0] - 2 * parts[-1, 0]) @ weights
+        usable = symmetric & jnp.isfinite(second_differences)
+        second_differences = jnp.where(usable, second_differences, 0)
+        pure, joint = jnp.split(second_differences, [p])
+        mixed = jnp.where(usable[p:], (joint - pure[first] - pure[second]) / 2, 0)
+        hessian = jnp.diag(pure).at[first, second].set(mixed).at[second, first].set(mixed)
         return Response(outputs[-1], influence.T, inverse @ hessian @ inverse.T, slopes[:, 1])
 
     return respond
 
 
 def _parts(
-    matcher: Matcher, pulls: Pulls, cotangents: Array, outputs: Array, weights: Array
+    matcher: Matcher, group: Cotangents, directions: Array, outputs: Array, weights: Array
 ) -> Array:
     """As `per_draw`, also where the summaries are logs."""
     if not matcher.logarithmic:
-        return per_draw(matcher, pulls, cotangents, outputs)
-    logs, pullback = jax.vjp(lambda own: matcher.summarise(pulls.frames, outputs, own), weights)
-    return jax.vmap(pullback)(cotangents * jnp.exp(logs - pulls.summaries) / pulls.weight)[0]
+        return per_draw(matcher, group, directions, outputs)
+    logs, pullback = jax.vjp(lambda own: matcher.summarise(group.frames, outputs, own), weights)
+    return jax.vmap(pullback)(directions * jnp.exp(logs - group.summaries) / group.weight)[0]

@@ -11,12 +11,7 @@ from jaxcal.simulation.contrasts.protocol import Matcher, Sample
 from jaxcal.simulation.jumps import differences
 from jaxcal.simulation.jumps.expectiles import Expectiles
 from jaxcal.simulation.jumps.search import Expand, Quadratic, minimise, settle
-from jaxcal.simulation.jumps.stencil import (
-    Stencil,
-    first_steps,
-    step_length,
-    take_differences,
-)
+from jaxcal.simulation.jumps.stencil import Stencil, first_steps, step_length, take_differences
 from jaxcal.simulation.objective import ContrastObjective
 from jaxcal.simulation.simulation import Totals
 from jaxcal.solve.local import Accuracy, Local, Outcome, Search
@@ -56,14 +51,13 @@ class JumpObjective(ContrastObjective):
         self, matcher: Matcher, theta: Array, steps: Array, law_effects: Array | float
     ) -> tuple[Quadratic, Totals]:
         """The risk near `theta`. `law_effects` are those of the steps in `_of_pilot`."""
-        totals, found = differences.summarise(
-            self.simulation, matcher, self.problem.vector(theta), steps
-        )
+        vector = self.problem.vector(theta)
+        totals, found = differences.summarise(self.simulation, matcher, vector, steps)
         length = self._step_length
         # At the centre alone, a step into cells that no draw has reached would look endless.
         local, _ = differences.quadratic(
             found,
-            lambda summaries: matcher.risk(summaries, None) / length**2,
+            lambda summaries: matcher.risk(summaries) / length**2,
             lambda change: matcher.rows(found.mean, change, expected=False) / length,
             law_effects / _WIDEST,
         )
@@ -163,6 +157,6 @@ class JumpObjective(ContrastObjective):
             tolerance = jnp.where(piloting, _PILOT_TOLERANCE, tolerance)
         search = Search(round_.start, self.bounds, round_.max_steps)
         end = minimise(expand, search, blank.stencil.steps, tolerance, blank)
-        value = matcher.risk(end.kept.summaries, None) + end.kept.failed
+        value = matcher.risk(end.kept.summaries) + end.kept.failed
         local = Local(value, None, None, None, None)  # type: ignore[arg-type]
         return Outcome(end.theta, local, end.status, end.steps, end.kept)

@@ -6,27 +6,27 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcal.core.model import Model
 from jaxcal.core.solution import Solution, standard_errors
-from jaxcal.numerics.jaxprs import operations
-from jaxcal.numerics.namespace import namespace
+from jaxcal.numerics import trees
+from jaxcal.numerics.namespace import AnyArray, PyTree
 from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.runtime.programs import run
 from jaxcal.runtime.tracing import with_trace
 from jaxcal.simulation.draws.blocks import make_draws
 from jaxcal.simulation.draws.inputs import Inputs
-from jaxcal.simulation.jumps.stencil import Bounds
 from jaxcal.simulation.jumps.tracing import Suspicion, suspicion
 from jaxcal.simulation.jumps.trisection import finds_jump
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Simulation
+from jaxcal.solve.local import generic_direction
+from jaxcal.solve.problem import Problem
 
 _MOST_DRAWS = 4096
 _MOST_NUMBERS = 2**20  # in the simulator's largest array, over those draws
@@ -37,12 +37,12 @@ _SUSPICIONS: dict[Hashable, Suspicion] = {}
 class Near(NamedTuple):
     """Where to look for jumps."""
 
-    vector: Any
-    errors: Any = 0.0  # of the free parameters, if they are known
+    vector: np.ndarray
+    errors: np.ndarray | float = 0.0  # of the free parameters, if they are known
     stream: int = 0  # a second look gains from other draws
 
 
-def near_estimate(problem: Any, solution: Solution) -> Near:
+def near_estimate(problem: Problem, solution: Solution) -> Near:
     vector = problem.model.parameters.widen(solution.theta, problem.start)
     return Near(vector, np.nan_to_num(standard_errors(solution), posinf=0), stream=1)
 
@@ -67,19 +67,20 @@ def jumps(
     if not thorough:
         size = max(64, plan.m // 16) if model.is_black_box else max(256, plan.m // 100)
     size = min(size, plan.m, _MOST_DRAWS, max(64, _MOST_NUMBERS // model.traits.width))
-    # Far from its start, a loop or an external program might not return.
-    wide = not (model.is_black_box or model.traits.loops)
     few = _with_few_draws(simulation, inputs, size, places[0].stream)
+    # As arrays, so that one program serves the start and the estimate.
+    vectors = np.stack([place.vector for place in places])
+    errors = np.stack([place.errors + np.zeros(len(model.parameters.free)) for place in places])
 
     def look(reach: float) -> bool:
-        ends = [_paths_near(model, place, simulation.bounds, wide, reach) for place in places]
         with model.in_use():
-            return bool(run(Check.finds_jump, model.dtype, check, few, np.concatenate(ends)))
+            arguments = few, vectors, errors, np.array(reach)
+            return bool(run(Check.finds_jump, model.dtype, check, *arguments))
 
     if not model.is_black_box:
-        return look(1)
+        return look(1.0)
     # It may refuse a point that the solver would never try. Any other error recurs in the solve.
-    for reach in (1, 0.03):
+    for reach in (1.0, 0.03):
         with contextlib.suppress(Exception):
             return look(reach)
     return False
@@ -87,18 +88,16 @@ def jumps(
 
 def jumps_in_trace(problem: ContrastProblem) -> Array | None:
     """As `jumps` near the start, inside the user's trace; None if the traces rule them out."""
-    simulation, vector, contrast = problem.simulation, problem.start, problem.contrast
-    model, of_features = simulation.model, Suspicion.NONE
-    program = jax.make_jaxpr(functools.partial(_outputs, simulation))(vector).jaxpr
-    of_model = suspicion(program)
-    if (features := _features_of(contrast.code)) is not None:
-        example = jnp.zeros(model.traits.shape, vector.dtype)
+    simulation, vector = problem.simulation, problem.start
+    program = jax.make_jaxpr(simulation.probe_outputs)(vector).jaxpr
+    of_features = Suspicion.NONE
+    if features := problem.contrast.code.user_features:
+        example = jnp.zeros(simulation.model.traits.shape, vector.dtype)
         of_features = suspicion(jax.make_jaxpr(features)(example).jaxpr)
-    if not of_model and not of_features:
+    check = Check(suspicion(program), of_features, problem.contrast)
+    if not check.of_model and not of_features:
         return None
-    loops = any(equation.primitive.name == "while" for equation in operations(program.eqns))
-    ends = _paths_near(model, Near(vector), None, wide=not loops)
-    return Check(of_model, of_features, contrast).finds_jump(simulation, ends)
+    return check.finds_jump(simulation, vector[None], jnp.zeros_like(vector)[None], 1.0)
 
 
 def from_traces(
@@ -109,9 +108,12 @@ def from_traces(
     of_model, of_features = Suspicion.BRANCHES, Suspicion.NONE
     if not model.is_black_box:
         of_model = _traced(
-            model, _outputs, lambda: (_with_few_draws(simulation, inputs, 1), vector), model.dtype
+            model,
+            Simulation.probe_outputs,
+            lambda: (_with_few_draws(simulation, inputs, 1), vector),
+            model.dtype,
         )
-    if (features := _features_of(contrast.code)) is not None:
+    if features := contrast.code.user_features:
         key = contrast.key, shape
         of_features = _traced(key, features, lambda: (np.zeros(shape),), model.dtype)
     if not of_model and not of_features:
@@ -128,18 +130,21 @@ class Check:
     of_features: Suspicion
     contrast: KeyedCode | None
 
-    def finds_jump(self, simulation: Simulation, ends: Array) -> Array:
-        """Whether anything jumps for the probe's draws, on the paths between these `ends`."""
+    def finds_jump(
+        self, simulation: Simulation, vectors: Array, errors: Array, reach: float
+    ) -> Array:
+        """Whether anything jumps for the probe's draws, on paths through each of `vectors`."""
         model = simulation.model
-        x = jax.tree.map(lambda leaf: leaf[0], simulation.on_probe(lambda x: x, _MOST_DRAWS))
+        x = trees.take(simulation.on_probe(lambda x: x, _MOST_DRAWS), 0)
+        paths = jax.vmap(functools.partial(_paths_near, simulation, reach))(vectors, errors)
         suspects = _COSTLY_SUSPECTS if model.is_black_box else _SUSPECTS
 
         def on_path(ends: Array) -> Array:
-            def along(x: Any, t: Array) -> Array:
+            def along(x: PyTree, t: Array) -> Array:
                 vectors = ends[0] + t[..., None] * (ends[1] - ends[0])
                 if not t.ndim:
                     return simulation.outputs(x, vectors)
-                alone = jax.tree.map(lambda leaf: leaf[:, None], x)
+                alone = trees.take(x, np.s_[:, None])
                 return jax.vmap(simulation.outputs)(alone, vectors)[:, 0]
 
             found = jnp.bool_(False)
@@ -149,12 +154,12 @@ class Check:
                 found |= self._in_features(simulation.outputs(x, ends[1]), model.traits.shape)
             return found
 
-        return jax.vmap(on_path)(ends).any()
+        return jax.vmap(on_path)(trees.join_rows(paths)).any()
 
     def _in_features(self, outputs: Array, shape: tuple[int, ...]) -> Array:
         """On paths from each output away from another, which also reach beyond the extremes."""
-        features = _features_of(self.contrast and self.contrast.code)
-        assert features is not None
+        assert self.contrast is not None
+        features = self.contrast.code.user_features
 
         def along(paths: tuple[Array, Array], t: Array) -> Array:
             points = paths[0] + t[..., None] * (paths[0] - paths[1])
@@ -165,29 +170,23 @@ class Check:
         return finds_jump(along, paths, _SUSPECTS, self.of_features)
 
 
-def _paths_near(model: Model, near: Near, bounds: Bounds, wide: bool, reach: float = 1) -> Any:
+def _paths_near(simulation: Simulation, reach: AnyArray, vector: Array, errors: Array) -> Array:
     """The two ends of each path through the point: (paths, 2, parameters).
 
-    The first keeps each parameter's sign and leads towards zero, which most domains allow. A `wide`
-    one moves a small parameter as if it were of size one.
+    The first keeps each parameter's sign and leads towards zero, which most domains allow. The second
+    moves a small parameter as if it were of size one.
     """
-    vector, errors, _ = near
-    theta, free = model.free_part(vector), model.parameters.free
-    xp = namespace(vector)
+    model, bounds = simulation.model, simulation.bounds
+    theta = model.free_part(vector)
     # Unequal shares, since a choice may depend on the parameters' ratios alone.
-    shares = reach * (0.15 + 0.3 * (np.arange(1, len(free) + 1) * 0.618 % 1))
-    outward = xp.where(theta < 0, -1, 1)
-    ends = [theta * (1 - shares), theta + outward * xp.where(theta == 0, shares, 2 * errors)]
-    if wide:
-        ends += [theta, theta + outward * shares[::-1] * xp.maximum(xp.abs(theta), 1)]
-    points = xp.stack(ends) if bounds is None else xp.clip(xp.stack(ends), *bounds)
-    place = model.parameters.widen(np.arange(len(free)), -1)
-    return xp.where(place < 0, vector, points[:, place]).reshape(-1, 2, len(vector))
-
-
-def _features_of(contrast: Any) -> Callable[[Any], Any] | None:
-    """The user's function of one output, if the contrast has one."""
-    return getattr(getattr(contrast, "contrast", contrast), "features", None)
+    shares = reach * 0.3 * generic_direction(theta)
+    outward = jnp.where(theta < 0, -1, 1)
+    ends = [theta * (1 - shares), theta + outward * jnp.where(theta == 0, shares, 2 * errors)]
+    # Far from its start, a loop or an external program might not return.
+    if not (model.is_black_box or model.traits.loops):
+        ends += [theta, theta + outward * shares[::-1] * jnp.maximum(jnp.abs(theta), 1)]
+    points = jnp.stack(ends) if bounds is None else jnp.clip(jnp.stack(ends), *bounds)
+    return trees.split_rows(jax.vmap(model.merged, (None, 0))(vector, points), 2)
 
 
 def _with_few_draws(
@@ -196,15 +195,12 @@ def _with_few_draws(
     """One group with only a probe of draws, which take any conditions in turn."""
     plan = simulation.draws.plan._replace(m=size, block=size, probe=size, mesh=None)
     draws = dataclasses.replace(make_draws(inputs, plan, 0, stream), stored=None)
-    return Simulation(simulation.model, draws, None, simulation.overrides or simulation.conditions)
-
-
-def _outputs(simulation: Simulation, vector: Array) -> Array:
-    return simulation.on_probe(lambda x: simulation.outputs(x, vector))
+    overrides = simulation.overrides or simulation.conditions
+    return Simulation(simulation.model, draws, None, overrides, simulation.bounds)
 
 
 def _traced(
-    key: Hashable, function: Callable[..., Any], arguments: Callable[[], Any], dtype: str
+    key: Hashable, function: Callable[..., PyTree], arguments: Callable[[], PyTree], dtype: str
 ) -> Suspicion:
     """The suspicion of `function` in its last argument, which is traced once for each `key`."""
     found = _SUSPICIONS.get(key)

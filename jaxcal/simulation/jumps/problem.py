@@ -16,9 +16,7 @@ from jaxcal.simulation.influence import Respond
 from jaxcal.simulation.jumps import differences
 from jaxcal.simulation.jumps.expectiles import Expectiles
 from jaxcal.simulation.jumps.objective import PILOT_NOISE, JumpObjective
-from jaxcal.simulation.jumps.stencil import (
-    steps_of_estimate,
-)
+from jaxcal.simulation.jumps.stencil import steps_of_estimate
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Totals
 from jaxcal.solve.problem import Effort
@@ -32,6 +30,7 @@ class JumpProblem(ContrastProblem):
     Any `optimizer` goes unused: one gradient takes as many passes as a whole Jacobian.
     """
 
+    takes_differences: ClassVar[bool] = True
     pilot_draws: ClassVar[int] = 4096  # a difference rests on the few that cross a jump
 
     @classmethod

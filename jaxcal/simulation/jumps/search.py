@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,8 @@ from jax import Array, lax
 from jaxcal.core import callers
 from jaxcal.core.status import Status
 from jaxcal.numerics.lanes import any_lane, select
-from jaxcal.simulation.jumps.stencil import Bounds, steps_for, suit
+from jaxcal.numerics.namespace import PyTree
+from jaxcal.simulation.jumps.stencil import Bounds, are_well_scaled, steps_for
 from jaxcal.solve.local import RUNNING, Search
 
 _FIRST_RADIUS = 2.0
@@ -21,7 +22,7 @@ _FIRST_REACH, _LAST_REACH = 0.5, 500
 _RIDGE = 0.02  # keeps the search from following noise where the objective is level
 _ROUGHEST = 0.25  # a larger error in the gain that gradients imply is no longer noise
 _SLIGHT, _PATIENCE = 0.01, 12
-_RENEWALS = 12  # the most times that the search stands still to renew its steps
+_RENEWALS = 12  # the most times that the search stays in place to rescale its steps
 
 
 class Quadratic(NamedTuple):
@@ -34,23 +35,23 @@ class Quadratic(NamedTuple):
 
 
 # Takes differences at a point with given steps. It may return anything else to keep.
-Expand = Callable[[Array, Array], tuple[Quadratic, Any]]
+Expand = Callable[[Array, Array], tuple[Quadratic, PyTree]]
 
 
 class End(NamedTuple):
     theta: Array
     status: Array
     steps: Array
-    kept: Any  # what `expand` returned beside the quadratic, at `theta`
+    kept: PyTree  # what `expand` returned beside the quadratic, at `theta`
 
 
 class _Loop(NamedTuple):
     theta: Array
     status: Array
     trials: Array
-    kept: Any
+    kept: PyTree
     local: Quadratic
-    settled: Array  # whether the steps behind `local` had the right size
+    well_scaled: Array  # whether the steps behind `local` had the right size
     limited: Array  # whether `reach` kept one of them from growing
     reach: Array  # the longest step, as a multiple of its parameter's size
     steps: Array  # for the differences at the trial
@@ -59,16 +60,10 @@ class _Loop(NamedTuple):
     radius: Array
     renewals: Array
     best: Array  # the value when it last fell by more than a slight amount
-    idle: Array  # trials since then
+    stale_trials: Array  # trials since then
 
 
-def minimise(
-    expand: Expand,
-    search: Search,
-    steps: Array,
-    tolerance: Array,
-    blank: Any,
-) -> End:
+def minimise(expand: Expand, search: Search, steps: Array, tolerance: Array, blank: PyTree) -> End:
     """Find where the differenced gradient vanishes, to `tolerance` in units of its steps.
 
     `blank` has the structure of what `expand` keeps.
@@ -86,57 +81,60 @@ def minimise(
         length = _length(move, old.local.metric)
         ratio = jnp.where(finite, _gain_ratio(old, tried, move, length), -1)
         accept = old.fresh | (ratio > 0)
-        theta, local, kept, settled, limited = select(
+        theta, local, kept, well_scaled, limited = select(
             accept,
-            (old.trial, tried, kept, suit(old.steps, tried.metric), limited),
-            (old.theta, old.local, old.kept, old.settled, old.limited),
+            (old.trial, tried, kept, are_well_scaled(old.steps, tried.metric), limited),
+            (old.theta, old.local, old.kept, old.well_scaled, old.limited),
         )
-        may_renew = ~settled & (old.renewals < _RENEWALS)
+        may_renew = ~well_scaled & (old.renewals < _RENEWALS)
         radius = jnp.where(ratio > 0.75, jnp.maximum(old.radius, 2.5 * length), old.radius)
         radius = jnp.where(ratio < 0.25, 0.4 * length, radius)
         radius = jnp.where(old.fresh | (~accept & may_renew & finite), old.radius, radius)
 
-        newton, ahead = _moves(local, theta, radius, search.bounds)
+        newton, step = _moves(local, theta, radius, search.bounds)
         distance = _length(newton, local.gram + _RIDGE * local.metric)
-        # Where the gradient turns round within so short a move, its noise hides any better point.
-        cornered = radius < tolerance
-        # Along a direction that the data leave open, noise would lead the search on and on.
+        # If the gradient changes sign within so short a move, its noise hides any better point.
+        radius_collapsed = radius < tolerance
+        # Along an unidentified direction, noise would keep the search moving without end.
         gained = old.fresh | (local.value < old.best - _SLIGHT)
-        idle = jnp.where(gained, 0, old.idle + 1)
-        done = (distance < tolerance) | cornered | ((idle >= _PATIENCE) & (distance < 1))
+        stale_trials = jnp.where(gained, 0, old.stale_trials + 1)
+        done = (
+            (distance < tolerance)
+            | radius_collapsed
+            | ((stale_trials >= _PATIENCE) & (distance < 1))
+        )
         extend = done & limited & (old.reach < _LAST_REACH)
         renew = extend | (may_renew & (done | (~accept & finite)))
-        stalled = cornered & (distance > 1) & ~(finite & settled)
+        stalled = radius_collapsed & (distance > 1) & ~(finite & well_scaled)
 
         trials = old.trials + 1
-        spent = (trials >= search.max_steps) | callers.has_left(trials)
-        status = jnp.where(spent, Status.MAX_STEPS, RUNNING)
+        out_of_steps = (trials >= search.max_steps) | callers.has_left(trials)
+        status = jnp.where(out_of_steps, Status.MAX_STEPS, RUNNING)
         status = jnp.where(done & ~renew, Status.CONVERGED, status)
         status = jnp.where(stalled & ~renew, Status.STALLED, status)
         status = jnp.where(old.fresh & ~finite, Status.NOT_FINITE, status)
-        ahead = ahead / jnp.maximum(jnp.max(jnp.abs(ahead) / (2 * longest)), 1)
-        trial = theta + ahead
+        step = step / jnp.maximum(jnp.max(jnp.abs(step) / (2 * longest)), 1)
+        trial = theta + step
         if search.bounds is not None:
             low, high = search.bounds
-            trial = jnp.where(
-                ahead <= low - theta, low, jnp.where(ahead >= high - theta, high, trial)
-            )
+            trial = jnp.where(step >= high - theta, high, trial)
+            trial = jnp.where(step <= low - theta, low, trial)
         new = _Loop(
             theta=theta,
             status=status.astype(jnp.int32),
             trials=trials,
             kept=kept,
             local=local,
-            settled=settled,
+            well_scaled=well_scaled,
             limited=limited,
             reach=jnp.where(extend, 4 * old.reach, old.reach),
-            steps=jnp.where(settled, old.steps, steps_for(local.metric)),
+            steps=jnp.where(well_scaled, old.steps, steps_for(local.metric)),
             trial=jnp.where(renew | (status != RUNNING), theta, trial),
             fresh=renew,
             radius=jnp.where(renew, jnp.maximum(radius, 1), radius),
             renewals=old.renewals + renew,
             best=jnp.where(gained, local.value, old.best),
-            idle=idle,
+            stale_trials=stale_trials,
         )
         return select(old.status == RUNNING, new, old)
 
@@ -148,7 +146,7 @@ def minimise(
         trials=jnp.int32(-1),
         kept=blank,
         local=Quadratic(zero, jnp.zeros_like(start), matrix, matrix),
-        settled=jnp.bool_(False),
+        well_scaled=jnp.bool_(False),
         limited=jnp.bool_(False),
         reach=zero + _FIRST_REACH,
         steps=steps,
@@ -157,25 +155,24 @@ def minimise(
         radius=zero + _FIRST_RADIUS,
         renewals=jnp.int32(0),
         best=zero,
-        idle=jnp.int32(0),
+        stale_trials=jnp.int32(0),
     )
     return End(*lax.while_loop(lambda loop: any_lane(loop.status == RUNNING), advance, first)[:4])
 
 
-def settle(expand: Expand, theta: Array, steps: Array, blank: Any) -> Any:
+def settle(expand: Expand, theta: Array, steps: Array, blank: PyTree) -> PyTree:
     """What `expand` keeps at `theta`, once its steps have the right size."""
     floor = jnp.diag(1 / (_FIRST_REACH * jnp.maximum(jnp.abs(theta), 1)) ** 2)
 
-    def renew(state: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
+    def renew(state: tuple[Array, Array, PyTree]) -> tuple[Array, Array, PyTree]:
         left, steps, _ = state
         local, kept = expand(theta, steps)
         metric = local.metric + floor
-        done = suit(steps, metric) | ~jnp.isfinite(metric).all()
+        done = are_well_scaled(steps, metric) | ~jnp.isfinite(metric).all()
         return jnp.where(done, 0, left - 1), steps_for(metric), kept
 
-    return lax.while_loop(lambda state: state[0] > 0, renew, (jnp.int32(_RENEWALS), steps, blank))[
-        2
-    ]
+    first = jnp.int32(_RENEWALS), steps, blank
+    return lax.while_loop(lambda state: state[0] > 0, renew, first)[2]
 
 
 def _gain_ratio(old: _Loop, tried: Quadratic, move: Array, length: Array) -> Array:
@@ -185,7 +182,7 @@ def _gain_ratio(old: _Loop, tried: Quadratic, move: Array, length: Array) -> Arr
     # Over less than a step, a difference of values is mostly roughness. The gradients average it.
     by_gradients = -move @ (local.gradient + tried.gradient) / 2
     by_values = local.value - tried.value
-    smooth = old.settled & (length <= 1) & (jnp.abs(by_gradients - by_values) < _ROUGHEST)
+    smooth = old.well_scaled & (length <= 1) & (jnp.abs(by_gradients - by_values) < _ROUGHEST)
     gain = jnp.where(smooth, by_gradients, by_values)
     return jnp.where(predicted > 0, gain / predicted, -1)
 
@@ -217,15 +214,15 @@ def _within(matrix: Array, gradient: Array, room: Array, scale: Array) -> Array:
     low, high = room
     identity = jnp.eye(len(gradient), dtype=gradient.dtype)
 
-    def again(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def refine(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
         move, held = state
         system = jnp.where(held[:, None], identity, matrix)
         free = jnp.linalg.solve(system, jnp.where(held, move * scale, -gradient)) / scale
         wanted = jnp.where(held, move, free)
         return jnp.clip(wanted, low, high), held | (wanted < low) | (wanted > high)
 
-    pressed = ((low == 0) & (gradient > 0)) | ((high == 0) & (gradient < 0)) | (low == high)
-    return lax.fori_loop(0, 3, again, (jnp.zeros_like(gradient), pressed))[0]
+    hit_bound = ((low == 0) & (gradient > 0)) | ((high == 0) & (gradient < 0)) | (low == high)
+    return lax.fori_loop(0, 3, refine, (jnp.zeros_like(gradient), hit_bound))[0]
 
 
 def _length(move: Array, metric: Array) -> Array:

@@ -116,7 +116,7 @@ def steps_for(metric: Array) -> Array:
     return invert(jnp.linalg.cholesky(metric))
 
 
-def suit(steps: Array, metric: Array) -> Array:
+def are_well_scaled(steps: Array, metric: Array) -> Array:
     """Whether these steps are near enough to orthonormal that they need not be renewed."""
     products = steps @ metric @ steps.T
     lengths = jnp.sqrt(jnp.diag(products))

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import enum
-from typing import Any
 
 import jax.numpy as jnp
+from jax.extend import core
 
-from jaxcal.numerics.jaxprs import operations
+from jaxcal.numerics.jaxprs import operations, reached_from
 
 _ROUNDING = frozenset({"floor", "ceil", "round", "rem"})
 _BRANCHING = frozenset(
@@ -26,20 +26,17 @@ class Suspicion(enum.IntEnum):
     ROUNDS = 2
 
 
-def suspicion(jaxpr: Any) -> Suspicion:
+def suspicion(jaxpr: core.Jaxpr) -> Suspicion:
     """The worst of the operations that the program's last argument may reach.
 
     Whatever reaches a loop or a jitted helper is taken to reach all that is in it.
     """
-    reached, worst = {id(jaxpr.invars[-1])}, Suspicion.NONE
-    for equation in jaxpr.eqns:
-        if not reached.isdisjoint(map(id, equation.invars)):
-            reached.update(map(id, equation.outvars))
-            worst = max(worst, *map(_of_operation, operations([equation])))
-    return worst
+    reached = reached_from(jaxpr, [variable is jaxpr.invars[-1] for variable in jaxpr.invars])
+    suspects = [e for e in jaxpr.eqns if not reached.isdisjoint(map(id, e.invars))]
+    return max(map(_of_operation, operations(suspects)), default=Suspicion.NONE)
 
 
-def _of_operation(equation: Any) -> Suspicion:
+def _of_operation(equation: core.JaxprEqn) -> Suspicion:
     name = equation.primitive.name
     if not any(_holds(variable, jnp.inexact) for variable in equation.invars):
         return Suspicion.NONE
@@ -50,6 +47,6 @@ def _of_operation(equation: Any) -> Suspicion:
     return Suspicion.BRANCHES if name in _BRANCHING or has_cut else Suspicion.NONE
 
 
-def _holds(variable: Any, kind: type) -> bool:
+def _holds(variable: core.Var | core.Literal, kind: type) -> bool:
     dtype = getattr(variable.aval, "dtype", None)
     return dtype is not None and jnp.issubdtype(dtype, kind)

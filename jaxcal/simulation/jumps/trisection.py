@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcal.numerics import trees
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.simulation.jumps.tracing import Suspicion
 
 # Uneven, so that a fine staircase cannot put equally many of its steps in each part.
@@ -21,7 +22,7 @@ _LEAST = {Suspicion.BRANCHES: 1e-3, Suspicion.ROUNDS: 1e-6}
 
 
 def finds_jump(
-    along: Callable[[Any, Array], Array], paths: Any, suspects: int, kind: Suspicion
+    along: Callable[[PyTree, Array], Array], paths: PyTree, suspects: int, kind: Suspicion
 ) -> Array:
     """Whether a function jumps on any of many paths, which are on the first axis of `paths`.
 
@@ -46,7 +47,7 @@ def finds_jump(
     travel = jnp.abs(jnp.diff(values, axis=0)).sum(axis=0)
     unevenness = jnp.nan_to_num(excess(values) / (travel + 0.1 * spread)).max(axis=(0, 2))
     chosen = lax.top_k(unevenness, min(suspects, len(unevenness)))[1]
-    paths = jax.tree.map(lambda leaf: leaf[chosen], paths)
+    paths = trees.take(paths, chosen)
     each = jnp.arange(len(chosen))
 
     def narrow(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -58,11 +59,11 @@ def finds_jump(
         values = jnp.stack([values[part, each], *within, values[part + 1, each]])
         return count + 1, jnp.stack([low, *inner, high]), values
 
-    def open_(state: tuple[Array, Array, Array]) -> Array:
+    def unresolved(state: tuple[Array, Array, Array]) -> Array:
         return (state[0] < _ROUNDS) & excess(state[2]).any()
 
     first = jnp.int32(0), jnp.tile(cuts[:, None], len(chosen)), values[:, chosen]
-    return excess(lax.while_loop(open_, narrow, first)[2]).any()
+    return excess(lax.while_loop(unresolved, narrow, first)[2]).any()
 
 
 def _spread(values: Array) -> Array:

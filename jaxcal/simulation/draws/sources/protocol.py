@@ -1,0 +1,35 @@
+"""What a source of uniforms provides.
+
+A uniform is held as a 32-bit word `w`, which stands for `(w + ½) / 2³²`. So both tails are resolved
+equally well, and single and double precision get the same draws.
+"""
+
+from typing import Protocol
+
+from jax import Array
+
+WORDS = 2**32
+
+
+class Source(Protocol):
+    """A frozen dataclass, since it is part of the key of each compiled program.
+
+    Draw `j` belongs to shard `j % shards`, and each shard must be a sample of its own. Whatever a
+    method gives for a draw depends only on `stream` (two integers) and `j`, never on the block.
+    """
+
+    @property
+    def name(self) -> str:
+        """In options and in saved files."""
+
+    def words(self, stream: Array, numbers: Array, dimensions: Array, shards: int) -> Array:
+        """The uniforms (numbers, dimensions) of the draws with these numbers."""
+
+    def bootstrap_weights(self, stream: Array, numbers: Array, shards: int) -> Array:
+        """Weights of mean 1 for consecutive draws, under which a sum varies as it does by seed."""
+
+    def moments(self, influence: Array, weights: Array, shards: int) -> tuple[Array, ...]:
+        """One block's sums for `covariance`, from influences (draws, k). They add over blocks."""
+
+    def covariance(self, moments: tuple[Array, ...]) -> Array:
+        """The covariance (k, k), over streams, of the weighted sum of all the influences."""
