@@ -18,6 +18,18 @@ class Known(NamedTuple):
         """Each simulator rises with its input, so its quantiles follow from the input's."""
         return np.asarray(self.simulator(self.law.ppf(levels), np.array(self.truth)), float)
 
+    def likelihood_errors(self, n):
+        """The Cramér–Rao bound for `n` observations, from the masses of 200 classes."""
+        levels = (np.arange(100_000) + 0.5) / 100_000
+        x, edges = self.law.ppf(levels), self.quantiles(np.arange(1, 200) / 200)
+
+        def masses(theta):
+            return np.diff(np.interp(edges, self.simulator(x, theta), levels), prepend=0, append=1)
+
+        moves = 0.003 * np.eye(len(self.truth))
+        slopes = np.array([masses(self.truth + h) - masses(self.truth - h) for h in moves]) / 0.006
+        return np.sqrt(np.diag(np.linalg.inv(200 * n * slopes @ slopes.T)))
+
 
 def location_scale(x, theta):
     return theta[0] + theta[1] * x

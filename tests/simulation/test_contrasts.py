@@ -2,11 +2,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import optimize, special, stats
+from scipy import optimize, stats
 
 import jaxcal as jc
 from jaxcal.contrasts import Exceedance, L2Density, LogDensity, Mean, Moments, Quantile, Regression
 from tests.simulation.base import GRID, N, Y, calibrate, location_scale
+from tests.simulation.dense import dense_risk
 
 SKEWED = stats.gamma(3).ppf(GRID)
 DRAWS = np.random.default_rng(0).normal(size=3000)
@@ -14,33 +15,6 @@ DRAWS = np.random.default_rng(0).normal(size=3000)
 
 def shifted(x, theta):
     return theta + x
-
-
-def kernel(gaps, bandwidth):
-    return stats.norm.pdf(gaps, scale=bandwidth)
-
-
-def dense_risk(contrast, y, outputs):
-    """The density contrasts, straight from their formulas."""
-    n, m, centre, scale = len(y), len(outputs), np.median(y), stats.iqr(y) / 1.349
-    if contrast.smoothing == "simulation":
-        bandwidth = 1.06 * scale * m**-0.2
-        gaps = y[:, None] - outputs
-        if isinstance(contrast, LogDensity):
-            logs = special.logsumexp(stats.norm.logpdf(gaps, scale=bandwidth), axis=1)
-            return np.log(m) - logs.mean()
-        square = kernel(outputs[:, None] - outputs, 2**0.5 * bandwidth).mean()
-        return square - 2 * kernel(gaps, bandwidth).mean()
-    z, step = np.linspace(-9 * scale, 9 * scale, 500, retstep=True)
-    observed, simulated = (
-        kernel(
-            z[:, None] - 2 * scale * np.arcsinh((v - centre) / (2 * scale)), 1.06 * scale * n**-0.2
-        ).mean(axis=1)
-        for v in (y, outputs)
-    )
-    if isinstance(contrast, LogDensity):
-        return -step * observed @ np.log((m * simulated + n * observed) / (m + n))
-    return step * np.sum((observed - simulated) ** 2)
 
 
 @pytest.mark.parametrize("smoothing", ["both", "simulation"])

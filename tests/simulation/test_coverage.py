@@ -3,11 +3,12 @@
 import jax
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import optimize, stats
 
 import jaxcal as jc
 from benchmarks.simulators import KNOWN, LEVELS
 from jaxcal.contrasts import Exceedance, L2Density, LogDensity, Mean, Quantile
+from tests.simulation.dense import dense_risk
 
 pytestmark = pytest.mark.usefixtures("optimised")
 
@@ -42,9 +43,9 @@ def test_intervals_cover_where_half_the_variance_is_the_simulations(name, contra
     assert result.failures == 0
     assert_covers(result.coverage, 400)
     np.testing.assert_allclose(result.stderr.mean(axis=0), result.rmse, rtol=0.15)
-    if not isinstance(contrast, LogDensity):  # which has its own test
-        smaller = study(KNOWN[name], 100, n=100, m=100, contrast=contrast)
-        assert (smaller.rmse > 2 * result.rmse).all()
+    # The draws double the variance. Three quantiles give a scale 1.5 times the least error.
+    ratios = result.rmse / (2**0.5 * KNOWN[name].likelihood_errors(1000))
+    assert ((ratios > 0.85) & (ratios < 1.7)).all()
 
 
 def test_error_falls_with_n_and_m_as_that_of_maximum_likelihood():
@@ -59,8 +60,12 @@ def test_error_falls_with_n_and_m_as_that_of_maximum_likelihood():
 def test_intervals_of_a_wrong_simulator_cover_the_contrasts_own_best():
     contrast = LogDensity(bandwidth=0.1)
     # At a fixed bandwidth, evenly spaced data and draws stand in for infinitely many.
-    y, draws = (np.arange(1000) + 0.5) / 1000, stats.norm.ppf((np.arange(20_000) + 0.5) / 20_000)
-    best = jc.calibrate(NORMAL.simulator, y, [0.5, 0.3], inputs=draws, contrast=contrast).theta
+    levels = (np.arange(1000) + 0.5) / 1000
+
+    def risk(scale):
+        return dense_risk(contrast, levels, stats.norm.ppf(levels, 0.5, scale), m=20_000)
+
+    best = [0.5, optimize.minimize_scalar(risk, bounds=(0.2, 0.4)).x]
     result = study(
         NORMAL._replace(truth=best),
         n=1000,
@@ -68,7 +73,11 @@ def test_intervals_of_a_wrong_simulator_cover_the_contrasts_own_best():
         contrast=contrast,
         generate=lambda key: jax.random.uniform(key, (1000,)),
     )
-    assert (result.coverage >= 0.92).all()
+    assert (np.abs(result.bias) < 0.3 * result.rmse).all()
+    assert_covers(result.coverage[0], 400)
+    # For the scale, the larger variance is that under the simulator, of normal data.
+    assert result.coverage[1] >= 0.92
+    assert result.rmse[1] < result.stderr[:, 1].mean() < 1.1 * best[1] / 2000**0.5
 
 
 def test_ready_arrays_are_refused():

@@ -93,8 +93,34 @@ def test_black_box_gives_the_same_result_in_few_calls(small, vectorized):
     assert (max(calls) > 1) == vectorized
 
 
-@pytest.mark.parametrize("optimizer", [optax.lbfgs(), optax.adam(0.02)], ids=["lbfgs", "adam"])
-def test_optimizer_calibrates_hundreds_of_parameters(optimizer):
+def test_the_optimizers_own_steps_are_taken():
+    def simulator(x, shift):
+        return shift + x
+
+    options = {"inputs": DRAWS, "contrast": Mean(), "optimizer": optax.adam(0.02)}
+    with pytest.raises(jc.ConvergenceError) as caught:
+        calibrate(Y, -9.0, simulator, max_steps=3, **options)
+    # Adam's first steps each equal its rate. Gauss–Newton would end in one.
+    assert caught.value.result.theta == pytest.approx(-9 + 3 * 0.02, abs=1e-4)
+    cal = calibrate(Y, 0.0, simulator, **options)
+    assert cal.theta == pytest.approx(Y.mean(), abs=0.1 * cal.stderr)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.lookahead(optax.adam(0.1), 5, 0.5),
+        optax.contrib.sophia(0.1),
+        optax.contrib.sam(optax.adam(0.1), optax.sgd(0.01)),
+    ],
+    ids=["lookahead", "sophia", "sam"],
+)
+def test_an_optimizer_that_needs_more_than_a_gradient_is_refused(optimizer):
+    with pytest.raises(TypeError, match=r"optimizer cannot take a step.*optax\.lbfgs"):
+        calibrate(inputs=DRAWS, contrast=Mean(), optimizer=optimizer)
+
+
+def test_optimizer_calibrates_hundreds_of_parameters():
     d = 100
     random = np.random.default_rng(0)
     y = random.normal(np.linspace(-1, 1, d), np.linspace(0.5, 2, d), (1000, d))
@@ -105,7 +131,7 @@ def test_optimizer_calibrates_hundreds_of_parameters(optimizer):
         {"mean": np.zeros(d), "sd": np.ones(d)},
         inputs=draws,
         contrast=Moments(lambda y: jnp.concatenate([y, y**2])),
-        optimizer=optimizer,
+        optimizer=optax.lbfgs(),
     )
     sd = y.std(axis=0) / draws.std(axis=0)
     np.testing.assert_allclose(cal.theta["sd"], sd, atol=0.1 * cal.stderr["sd"].min())
