@@ -36,6 +36,7 @@ class RegressionProblem(LeastSquares):
 
     resolution: ClassVar[None] = None  # the observations are taken as exact
     draws_move_estimate: ClassVar[bool] = False
+    takes_differences: ClassVar[bool] = False
 
     @classmethod
     def of(cls, problem: LeastSquares, simulation: Simulation) -> Self:

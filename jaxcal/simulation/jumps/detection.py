@@ -79,7 +79,7 @@ def feature_kind(
 ) -> type[Feature]:
     """A simulator may jump under the conditions of a prediction, though not under the data's."""
     simulation = dataclasses.replace(simulation, bounds=problem.bounds)
-    rough = isinstance(problem, JumpProblem) or jumps(simulation, inputs, quantity, places)
+    rough = problem.takes_differences or jumps(simulation, inputs, quantity, places)
     return JumpFeature if rough else Feature
 
 
