@@ -97,3 +97,19 @@ def on_y(gaps: Any, shape: tuple[int, ...]) -> Any:
     if gaps.shape == shape[-gaps.ndim :]:
         return xp.broadcast_to(gaps, shape)
     return None
+
+
+def numbered(
+    labels: np.ndarray, used: np.ndarray | None, name: str
+) -> tuple[np.ndarray, tuple[Any, ...]]:
+    """Each used observation's position among the distinct `labels`, and those, sorted."""
+    used = np.ones(labels.shape, bool) if used is None else used
+    try:
+        distinct, positions = np.unique(labels[used], return_inverse=True)
+        if (distinct != distinct).any():
+            raise TypeError
+    except TypeError:
+        raise ValueError(f"{name} has missing or mixed labels. Use text or numbers.") from None
+    numbers = np.zeros(labels.shape, np.int32)
+    numbers[used] = positions
+    return numbers, tuple(distinct.tolist())

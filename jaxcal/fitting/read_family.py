@@ -17,6 +17,7 @@ from jaxcal.core.arrays import (
     on_device,
     squeezed,
 )
+from jaxcal.core.observations import numbered
 from jaxcal.fitting.families.base import Family
 from jaxcal.fitting.families.gaussian import Gaussian
 from jaxcal.fitting.families.robust import LOSSES, Robust
@@ -175,20 +176,13 @@ def _read_groups(
 ) -> tuple[np.ndarray, tuple[Any, ...]]:
     groups = np.asarray(groups)
     groups = np.broadcast_to(groups.reshape(aligned(groups.shape, shape, "noise_groups")), shape)
-    used = np.ones(shape, bool) if present is None else present
-    try:
-        labels, numbers, counts = np.unique(groups[used], return_inverse=True, return_counts=True)
-        if (labels != labels).any():
-            raise TypeError
-    except TypeError:
-        raise ValueError("noise_groups has missing or mixed labels. Use text or numbers.") from None
+    numbers, labels = numbered(groups, present, "noise_groups")
+    counts = np.bincount(numbers.ravel() if present is None else numbers[present])
     if len(labels) > MAX_GROUPS:
         raise ValueError(f"noise_groups has {len(labels):,} labels; the limit is {MAX_GROUPS:,}.")
     if counts.min() < 2:
         raise ValueError(
-            f"noise_groups: the group {labels.tolist()[counts.argmin()]!r} has one observation, "
+            f"noise_groups: the group {labels[counts.argmin()]!r} has one observation, "
             "too few to estimate its noise. Merge it with another."
         )
-    codes = np.zeros(shape, np.int32)
-    codes[used] = numbers
-    return codes, tuple(labels.tolist())
+    return numbers, labels

@@ -154,8 +154,8 @@ def _vanished_columns(iterate: Iterate, start: Array) -> Array:
 def _restarted(loop: _Loop, stalled: Array, vanished: Array) -> tuple[_Loop, Array]:
     """The loop after any stall, and whether that has ended it.
 
-    A stall may be the fault of the region's metric, or of a parameter that has lost its effect. So restart
-    without either, for as long as restarts gain something.
+    A stall may be the fault of the region's metric, or of a parameter that has lost its effect. So
+    restart without either, for as long as restarts gain something.
     """
     iterate, local = loop.iterate, loop.iterate.local
     gained = local.value < loop.stalled_at - NEAR**2 * local.decrement_at_one_se

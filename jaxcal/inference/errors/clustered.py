@@ -1,0 +1,52 @@
+"""Errors that hold under any dependence within labelled groups."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcal.inference.errors.base import Errors, Scores, Variance, multiplicities
+from jaxcal.numerics.namespace import AnyArray, namespace
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Clustered(Errors):
+    """`G/(G−1) · (n−1)/(n−p) · Σ S Sᵀ`, for `S` the sum of the scores in each of `G` clusters.
+
+    Intervals use Student's t with `G − 1` degrees of freedom (Cameron and Miller, 2015).
+    """
+
+    numbers: AnyArray  # (n,): each observation's cluster, counted from zero
+    count: int = dataclasses.field(metadata={"static": True})  # at least the number of clusters
+
+    name = "clustered"
+
+    @classmethod
+    def of_labels(cls, labels: Array) -> Clustered:
+        """From numeric labels that may be traced."""
+        size = labels.size
+        numbers = jnp.unique(labels.ravel(), return_inverse=True, size=size)[1]
+        return cls(numbers.astype(jnp.int32), size)
+
+    def variance(self, scores: Scores) -> Variance:
+        xp, dtype = namespace(scores.values), scores.values.dtype
+        sums = self._sums(scores.values.T)
+        clusters = (self._sums(scores.used.astype(dtype)) > 0).sum().astype(dtype)
+        n = scores.used.sum().astype(dtype)
+        correction = clusters * (n - 1) / xp.maximum((clusters - 1) * (n - scores.rank), 1)
+        return Variance(correction * sums.T @ sums, clusters - 1)
+
+    def resample(self, key: Array, n: int) -> tuple[Array, Errors]:
+        return multiplicities(key, self.count)[self.numbers], self
+
+    def _sums(self, values: AnyArray) -> AnyArray:
+        if isinstance(values, jax.Array):
+            return jax.ops.segment_sum(values, self.numbers, self.count)
+        sums = np.zeros((self.count, *values.shape[1:]))
+        np.add.at(sums, self.numbers, values)
+        return sums
