@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcal.core.arrays import first_position, masked, squeezed
+from jaxcal.core.arrays import as_array, first_position, masked, squeezed
 from jaxcal.numerics.namespace import every, namespace
 
 
@@ -113,3 +113,15 @@ def numbered(
     numbers = np.zeros(labels.shape, np.int32)
     numbers[used] = positions
     return numbers, tuple(distinct.tolist())
+
+
+def read_mask(mask: Any, name: str) -> np.ndarray:
+    """Truth values, from those or from zeros and ones."""
+    values = as_array(mask, name)
+    bad = (values != 0) & (values != 1)
+    if bad.any():
+        raise ValueError(
+            f"{name} must be true or false for each observation, but it is {values[bad][0]:g} at "
+            f"position {first_position(np.atleast_1d(bad))}. The limits themselves go in y."
+        )
+    return values == 1
