@@ -123,11 +123,9 @@ def calibrate(
         dtype=dtype,
     )
     max_steps = check_common(options, options.default_steps)
-    regression = isinstance(read_contrast(contrast), Regression)
+    estimate = _by_regression if isinstance(read_contrast(contrast), Regression) else _by_contrast
     with in_use(simulator), devices.on_device_of(y), clock(progress, "calibrating"):
-        result = (_by_regression if regression else _by_contrast)(
-            simulator, y, start, options, max_steps
-        )
+        result = estimate(simulator, y, start, options, max_steps)
     result._raise_or_warn(_ADVICE)
     if isinstance(contrast, Density):  # the others are meant for imperfect simulators
         _warn_of_misfit(result.check)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -15,18 +16,18 @@ from jaxcal.core.labels import check_row_labels
 from jaxcal.core.parameters import read_traced
 from jaxcal.fitting.build import check_output
 from jaxcal.numerics.settings import in_users_trace
+from jaxcal.regression import regression_risk
 from jaxcal.runtime.binding import bind_traced
 from jaxcal.runtime.devices import on_new_thread
 from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.runtime.indices import nan_if_out_of_range
-from jaxcal.simulation.build import read_contrast, read_sample
+from jaxcal.simulation.build import read_contrast, read_sample, ungrouped_problem
 from jaxcal.simulation.contrasts import rounding
-from jaxcal.simulation.draws.blocks import unmade_draws
+from jaxcal.simulation.draws.blocks import Draws, Plan, unmade_draws
 from jaxcal.simulation.draws.inputs import read_inputs
 from jaxcal.simulation.draws.keys import check_sampler
 from jaxcal.simulation.jumps.gradient import differentiable_totals
 from jaxcal.simulation.planning import plan_draws, with_draws
-from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.resolution import given_steps, read_steps
 from jaxcal.simulation.simulation import Simulation
 
@@ -65,15 +66,16 @@ def objective(
         steps = read_steps(resolution, chosen, table)
     if isinstance(chosen, Regression):
         check_row_labels(x=chosen.x, y=y)
-        return _regression_risk(simulator, table, as_tree(chosen.x, "Regression's x"))
+        return _by_regression(simulator, table, as_tree(chosen.x, "Regression's x"))
     if not traced:
         chosen.check(table)
     law = read_inputs(inputs)
-    size, seed = law.count(m, len(table)), as_count(seed, "seed", least=0, most=2**32 - 1)
+    size = law.count(m, len(table))
+    seed = as_count(seed, "seed", least=0, most=2**32 - 1)
     law.check_size(size)
     if law.sampler is not None:
         check_sampler(law.sampler, str(jnp.result_type(float)))
-    made: dict[Any, Any] = {}
+    made: dict[tuple[Plan, str], Draws] = {}
 
     @in_users_trace()
     def risk(theta: Any) -> Array:
@@ -93,18 +95,9 @@ def objective(
         if model.traits.has_lookups:
             vector = nan_if_out_of_range(model, simulation.draws.probe(), vector)
         observed = jnp.array(table, vector.dtype)
-        problem = ContrastProblem(
-            simulation,
-            KeyedCode(chosen, id(chosen)),
-            observed,
-            group=jnp.zeros(len(table), jnp.int32),
-            start=vector,
-            bounds=None,
-            optimizer=None,
-            largest_group=len(table),
-            detailed=False,
-            resolution=None if steps is None else jnp.array(steps, vector.dtype),
-        )
+        problem = ungrouped_problem(simulation, KeyedCode(chosen, id(chosen)), observed, vector)
+        if steps is not None:
+            problem = dataclasses.replace(problem, resolution=jnp.array(steps, vector.dtype))
         # The data stand in for the simulator in setting widths, which must not depend on theta.
         matcher = rounding.match(chosen, problem.sample_with(observed[None]))
         totals = differentiable_totals(problem, matcher)
@@ -113,19 +106,16 @@ def objective(
     return risk
 
 
-def _regression_risk(simulator: Callable[..., Any], y: Any, x: Any) -> Callable[[Any], Array]:
+def _by_regression(simulator: Callable[..., Any], y: Any, x: Any) -> Callable[[Any], Array]:
     example = one_row(x, len(y), "Regression's x")
 
     @in_users_trace()
     def risk(theta: Any) -> Array:
         parameters, vector = read_traced(theta, simulator, "theta")
-        model = bind_traced(
-            simulator, parameters, jax.tree.map(jnp.array, example), vector, True, y.shape[1:]
-        )
+        row = jax.tree.map(jnp.array, example)
+        model = bind_traced(simulator, parameters, row, vector, True, y.shape[1:])
         check_output(model, y.shape[1:], is_complex=False)
         vector = nan_if_out_of_range(model, x, vector)
-        return jnp.sum(
-            (model(jax.tree.map(jnp.array, x), vector).reshape(y.shape) - jnp.array(y)) ** 2
-        ) / len(y)
+        return regression_risk(model, jax.tree.map(jnp.array, x), jnp.array(y), vector)
 
     return risk

@@ -21,8 +21,9 @@ from jaxcal.storage.checkpoint import Cell, Checkpoint, Rows
 
 Labels = tuple[Any, ...]
 
-_WITNESSES = 3  # converged replications that must come out again
-_REPEATED = 64  # replications at a time, of which they are
+_VERIFIED = 3  # converged replications that must be reproduced before a checkpoint is resumed
+_REPEATED = 64  # cheap replications that are repeated at a time, to find those
+_AGREEING = 0.9  # the share that must agree, where rounding may tip a borderline replication
 
 
 class Prepared(NamedTuple):
@@ -41,7 +42,7 @@ def check_progress(study: Prepared, labels: Labels, checkpoint: Checkpoint | Non
     """Raise unless whatever the checkpoint holds under `labels` is this study's.
 
     Code cannot be compared across processes and versions, but its results can. So the settings must
-    agree, and the first replications must come out again.
+    agree, and the first replications must be reproduced.
     """
     if checkpoint is None or labels not in checkpoint.cells:
         return
@@ -51,7 +52,7 @@ def check_progress(study: Prepared, labels: Labels, checkpoint: Checkpoint | Non
         stored = cell.settings.get(name, value)
         if stored != value and json.loads(stored) != json.loads(value):
             raise checkpoint.refusal(f"it differs in {name}")
-    if not _comes_out_again(study.batch, cell):
+    if not _reproduces(study.batch, cell):
         raise checkpoint.refusal(
             "its results are not those of this model, these inputs and these options, or today's "
             "estimator no longer reproduces them. It has changed since jaxcal 0.1, as the changelog "
@@ -88,7 +89,8 @@ def run_studies(
 def _all_rows(
     study: Prepared, labels: Labels, checkpoint: Checkpoint | None, advance: Callable[[int], Any]
 ) -> Rows:
-    count, done = study.batch.count, 0
+    count = study.batch.count
+    done = 0
     rows: Rows = {}
 
     def store(part: Rows) -> None:
@@ -119,18 +121,18 @@ def _parts(batch: Batch, first: int, end: int) -> Generator[Rows]:
             yield {"status": status, **{name: np.asarray(a, float) for name, a in results.items()}}
 
 
-def _comes_out_again(batch: Batch, cell: Cell) -> bool:
+def _reproduces(batch: Batch, cell: Cell) -> bool:
     """Repeat the first replications, and go on past failures, which look alike in any study."""
-    begin = witnesses = 0
+    begin = verified = 0
     # Costly replications are repeated no further than they must be.
-    step = _REPEATED if batch.problem.in_cache > 1 and batch.problem.work else _WITNESSES
-    while witnesses < _WITNESSES and begin < cell.done:
+    step = _REPEATED if batch.problem.in_cache > 1 and batch.problem.work else _VERIFIED
+    while verified < _VERIFIED and begin < cell.done:
         for again in list(_parts(batch, begin, min(begin + step, cell.done))):
             end = begin + len(again["status"])
             stored = {name: values[begin:end] for name, values in cell.rows.items()}
             if not _agree(again, stored, batch.problem):
                 return False
-            witnesses += np.sum(stored["status"] == Status.CONVERGED)
+            verified += np.sum(stored["status"] == Status.CONVERGED)
             begin = end
         step *= 2
     return True
@@ -139,12 +141,11 @@ def _comes_out_again(batch: Batch, cell: Cell) -> bool:
 def _agree(again: Rows, stored: Rows, problem: Problem) -> bool:
     if jax.tree.map(np.shape, again) != jax.tree.map(np.shape, stored):
         return False
-    # Rounding differs between machines, and may tip a borderline replication.
-    if np.mean(again["status"] == stored["status"]) < 0.9:
+    if np.mean(again["status"] == stored["status"]) < _AGREEING:
         return False
     good = (again["status"] == Status.CONVERGED) & (stored["status"] == Status.CONVERGED)
     share = 1e-6 if problem.model.dtype == "float64" else 1e-1  # of a standard error
-    needed = 0.9 if problem.depends_on_path else 1
+    needed = _AGREEING if problem.depends_on_path else 1
     for name in stored.keys() - {"status"}:
         errors = np.nan_to_num(np.abs(stored[name.replace("value", "stderr")][good]), posinf=0)
         same = np.isclose(again[name][good], stored[name][good], 1e-9, share * errors, True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
@@ -29,12 +29,7 @@ from jaxcal.simulation.build import bind_simulator, pin_contrast, read_contrast
 from jaxcal.simulation.check import FitCheck
 from jaxcal.simulation.contrasts.density import Density
 from jaxcal.simulation.draws.inputs import Inputs, read_inputs
-from jaxcal.simulation.features import (
-    check_reach,
-    from_logits,
-    pin_quantity,
-    recorded_in_turn,
-)
+from jaxcal.simulation.features import check_reach, from_logits, pin_quantity, recorded_in_turn
 from jaxcal.simulation.indices import check_simulator
 from jaxcal.simulation.jumps.detection import allowing_for_jumps, feature_kind
 from jaxcal.simulation.jumps.probing import Near, near_estimate
@@ -43,11 +38,7 @@ from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Simulation
 from jaxcal.storage import laws, problems
 from jaxcal.storage.archive import Record
-from jaxcal.storage.code import (
-    Code,
-    model_with,
-    reproducing,
-)
+from jaxcal.storage.code import Code, model_with, reproducing
 from jaxcal.storage.fields import Fields
 from jaxcal.storage.problems import AbsentContrast, write_contrast
 from jaxcal.views.estimates import strong_correlations
@@ -59,7 +50,7 @@ if TYPE_CHECKING:
 MAX_SIMULATED = 10**8
 _LARGE_SHARE = 0.1  # of the simulation in a variance, from which the report advises a larger m
 
-CHECK = Fields(FitCheck, "distance", "pvalue", "out_of_reach", "ranks", "outputs")
+_CHECK = Fields(FitCheck, "distance", "pvalue", "out_of_reach", "ranks", "outputs")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -103,6 +94,7 @@ class Calibration(Estimate):
     def enough_m(self) -> int:
         """About the least `m` at which the simulation is at most 5% of every variance."""
         share = min(float(self._share.max()), 0.9999)
+        # The simulation's variance falls as 1/m, and must come down to 1/19 of the data's.
         needed = max(self.m * share / (1 - share) * 19, 1)
         unit = 10 ** math.floor(math.log10(needed))
         return math.ceil(needed / unit) * unit
@@ -164,7 +156,8 @@ class Calibration(Estimate):
 
         It is a kernel density of up to a million outputs, free of the contrast's own smoothing.
         """
-        points, d = as_array(points, "points"), self._y.shape[1]
+        points = as_array(points, "points")
+        d = self._y.shape[1]
         if d > 1 and points.shape[-1:] != (d,):
             raise ValueError(
                 f"points has shape {points.shape}, but needs {d} outputs on its last axis."
@@ -172,7 +165,7 @@ class Calibration(Estimate):
         with in_use(self._function()):
             simulation = self._simulation_at(at, self._rebound_simulation())
             values = outputs.density(simulation, self._inputs, self._theta, points.reshape(-1, d))
-        return values.reshape(points.shape[: -1 if d > 1 else None])[()]
+        return values.reshape(points.shape[:-1] if d > 1 else points.shape)[()]
 
     def simulate(
         self, size: int, at: Mapping[str, Any] | None = None, *, seed: int = 0
@@ -258,7 +251,6 @@ class Calibration(Estimate):
         return Simulation(simulation.model, simulation.draws, None, overrides or None)
 
     def _rebound_problem(self) -> Any:
-        self._attach_pickled_code()
         problem, solution = self._problem, self._solution
         if problem.contrast.code is None:
             raise ValueError(
@@ -304,33 +296,29 @@ class Calibration(Estimate):
             np.mean((drawn + side)[:, None] >= table, axis=0).reshape(np.shape(value))
             for side in (-reach, reach)
         )
-        return (
-            value,
-            stderr,
-            np.where(value == 1, np.minimum(low, least), low),
-            np.where(value == 0, np.maximum(high, most), high),
-        )
+        low = np.where(value == 1, np.minimum(low, least), low)
+        high = np.where(value == 0, np.maximum(high, most), high)
+        return value, stderr, low, high
 
     def _observations(self) -> np.ndarray:
         """For `compare`."""
         return self._y
 
     def _report(self) -> Report:
-        share, check = self._share, self.check
-        table = self._parameter_table(
-            Column("simulation_share", share, form=".1%", heading="simulation share")
-        )
+        share = self._share
+        check = self.check
+        shares = Column("simulation_share", share, form=".1%", heading="simulation share")
+        table = self._parameter_table(shares)
         evidence = f"largest gap in probability {check.distance:.2g}, p = {check.pvalue:.2g}"
         if check.out_of_reach:
             evidence += f"; {check.out_of_reach:,} of the observations out of the simulator's reach"
-        facts = [
-            ("contrast", self._contrast_name()),
-            ("n", f"{self.n:,}"),
-            ("m", f"{self.m:,}"),
-            *self._rounding(),
-            *strong_correlations(self.corr, self.names),
-            ("check of fit", f"{self._verdict()} ({evidence})"),
-        ]
+        facts = [("contrast", self._contrast_name()), ("n", f"{self.n:,}"), ("m", f"{self.m:,}")]
+        if np.any(self.resolution):
+            steps = ", ".join(f"{step:g}" for step in np.ravel(self.resolution))
+            remark = "matched as rounded data; resolution=0 takes them as exact"
+            facts.append(("resolution", f"{steps} ({remark})"))
+        facts += strong_correlations(self.corr, self.names)
+        facts.append(("check of fit", f"{self._verdict()} ({evidence})"))
         alerts = self._alerts()
         notes = []
         if not check.passed and isinstance(self.contrast, Density):
@@ -362,14 +350,6 @@ class Calibration(Estimate):
             return "the simulator does not reproduce the data"
         return "the output's distribution differs from the data's"
 
-    def _rounding(self) -> Iterator[tuple[str, str]]:
-        if np.any(self.resolution):
-            steps = ", ".join(f"{step:g}" for step in np.ravel(self.resolution))
-            yield (
-                "resolution",
-                f"{steps} (matched as rounded data; resolution=0 takes them as exact)",
-            )
-
     def _draw(self) -> Figure:
         from jaxcal.views.plots.calibrations import draw_calibration
         from jaxcal.views.plots.canvas import literal
@@ -388,7 +368,7 @@ class Calibration(Estimate):
             "simulation": problems.write_simulation(self._simulation),
             "inputs": laws.write_inputs(self._inputs),
             "tabulated": self._inputs.tabulated,
-            "check": CHECK.write(self.check),
+            "check": _CHECK.write(self.check),
         }
 
     @classmethod
@@ -396,7 +376,7 @@ class Calibration(Estimate):
         return cls(
             **cls._read_problem(record, problems.read_simulation(record["simulation"])),
             _max_steps=record["max_steps"],
-            check=CHECK.read(record["check"]),
+            check=_CHECK.read(record["check"]),
             _inputs=laws.read_inputs(record["inputs"], record["tabulated"]),
         )
 
@@ -437,21 +417,16 @@ class Calibration(Estimate):
                 value = run(outputs.value_at, model.dtype, result._problem, self._solution)
                 # The objective may be zero, and one standard error raises it by about ½.
                 tolerance = 100 * np.sqrt(np.finfo(model.dtype).eps)
-                if not np.isclose(
-                    value, self._solution.value, tolerance, tolerance, equal_nan=True
-                ):
+                stored = self._solution.value
+                if not np.isclose(value, stored, tolerance, tolerance, equal_nan=True):
                     raise ValueError("Its values differ from the stored ones.")
         return result
 
     def _with_simulator(self, code: Code, divide: bool) -> Self:
         """With the simulator and its inputs and, if both are there, with the draws made again."""
-        # A built-in contrast is checked by its record.
-        if code.contrast is not None and write_contrast(code.contrast) != write_contrast(
-            self.contrast
-        ):
-            raise ValueError(
-                f"The result was calibrated with {self.contrast!r}, not {code.contrast!r}."
-            )
+        given = code.contrast  # a built-in one, which is checked by its record
+        if given is not None and write_contrast(given) != write_contrast(self.contrast):
+            raise ValueError(f"The result was calibrated with {self.contrast!r}, not {given!r}.")
         inputs, draws = self._inputs, self._simulation.draws
         if code.inputs is not None:
             inputs = dataclasses.replace(read_inputs(code.inputs), allowed=inputs.tabulated)
@@ -460,18 +435,16 @@ class Calibration(Estimate):
                 raise ValueError(
                     f"inputs must be those that the result was calibrated with: {had}."
                 )
-        simulation = dataclasses.replace(
-            self._simulation, model=model_with(self._simulation.model, code)
-        )
+        model = model_with(self._simulation.model, code)
+        simulation = dataclasses.replace(self._simulation, model=model)
         result = dataclasses.replace(self._with_simulation(simulation), _inputs=inputs)
         if code.model is None or not result._has_inputs:
             return result
         with reproducing("simulator, with these inputs,"):
             model = result._bind_model()
             # The stored plan keeps its blocks, so these are the same draws on any number of devices.
-            draws = dataclasses.replace(
-                draws, plan=draws.plan._replace(width=model.traits.input_size)
-            )
+            plan = draws.plan._replace(width=model.traits.input_size)
+            draws = dataclasses.replace(draws, plan=plan)
             simulation = dataclasses.replace(simulation, model=model, draws=draws)
             simulation = with_draws(repin_sampler(simulation, inputs), inputs, divide)
             check_outputs(simulation, self._theta, self.check.outputs)

@@ -188,16 +188,8 @@ class Study(Presentable):
         return dataclasses.replace(self, _parameters=parameters)
 
 
-_STUDY = Fields(
-    Study,
-    theta="_theta",
-    stderr="_stderr",
-    low="_low",
-    high="_high",
-    truth="_truth",
-    level="level",
-    status="status",
-)
+_ARRAYS = {name: f"_{name}" for name in ("theta", "stderr", "low", "high", "truth")}
+_STUDY = Fields(Study, "level", "status", **_ARRAYS)
 
 
 class Predicted(NamedTuple):

@@ -19,7 +19,7 @@ from jaxcal.core.model import Model
 from jaxcal.core.observations import missing_inputs, missing_values
 from jaxcal.core.parameters import Parameters, read_start
 from jaxcal.numerics import trees
-from jaxcal.numerics.namespace import PyTree
+from jaxcal.numerics.namespace import PyTree, namespace
 from jaxcal.runtime.binding import bind, explain
 from jaxcal.runtime.fingerprint import KeyedCode, fingerprint
 from jaxcal.runtime.tracing import with_trace
@@ -185,20 +185,19 @@ def build_calibration(
 
 
 def ungrouped_problem(
-    simulation: Simulation, contrast: KeyedCode, y: Any, start: Any, resolution: Any = None
+    simulation: Simulation, contrast: KeyedCode, y: Any, start: Any
 ) -> ContrastProblem:
     """The problem of observations (n, d) without conditions, to evaluate and not to solve."""
     return ContrastProblem(
         simulation=simulation,
         contrast=contrast,
         y=y,
-        group=np.zeros(len(y), np.int32),
+        group=namespace(y).zeros(len(y), np.int32),
         start=start,
         bounds=None,
         optimizer=None,
         largest_group=len(y),
         detailed=False,
-        resolution=resolution,
     )
 
 

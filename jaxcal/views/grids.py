@@ -3,39 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from jaxcal.views import studies
 from jaxcal.views.digits import percent
-from jaxcal.views.studies import Outcomes, Replicated
+from jaxcal.views.studies import Figures, Outcomes, figures_in
 from jaxcal.views.tables import Column, Report, Table
 
 Cells = Mapping[tuple[Any, ...], Outcomes]  # by their labels
 
 _MOST_ROWS = 120
-
-
-class Figures(NamedTuple):
-    """One parameter or prediction in one cell. Each `_stderr` is a Monte Carlo error."""
-
-    parameter: str
-    truth: float
-    mean: float
-    bias: float
-    bias_stderr: float
-    rmse: float
-    rmse_stderr: float
-    sd: float
-    mean_stderr: float  # the mean of the estimates' own finite errors
-    coverage: float
-    coverage_stderr: float
-    failures: int
-    failures_stderr: float
-    undetermined: int  # replications whose error is infinite
-    undetermined_stderr: float
-    replications: int
 
 
 def describe_cell(names: tuple[str, ...], labels: tuple[Any, ...]) -> str:
@@ -46,41 +25,10 @@ def figures_of(cells: Cells) -> Iterator[tuple[tuple[Any, ...], Figures]]:
     for labels, study in cells.items():
         names = {row.name for row in study.parameters}
         for row in study.parameters:
-            yield labels, _figures(row, study)
+            yield labels, figures_in(row, study)
         for row in study.predictions:
             name = f"{row.name} (prediction)" if row.name in names else row.name
-            yield labels, _figures(row._replace(name=name), study)
-
-
-def _figures(row: Replicated, study: Outcomes) -> Figures:
-    count = study.replications
-    failures = study.failures
-    kept = len(row.values)
-
-    def mean_and_error(values: np.ndarray) -> tuple[float, float]:
-        mean = values.mean() if kept else np.nan
-        return mean, values.std(ddof=1) / np.sqrt(kept) if kept > 1 else np.nan
-
-    mean, mean_error = mean_and_error(row.values)
-    square, square_error = mean_and_error((row.values - row.truth) ** 2)
-    return Figures(
-        parameter=row.name,
-        truth=row.truth,
-        mean=mean,
-        bias=mean - row.truth,
-        bias_stderr=mean_error if np.isfinite(row.truth) else np.nan,
-        rmse=np.sqrt(square),
-        rmse_stderr=square_error / (2 * np.sqrt(square)) if square else 0.0,  # the delta method
-        sd=mean_error * np.sqrt(kept),
-        mean_stderr=row.mean_stderr,
-        coverage=row.coverage,
-        coverage_stderr=np.sqrt(row.coverage * (1 - row.coverage) / count),
-        failures=failures,
-        failures_stderr=np.sqrt(failures * (1 - failures / count)),
-        undetermined=row.undetermined,
-        undetermined_stderr=np.sqrt(row.undetermined * (1 - row.undetermined / count)),
-        replications=count,
-    )
+            yield labels, figures_in(row._replace(name=name), study)
 
 
 def grid_report(varied: tuple[str, ...], cells: Cells) -> Report:

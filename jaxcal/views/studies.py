@@ -55,6 +55,58 @@ class Outcomes(NamedTuple):
         return int(np.isinf(errors).any(axis=0).sum())
 
 
+class Figures(NamedTuple):
+    """One parameter or prediction in one study. Each `_stderr` is a Monte Carlo error."""
+
+    parameter: str
+    truth: float
+    mean: float
+    bias: float
+    bias_stderr: float
+    rmse: float
+    rmse_stderr: float
+    sd: float
+    mean_stderr: float  # the mean of the estimates' own finite errors
+    coverage: float
+    coverage_stderr: float
+    failures: int
+    failures_stderr: float
+    undetermined: int  # replications whose error is infinite
+    undetermined_stderr: float
+    replications: int
+
+
+def figures_in(row: Replicated, study: Outcomes) -> Figures:
+    count = study.replications
+    failures = study.failures
+    kept = len(row.values)
+
+    def mean_and_error(values: np.ndarray) -> tuple[float, float]:
+        mean = values.mean() if kept else np.nan
+        return mean, values.std(ddof=1) / np.sqrt(kept) if kept > 1 else np.nan
+
+    mean, mean_error = mean_and_error(row.values)
+    square, square_error = mean_and_error((row.values - row.truth) ** 2)
+    return Figures(
+        parameter=row.name,
+        truth=row.truth,
+        mean=mean,
+        bias=mean - row.truth,
+        bias_stderr=mean_error if np.isfinite(row.truth) else np.nan,
+        rmse=np.sqrt(square),
+        rmse_stderr=square_error / (2 * np.sqrt(square)) if square else 0.0,  # the delta method
+        sd=row.values.std(ddof=1) if kept > 1 else np.nan,
+        mean_stderr=row.mean_stderr,
+        coverage=row.coverage,
+        coverage_stderr=np.sqrt(row.coverage * (1 - row.coverage) / count),
+        failures=failures,
+        failures_stderr=np.sqrt(failures * (1 - failures / count)),
+        undetermined=row.undetermined,
+        undetermined_stderr=np.sqrt(row.undetermined * (1 - row.undetermined / count)),
+        replications=count,
+    )
+
+
 class _Count(Column):
     """A zero is blank in print, and stays zero in a DataFrame."""
 
@@ -71,7 +123,7 @@ def study_report(study: Outcomes) -> Report:
     )
     return Report(
         f"Study of {study.replications:,} replications: {tally([study])}",
-        [_summary(subject, rows, study.replications) for subject, rows in groups.items() if rows],
+        [_summary(subject, rows, study) for subject, rows in groups.items() if rows],
         notes=[note + not_covering([study])] if judged else [],
         alerts=failure_alerts(study.status),
     )
@@ -79,26 +131,22 @@ def study_report(study: Outcomes) -> Report:
 
 def tally(studies: Collection[Outcomes]) -> str:
     """How many replications gave no interval, and why."""
-    failures, undetermined = _without_intervals(studies)
-    if not undetermined:
-        return f"{failures:,} failed"
-    return f"{failures:,} failed, {undetermined:,} with an infinite error"
+    failed = f"{sum(study.failures for study in studies):,} failed"
+    undetermined = sum(study.undetermined for study in studies)
+    return f"{failed}, {undetermined:,} with an infinite error" if undetermined else failed
 
 
 def not_covering(studies: Collection[Outcomes]) -> str:
-    failures, undetermined = _without_intervals(studies)
-    note = " A failed replication does not cover." if failures else ""
-    if undetermined:
+    note = ""
+    if any(study.failures for study in studies):
+        note += " A failed replication does not cover."
+    if any(study.undetermined for study in studies):
         note += " An infinite error does not cover, and is left out of the errors' mean."
     return note
 
 
 def undetermined_column(counts: Any) -> Column:
     return _Count("undetermined", counts, form=",d", heading="not determined")
-
-
-def _without_intervals(studies: Collection[Outcomes]) -> tuple[int, int]:
-    return sum(study.failures for study in studies), sum(study.undetermined for study in studies)
 
 
 def replicated(
@@ -114,32 +162,26 @@ def replicated(
         yield Replicated(name, values[kept, i], stderr[kept, i], truth[i], coverage[i])
 
 
-def _summary(subject: str, rows: list[Replicated], count: int) -> Table:
-    truth, coverage = np.array([(row.truth, row.coverage) for row in rows]).T
-    mean = np.array([or_nan(np.mean, row.values) for row in rows])
-    sd = np.array([row.values.std(ddof=1) if len(row.values) > 1 else np.nan for row in rows])
-    rmse = np.sqrt([or_nan(np.mean, (row.values - row.truth) ** 2) for row in rows])
-    stderr = np.array([row.mean_stderr for row in rows])
-    precision = sd / np.sqrt(len(rows[0].values))  # the Monte Carlo error of the mean
+def _summary(subject: str, rows: list[Replicated], study: Outcomes) -> Table:
+    figures = [figures_in(row, study) for row in rows]
 
-    def judged(values: np.ndarray) -> np.ndarray:
-        return np.ma.array(values, mask=np.isnan(truth))
+    def each(field: str) -> np.ndarray:
+        return np.array([getattr(own, field) for own in figures])
 
+    def judged(field: str) -> np.ndarray:
+        return np.ma.array(each(field), mask=np.isnan(each("truth")))
+
+    precision = each("sd") / np.sqrt(len(rows[0].values))  # the Monte Carlo error of the mean
     columns = [
-        Column("truth", judged(truth), form=".12g"),
-        Column("mean", mean, precision),
-        Column("bias", judged(mean - truth), precision),
-        Column("rmse", judged(rmse), form=".3g", heading="RMSE"),
-        Column("sd", sd, form=".3g"),
-        Column("mean_stderr", stderr, form=".3g", heading="mean stderr"),
-        Column("coverage", judged(coverage), form=".1%"),
-        Column(
-            "coverage_stderr",
-            judged(np.sqrt(coverage * (1 - coverage) / count)),
-            form=".2%",
-            heading="+/-",
-        ),
-        undetermined_column([row.undetermined for row in rows]),
+        Column("truth", judged("truth"), form=".12g"),
+        Column("mean", each("mean"), precision),
+        Column("bias", judged("bias"), precision),
+        Column("rmse", judged("rmse"), form=".3g", heading="RMSE"),
+        Column("sd", each("sd"), form=".3g"),
+        Column("mean_stderr", each("mean_stderr"), form=".3g", heading="mean stderr"),
+        Column("coverage", judged("coverage"), form=".1%"),
+        Column("coverage_stderr", judged("coverage_stderr"), form=".2%", heading="+/-"),
+        undetermined_column(each("undetermined")),
     ]
     return Table(subject, [row.name for row in rows], columns)
 

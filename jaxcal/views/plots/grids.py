@@ -9,9 +9,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jaxcal.views.grids import Cells, Figures, describe_cell, figures_of
+from jaxcal.views.grids import Cells, describe_cell, figures_of
 from jaxcal.views.plots import canvas
 from jaxcal.views.plots.canvas import GUIDE, keyed, literal
+from jaxcal.views.studies import Figures
 
 _MOST_PARAMETERS = 6
 _COLOURS = 10
