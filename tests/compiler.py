@@ -1,6 +1,7 @@
 """Trading the speed of compiled code for that of compiling."""
 
 import contextlib
+import gc
 from unittest import mock
 
 import jax
@@ -8,11 +9,14 @@ import jax
 from jaxcal.runtime import cpu_tuning
 
 _AS_RELEASED = dict(cpu_tuning.OPTIONS)
+# Each core has a process of tests, so splitting a program between threads only adds work.
+_UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
+_UNTIL_EXIT = contextlib.ExitStack()
 
 
 @contextlib.contextmanager
 def llvm_optimiser(on):
-    options = _AS_RELEASED if on else {**_AS_RELEASED, "xla_backend_optimization_level": 0}
+    options = _AS_RELEASED if on else _AS_RELEASED | _UNOPTIMISED
     before = jax.config.read("jax_disable_most_optimizations")
     jax.config.update("jax_disable_most_optimizations", not on)
     try:
@@ -20,3 +24,15 @@ def llvm_optimiser(on):
             yield
     finally:
         jax.config.update("jax_disable_most_optimizations", before)
+
+
+def collect_garbage_rarely():
+    """Tracing makes many objects that live on, which Python would otherwise scan again and again."""
+    gc.freeze()
+    gc.set_threshold(100_000)
+
+
+def compile_quickly():
+    """Give a process that a test starts the settings of the tests' own."""
+    collect_garbage_rarely()
+    _UNTIL_EXIT.enter_context(llvm_optimiser(on=False))

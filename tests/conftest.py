@@ -5,7 +5,7 @@ import jax
 import pytest
 
 from jaxcal.numerics import layout
-from tests.compiler import llvm_optimiser
+from tests.compiler import collect_garbage_rarely, llvm_optimiser
 from tests.nist import DATA
 
 
@@ -40,6 +40,7 @@ def on_cpu():
 @pytest.fixture(scope="session", autouse=True)
 def unoptimised():
     """Most tests compile much and run little, so LLVM's optimiser is off unless they ask for it."""
+    collect_garbage_rarely()
     with llvm_optimiser(on=False):
         yield
 

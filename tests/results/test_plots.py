@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import jaxcal as jc
+from tests.fixtures import make
 
 T = np.linspace(0, 4, 25)
 NOISE = ((7 * np.arange(25) + 3) % 11 - 5) / 5
@@ -61,8 +62,7 @@ def fit():
 
 @pytest.fixture(scope="module")
 def calibration():
-    y = stats.norm(1, 2).ppf((np.arange(500) + 0.5) / 500)
-    return jc.calibrate(lambda x, p: p[0] + p[1] * x, y, [0, 1], inputs=stats.norm(), m=2000)
+    return make.calibrate()
 
 
 def test_a_fit_shows_data_curve_band_and_residuals(fit):

@@ -13,6 +13,7 @@ from scipy import stats
 import jaxcal as jc
 from jaxcal.examples import height_weight
 from jaxcal.views.digits import rounded
+from tests.fixtures import make
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxcal.OutOfReachWarning")
 
@@ -38,9 +39,7 @@ def prose(result):
 @pytest.fixture(scope="module")
 def misfit():
     with pytest.warns(jc.MisfitWarning):
-        return jc.calibrate(
-            lambda x, p: p[0] + p[1] * x, SKEWED, [0, 1], inputs=stats.norm(), m=2000
-        )
+        return make.calibrate(SKEWED)
 
 
 @pytest.fixture(scope="module")
@@ -135,8 +134,7 @@ def test_a_misfit_is_only_a_fact_for_a_contrast_that_does_not_aim_at_the_distrib
 
 
 def test_a_right_simulator_raises_no_alarm_and_a_large_share_names_a_larger_m():
-    y = stats.norm(1, 2).ppf((np.arange(500) + 0.5) / 500)
-    calibration = jc.calibrate(lambda x, p: p[0] + p[1] * x, y, [0, 1], inputs=stats.norm(), m=2000)
+    calibration = make.calibrate()
     assert "no misfit detected" in prose(calibration)
     assert row(calibration, "theta[0]")[-1] == f"{calibration.simulation_share[0]:.1%}"
     assert f"m = {calibration.enough_m:,} would" in prose(calibration)

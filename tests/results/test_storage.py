@@ -4,6 +4,7 @@ import json
 import pickle
 import zipfile
 from collections.abc import Mapping
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
 import jaxcal as jc
+from jaxcal.runtime import binding
 from jaxcal.runtime.programs import run
 from jaxcal.simulation.draws.inputs import read_inputs
 from jaxcal.simulation.outputs import value_at
@@ -39,7 +41,7 @@ ROUNDING = {"rtol": 1e-9, "atol": 1e-12}
 
 @pytest.fixture(scope="module")
 def results():
-    return make.results()
+    return make.results(make.LARGE_SAMPLE, make.LARGE_M)
 
 
 @pytest.fixture
@@ -133,6 +135,14 @@ def test_what_needs_the_model_says_so_and_comes_back_with_it(results, reload, ki
     assert_close(use(reload(results[kind], make.MODELS[kind])), use(results[kind]))
 
 
+def test_a_regression_travels_in_a_pickle_and_has_its_mean_square_for_a_risk(results):
+    arrived = pickle.loads(pickle.dumps(results["regression"]))
+    assert isinstance(arrived, jc.Calibration)
+    residuals = make.LARGE_SAMPLE - shifted(arrived.contrast.x, arrived.theta)
+    assert_allclose(arrived.risk(), np.mean(residuals**2), **ROUNDING)
+    assert not arrived.simulation_share.any()
+
+
 @pytest.mark.parametrize("kind", make.MODELS)
 def test_the_wrong_model_is_refused(results, reload, kind):
     right = make.MODELS[kind]
@@ -147,6 +157,16 @@ def test_the_file_is_the_same_after_a_load_with_the_model(results, reload, path,
     before = path.read_bytes()
     loaded.save(path)
     assert path.read_bytes() == before
+
+
+def test_a_prediction_binds_the_model_once(results, monkeypatch):
+    bind = mock.Mock(wraps=binding.bind)
+    for module in ("results.fit", "results.unchanged", "simulation.build"):
+        monkeypatch.setattr(f"jaxcal.{module}.bind", bind)
+    results["fit"].predict([0.5, 1.5])
+    assert bind.call_count == 1
+    results["calibration"].predict(jc.contrasts.Mean())
+    assert bind.call_count == 2
 
 
 def test_code_that_does_not_belong_to_the_result_is_refused(results, reload):
