@@ -46,7 +46,7 @@ class RegressionCalibration(Calibration):
 
     def _problem_record(self) -> Record:
         return {
-            "contrast": {"kind": "regression"},
+            "contrast": self.contrast.record(),
             "problem": problems.write_least_squares(self._problem),
             "solution": problems.FIT_SOLUTION.write(self._solution),
         }
@@ -61,7 +61,7 @@ class RegressionCalibration(Calibration):
         }
 
     def _code(self) -> dict[str, Any]:
-        return super()._code() | code_of_least_squares(self._problem) | {"contrast": None}
+        return super()._code() | code_of_least_squares(self._problem)
 
     def _with_code(self, code: Code) -> Self:
         inputs = self._inputs

@@ -97,7 +97,7 @@ class AbsentContrast(Builtin):
 
 
 def write_contrast(contrast: Any) -> Record:
-    return as_builtin(contrast).record()  # type: ignore[union-attr]
+    return as_builtin(contrast).record()
 
 
 def read_contrast(record: Record) -> Builtin:

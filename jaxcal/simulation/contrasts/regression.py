@@ -19,3 +19,7 @@ class Regression:
 
     def __repr__(self) -> str:
         return "Regression(x)"
+
+    def record(self) -> dict[str, object]:
+        """A file holds `x` with the problem."""
+        return {"kind": "regression"}
