@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import os
 
 import jax
@@ -10,6 +11,9 @@ from tests.nist import DATA
 
 
 def pytest_configure():
+    # Tracing makes many objects that live long, which the collector would scan again and again.
+    gc.set_threshold(100_000)
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     if jax.__version_info__ < (0, 11):
         # What jaxcal chooses for its own programs, here for the tests' `jax.jit` too.
         flags = os.environ.get("XLA_FLAGS", "")

@@ -1,12 +1,13 @@
 """A quick part of benchmarks/coverage.py."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import optimize, stats
 
 import jaxcal as jc
-from benchmarks.simulators import KNOWN, LEVELS
+from benchmarks.simulators import KNOWN, LEVELS, Known
 from jaxcal.contrasts import Exceedance, L2Density, LogDensity, Mean, Quantile
 from tests.simulation.dense import dense_risk
 
@@ -48,9 +49,29 @@ def test_intervals_cover_where_half_the_variance_is_the_simulations(name, contra
     assert ((ratios > 0.85) & (ratios < 1.7)).all()
 
 
+def normal_or_two_modes(x, theta):
+    """One simulator for two studies, which then share a program."""
+    modes = jnp.where(x["u"] < 0.5, theta[0] * x["z"], theta[1] + x["z"])
+    return jnp.where(x["modes"] == 2, modes, NORMAL.simulator(x["z"], theta))
+
+
+def large_study(modes, truth, replications, **options):
+    inputs = {"modes": modes, "u": stats.uniform(), "z": stats.norm()}
+    known = Known(normal_or_two_modes, truth, inputs)
+    return study(known, replications, n=1000, m=20_000, **options)
+
+
+def test_narrow_modes_keep_errors_within_twice_those_of_maximum_likelihood():
+    result = large_study(2, [0.5, 50.0], 400, start=[1, 40])
+    best = np.array([0.5 / 1000**0.5, 1 / 500**0.5])
+    assert (result.rmse < 2 * best).all()
+    assert (result.stderr.mean(axis=0) < 2 * best).all()
+
+
 def test_error_falls_with_n_and_m_as_that_of_maximum_likelihood():
     tail = {"q99": (Quantile(0.99), NORMAL.quantiles(0.99))}
-    small, large = study(NORMAL, n=30, m=3000, predict=tail), study(NORMAL, n=1000, m=20_000)
+    small = study(NORMAL, n=30, m=3000, predict=tail)
+    large = large_study(1, NORMAL.truth, 400)
     for result, n in ((small, 30), (large, 1000)):
         np.testing.assert_allclose(result.rmse, [2 / n**0.5, 2 / (2 * n) ** 0.5], rtol=0.2)
     assert_covers(small.coverage, 400, least=0.9)

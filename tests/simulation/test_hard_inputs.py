@@ -69,7 +69,7 @@ def test_cauchy_data_give_nearly_the_likelihood_estimate():
     error = best[1] * (2 / N) ** 0.5
     np.testing.assert_allclose(cal.theta, best, atol=error)
     np.testing.assert_allclose(cal.stderr, error, rtol=0.3)
-    points = np.array([-5.0, 1.0, 4.0])
+    points = np.linspace(-5, 4, 9)
     np.testing.assert_allclose(cal.density(points), stats.cauchy(*cal.theta).pdf(points), rtol=0.06)
 
 
@@ -79,19 +79,6 @@ def test_edge_of_the_support_leaves_no_bias(law):
         lambda x, theta: theta * x, 2.0, n=N, m=8000, inputs=law, start=1.0, replications=200
     )
     assert abs(study.bias) < 0.5 * min(study.stderr.mean(), study.theta.std())
-
-
-def test_narrow_modes_keep_errors_within_twice_those_of_maximum_likelihood():
-    def mixture(x, theta):
-        return jnp.where(x["u"] < 0.5, theta[0] * x["z"], theta[1] + x["z"])
-
-    inputs = {"u": stats.uniform(), "z": stats.norm()}
-    study = jc.study_calibration(
-        mixture, [0.5, 50.0], n=500, m=20_000, inputs=inputs, start=[1, 40], replications=100
-    )
-    best = np.array([0.5 / 500**0.5, 1 / 250**0.5])
-    assert (study.rmse < 2 * best).all()
-    assert (study.stderr.mean(axis=0) < 2 * best).all()
 
 
 def test_ties_that_the_simulator_lacks_give_a_finite_result():

@@ -8,13 +8,12 @@ from jax import lax
 from scipy import stats
 
 import jaxcal as jc
-from jaxcal.contrasts import Exceedance, Mean, Moments, Quantile
+from jaxcal.contrasts import Mean, Moments, Quantile
 from jaxcal.simulation.build import CalibrateOptions, build_calibration
 from jaxcal.simulation.jumps.probing import Near, jumps
+from tests.compiler import llvm_optimiser
 from tests.simulation.base import calibrate
 from tests.simulation.test_coverage import assert_covers
-
-pytestmark = pytest.mark.usefixtures("optimised")
 
 INPUTS = {"u": stats.uniform(), "z": stats.norm()}
 THRESHOLD, CUT_OUT, WRAPPED, MIXTURE, ROUNDED = range(5)
@@ -56,6 +55,7 @@ def calibrate_jumping(y, start, kind, share=(None, None)):
     ],
     ids=["threshold", "cut-out", "wrapped", "mixture", "rounded"],
 )
+@llvm_optimiser(on=True)
 def test_intervals_cover_from_a_distant_start(kind, truth, start):
     study = jc.study_calibration(
         jumping,
@@ -114,12 +114,12 @@ def test_counts_from_a_black_box_give_the_samples_mean_and_its_error():
     assert cal.stderr == pytest.approx((3 / N + 3 / 20_000) ** 0.5, rel=0.02)
 
 
-def test_an_indicator_as_a_feature_has_the_error_of_exceedance():
+def test_an_indicator_as_a_feature_has_the_error_of_the_delta_method():
     cal = calibrate()
     indicator = cal.predict(Moments(lambda y: jnp.where(y >= 1, 1.0, 0.0)))
-    exceedance = cal.predict(Exceedance(1))
-    assert indicator.value == pytest.approx(exceedance.value)
-    assert indicator.stderr == pytest.approx(exceedance.stderr, rel=0.05)
+    law = stats.norm(*cal.theta)
+    assert indicator.value == pytest.approx(law.sf(1), abs=2 / cal.m**0.5)
+    assert indicator.stderr == pytest.approx(law.pdf(1) * cal.stderr[0], rel=0.05)
 
 
 def test_objectives_gradient_counts_what_crosses_a_jump_and_is_exact_at_a_kink():

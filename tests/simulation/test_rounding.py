@@ -158,5 +158,5 @@ def test_the_check_allows_a_point_mass_to_miss_by_its_error_and_no_more():
 def test_a_scale_of_a_discrete_input_is_not_hidden_by_the_datas_lattice():
     law = stats.poisson(3)
     cal = calibrate(2 * law.ppf(GRID), [0, 1.5], inputs=law)
-    # Twice the error that a continuous input would give.
-    assert abs(cal.theta[1] - 2) < cal.stderr[1] < 2 * 2 / (2 * N) ** 0.5
+    assert cal.resolution == 0
+    assert abs(cal.theta[1] - 2) < cal.stderr[1] < 1.5 * 2 / (2 * N) ** 0.5

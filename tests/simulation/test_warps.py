@@ -93,7 +93,7 @@ def test_predictions_over_many_decades_are_the_lognormals():
     gradients = np.column_stack([np.ones(2), z])
     errors = np.sqrt(np.diag(gradients @ cal.cov @ gradients.T))
     assert_allclose(found.stderr / found.value, errors, rtol=0.1)
-    points = np.append(law.ppf([0.01, 0.5, 0.99]), -1)
+    points = np.append(law.ppf(np.linspace(0.01, 0.99, 8)), -1)
     assert_allclose(cal.density(points), law.pdf(points), rtol=0.1)
 
 
