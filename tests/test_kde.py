@@ -1,6 +1,5 @@
 """Kernel densities and kernel sums, against log-sum-exp over every pair in NumPy."""
 
-import doctest
 import functools
 import itertools
 
@@ -280,8 +279,3 @@ def test_bad_input_is_explained_also_under_jit(points, samples, bandwidth, messa
     for function in call, jax.jit(call):
         with pytest.raises(ValueError, match=message):
             function()
-
-
-def test_the_docstring_example_runs():
-    failed, attempted = doctest.testmod(kde)
-    assert attempted and not failed

@@ -10,20 +10,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from jaxcal.core.frames import numeric_columns, unlabelled
 from jaxcal.core.units import check_unitless
+from jaxcal.numerics.namespace import PyTree
 
-_WORTH_ALIGNING = 2**14  # elements
+_MIN_ALIGNED = 2**14  # elements
 CODE_LABELS = "number the labels, as with np.unique(labels, return_inverse=True)[1]"
 
 
 def as_array(value: Any, name: str, *, allow_complex: bool = False) -> np.ndarray:
     """A float64 (or complex128) copy, with NaN for masked and missing entries."""
-    if type(value) is np.ndarray and value.dtype.kind in "fiub":
-        return float_copy(value)
-    if type(value) is float:
-        return np.array(value)
     if isinstance(value, jax.core.Tracer):
         raise TypeError(
             f"{name} is being traced by jit, vmap or grad. Inside those, use jc.solver or "
@@ -43,7 +41,7 @@ def as_array(value: Any, name: str, *, allow_complex: bool = False) -> np.ndarra
             raise ValueError("it is sparse; pass its .toarray()")
         if value is None or isinstance(value, Mapping):
             raise ValueError(f"it is {type(value).__name__}")
-        array = array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+        array = array.astype(np.complex128) if array.dtype.kind == "c" else float_copy(array)
     except (TypeError, ValueError) as error:
         if "convert string" in str(error):
             error = ValueError(f"it holds text; {CODE_LABELS}")
@@ -54,22 +52,27 @@ def as_array(value: Any, name: str, *, allow_complex: bool = False) -> np.ndarra
 
 
 def float_copy(array: np.ndarray) -> np.ndarray:
-    """A large copy lies on a 64-byte boundary, where XLA reads it in place on a CPU."""
-    if array.size < _WORTH_ALIGNING or not array.flags.c_contiguous:
+    """A float64 copy. A large one is aligned, so that XLA reads it in place on a CPU."""
+    if array.size < _MIN_ALIGNED or not array.flags.c_contiguous or has_mask(array):
         return array.astype(np.float64)
-    memory = np.empty(array.size + 8)
-    copy = memory[-memory.ctypes.data % 64 // 8 :][: array.size].reshape(array.shape)
+    copy = aligned_zeros(array.size, np.float64).reshape(array.shape)
     copy[...] = array
     return copy
 
 
-def as_tree(value: Any, name: str) -> Any:
+def aligned_zeros(size: int, dtype: DTypeLike) -> np.ndarray:
+    """A vector that begins on a 64-byte boundary. JAX copies any other before it reads it."""
+    length = size * np.dtype(dtype).itemsize
+    memory = np.zeros(length + 64, np.uint8)
+    begin = -memory.ctypes.data % 64
+    return memory[begin : begin + length].view(dtype)
+
+
+def as_tree(value: Any, name: str) -> PyTree:
     """Inputs as a pytree of arrays. A table becomes a dict of its numeric columns."""
-    if type(value) is np.ndarray and value.dtype.kind in "fiu":
-        return float_copy(value)
     if value is None:
         return None
-    if type(value) is not dict and (columns := numeric_columns(value, name)) is not None:
+    if (columns := numeric_columns(value, name)) is not None:
         value = columns
     if isinstance(value, Mapping):
         return {key: as_tree(part, f"{name}[{key!r}]") for key, part in value.items()}
@@ -105,14 +108,12 @@ def inexact(value: Any, name: str = "An argument") -> jax.Array:
     """A JAX copy of `value` in the current precision, with integers as floats."""
     check_unitless(value, name)
     array = jnp.array(value)
-    return (
-        array
-        if array.dtype == bool
-        else array.astype(jnp.promote_types(array.dtype, jnp.result_type(float)))
-    )
+    if array.dtype == bool:
+        return array
+    return array.astype(jnp.promote_types(array.dtype, jnp.result_type(float)))
 
 
-def one_row(tree: Any, n: int, name: str) -> Any:
+def one_row(tree: PyTree, n: int, name: str) -> PyTree:
     """The first row of inputs that must have one for each of `n` observations."""
     leaves = jax.tree.leaves(tree)
     if not leaves or any(leaf.shape[:1] != (n,) for leaf in leaves):
@@ -121,13 +122,14 @@ def one_row(tree: Any, n: int, name: str) -> Any:
     return jax.tree.map(lambda leaf: np.array(leaf[0]), tree)
 
 
-def on_device(value: Any) -> bool:
+def on_device(value: object) -> bool:
     """Whether `value` is a JAX array of numbers that exists, unlike one that is being traced."""
-    is_array = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
-    return is_array and getattr(value.dtype, "kind", "V") in "biufc"
+    if not isinstance(value, jax.Array) or isinstance(value, jax.core.Tracer):
+        return False
+    return getattr(value.dtype, "kind", "V") in "biufc"
 
 
-def read_only(array: Any) -> np.ndarray:
+def read_only(array: ArrayLike) -> np.ndarray:
     view = np.asarray(array).view()
     view.flags.writeable = False
     return view
@@ -163,7 +165,7 @@ def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(size for size in shape if size != 1)
 
 
-def check_choice(value: Any, name: str, choices: tuple[str, ...]) -> None:
+def check_choice(value: object, name: str, choices: tuple[str, ...]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
@@ -176,5 +178,5 @@ def as_count(value: Any, name: str, least: int = 1, most: int = 2**31 - 1) -> in
     return int(value)
 
 
-def _is_time(item: Any) -> bool:
+def _is_time(item: object) -> bool:
     return isinstance(item, np.datetime64 | np.timedelta64 | datetime.date | datetime.timedelta)

@@ -16,10 +16,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcal.core import callers
-from jaxcal.core.differences import Differences, Texture, axes_of
+from jaxcal.core.bounds import Box
+from jaxcal.core.differences import Differences, Smoothness, axes_of
 from jaxcal.core.parameters import Parameters
+from jaxcal.numerics.namespace import PyTree
 
-_REMEMBERED_BYTES = 2**28
+_CACHE_BYTES = 2**28
 
 
 @dataclasses.dataclass
@@ -28,7 +30,7 @@ class _Job:
 
     outputs: dict[bytes, np.ndarray] = dataclasses.field(default_factory=dict)
     error: BaseException | None = None
-    texture: Texture = dataclasses.field(default_factory=Texture)
+    smoothness: Smoothness = dataclasses.field(default_factory=Smoothness)
     ended: bool = False
 
 
@@ -37,7 +39,8 @@ class BlackBox:
 
     def __init__(self, function: Callable[..., Any], vectorized: bool) -> None:
         functools.update_wrapper(self, function, updated=())
-        self.function, self.vectorized = function, vectorized
+        self.function = function
+        self.vectorized = vectorized
         self._jobs: dict[int, _Job] = {}  # by the number of their caller
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
@@ -57,7 +60,10 @@ class BlackBox:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """Remember calls for the length of one job, and raise whatever the function raised in it."""
+        """Cache the function's outputs, and on leaving raise whatever it raised in a callback.
+
+        Every launch enters this. An entry point enters it too, so that its launches share a cache.
+        """
         caller = callers.current().number
         outermost = caller not in self._jobs
         job = self._jobs.setdefault(caller, _Job())
@@ -70,11 +76,15 @@ class BlackBox:
             if error is not None:
                 raise error
 
-    def on_host(self, parameters: Parameters, x: Any, theta: np.ndarray, draws: bool) -> np.ndarray:
+    def on_host(
+        self, parameters: Parameters, x: PyTree, theta: np.ndarray, draws: bool
+    ) -> np.ndarray:
         """The output for all of `x`, or for each draw on its first axis."""
         return self._output(self._job(callers.current().number), parameters, x, draws, theta)
 
-    def resolution(self, parameters: Parameters, x: Any, theta: np.ndarray, bounds: Any) -> float:
+    def resolution(
+        self, parameters: Parameters, x: PyTree, theta: np.ndarray, bounds: Box | None
+    ) -> float:
         """The relative noise of the output near `theta`."""
         job = self._job(callers.current().number)
         found = self._differences(job, parameters, x, False, theta, bounds)
@@ -86,7 +96,7 @@ class BlackBox:
         return self._jobs.get(caller) or _Job()
 
     def _output(
-        self, job: _Job, parameters: Parameters, x: Any, draws: bool, theta: np.ndarray
+        self, job: _Job, parameters: Parameters, x: PyTree, draws: bool, theta: np.ndarray
     ) -> np.ndarray:
         digest = hashlib.sha1(theta.tobytes())
         for leaf in jax.tree.leaves(x):
@@ -95,7 +105,7 @@ class BlackBox:
         if key in job.outputs:
             return job.outputs[key]
 
-        def call(inputs: Any) -> np.ndarray:
+        def call(inputs: PyTree) -> np.ndarray:
             if job.ended:
                 raise callers.Stopped
             # Copies, since the function may write to its arguments.
@@ -108,41 +118,50 @@ class BlackBox:
             output = np.array([call(jax.tree.unflatten(structure, row)) for row in rows])
         else:
             output = call(x)
-        while len(job.outputs) * (output.nbytes + 200) > _REMEMBERED_BYTES:
+        while len(job.outputs) * (output.nbytes + 200) > _CACHE_BYTES:
             del job.outputs[next(iter(job.outputs))]
         job.outputs[key] = output
         return output
 
     def _differences(
-        self, job: _Job, parameters: Parameters, x: Any, draws: bool, theta: np.ndarray, bounds: Any
+        self,
+        job: _Job,
+        parameters: Parameters,
+        x: PyTree,
+        draws: bool,
+        theta: np.ndarray,
+        bounds: Box | None,
     ) -> Differences:
         output = functools.partial(self._output, job, parameters, x, draws)
         axes = axes_of(theta, parameters.free, bounds, jax.tree.leaves(x))
         # Among many draws, rounding never hides all of a parameter's effect.
-        found = Differences(output, theta, axes).take(job.texture, thorough=not draws)
-        job.texture = Texture(found.rounding, found.smooth)
+        found = Differences(output, theta, axes).take(job.smoothness, thorough=not draws)
+        job.smoothness = Smoothness(found.rounding, found.smooth)
         return found
 
     def traced(
         self,
         parameters: Parameters,
-        x: Any,
+        x: PyTree,
         theta: Array,
         output: jax.ShapeDtypeStruct,
         *,
         derivatives: bool,
         draws: bool,
-        bounds: Any = None,
+        bounds: Box | None = None,
     ) -> Array:
         """The output, followed on the first axis by its derivatives if they are wanted."""
-        rows = 1 + derivatives * len(parameters.free)
-        dtype, layout = output.dtype, jax.eval_shape(lambda: (x, theta, bounds))
+        callers.enter_at_launch(self.in_use)
+        rows = 1 + len(parameters.free) if derivatives else 1
+        dtype = output.dtype
+        layout = jax.eval_shape(lambda: (x, theta, bounds))
 
-        def callback(signal: Array, words: Any) -> np.ndarray:
-            x, theta, bounds = jax.tree.map(_from_words, words, layout)
+        def callback(signal: Array, raw: PyTree) -> np.ndarray:
+            x, theta, bounds = jax.tree.map(_from_bytes, raw, layout)
             result = np.full((rows, *output.shape), np.nan, dtype)
             caller, stopped = callers.read(signal)
-            job, theta = self._job(caller), theta.astype(float)
+            job = self._job(caller)
+            theta = theta.astype(float)
             try:
                 if job.error is None and not stopped:
                     result[0] = self._output(job, parameters, x, draws, theta).reshape(output.shape)
@@ -154,15 +173,15 @@ class BlackBox:
             return result.reshape(-1).view(np.uint8)
 
         size = rows * output.size * dtype.itemsize
-        words = jax.pure_callback(
+        raw = jax.pure_callback(
             callback,
             jax.ShapeDtypeStruct((size,), jnp.uint8),
             callers.traced_signal(),
-            jax.tree.map(_to_words, lax.stop_gradient((x, theta, bounds))),
+            jax.tree.map(_to_bytes, lax.stop_gradient((x, theta, bounds))),
             vmap_method="sequential",
         )
         real = jnp.finfo(dtype).dtype
-        values = lax.bitcast_convert_type(words.reshape(-1, real.itemsize), real)
+        values = lax.bitcast_convert_type(raw.reshape(-1, real.itemsize), real)
         if dtype != real:
             values = lax.complex(values[::2], values[1::2])
         return values.reshape(rows, *output.shape)
@@ -194,15 +213,13 @@ def black_box(function: Callable[..., Any], vectorized: bool = False) -> BlackBo
 
 # Callbacks run on threads that know nothing of our precision, where JAX would round 64-bit
 # values. Raw bytes cross unchanged.
-def _to_words(array: Array) -> Array:
+def _to_bytes(array: Array) -> Array:
     if jnp.iscomplexobj(array):
         array = jnp.stack([array.real, array.imag], axis=-1)
-    return (
-        array.astype(jnp.uint8)
-        if array.dtype == bool
-        else lax.bitcast_convert_type(array, jnp.uint8)
-    )
+    if array.dtype == bool:
+        return array.astype(jnp.uint8)
+    return lax.bitcast_convert_type(array, jnp.uint8)
 
 
-def _from_words(words: Array, like: jax.ShapeDtypeStruct) -> np.ndarray:
-    return np.asarray(words).reshape(-1).view(like.dtype).reshape(like.shape)
+def _from_bytes(raw: Array, like: jax.ShapeDtypeStruct) -> np.ndarray:
+    return np.asarray(raw).reshape(-1).view(like.dtype).reshape(like.shape)

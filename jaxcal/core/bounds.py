@@ -32,12 +32,15 @@ def constrain(
         return parameters, None
     if isinstance(fixed, Mapping):
         raise TypeError("fixed must list names. Give their values in start.")
-    fixed = [fixed] if isinstance(fixed, str) else list(() if fixed is None else fixed)
+    if fixed is None:
+        fixed = []
+    fixed = [fixed] if isinstance(fixed, str) else list(fixed)
     named = [*fixed, *(bounds if isinstance(bounds, Mapping) else ())]
     if any(name in parameters.arguments and name != "theta" for name in named):
         parameters = parameters.called(spread=True)
     low, high = _limits(parameters, bounds)
-    lowest, highest = (pick.reduce(np.atleast_2d(start)) for pick in (np.fmin, np.fmax))
+    lowest = np.fmin.reduce(np.atleast_2d(start))
+    highest = np.fmax.reduce(np.atleast_2d(start))
     for i, name in enumerate(parameters.names):
         if not low[i] <= high[i]:
             raise ValueError(
@@ -61,7 +64,8 @@ def constrain(
 
 def _limits(parameters: Parameters, bounds: Any) -> Box:
     size = len(parameters.names)
-    low, high = np.full(size, -np.inf), np.full(size, np.inf)
+    low = np.full(size, -np.inf)
+    high = np.full(size, np.inf)
     entries: list[tuple[str, Any, Any]]
     if bounds is None:
         entries = []

@@ -11,29 +11,33 @@ from __future__ import annotations
 import contextlib
 import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
 from jax import Array, lax
 
+from jaxcal.core.arrays import aligned_zeros
+
 # Two copies of the request to stop, and the caller's number.
 BLANK = np.zeros(3, np.int32)
+
+Context = Callable[[], contextlib.AbstractContextManager[None]]
 
 _numbers = itertools.count(1)
 
 
 class Stopped(Exception):
-    """Ends work whose caller has left."""
+    """Ends work that its caller has cancelled."""
 
 
 class Caller:
     """A thread, or the threads of one batch."""
 
     def __init__(self) -> None:
-        self.number, self.stopped = next(_numbers), False
-        memory = np.zeros(32, np.int32)
-        self._signal = memory[-memory.ctypes.data % 64 // 4 :][:3]  # aligned, or JAX would copy it
+        self.number = next(_numbers)
+        self.stopped = False
+        self._signal = aligned_zeros(3, np.int32)
         self._signal[2] = self.number
         self._placed: dict[jax.Device | None, Array | np.ndarray] = {None: BLANK}
 
@@ -54,6 +58,7 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.caller = Caller()
         self.traced: Array | np.ndarray = BLANK
+        self.contexts: set[Context] | None = None
 
 
 _thread = _Thread()
@@ -75,13 +80,21 @@ def abandon() -> None:
 
 
 @contextlib.contextmanager
-def tracing(signal: Array | np.ndarray) -> Iterator[None]:
-    """The context in which a program is traced, whose argument `signal` is."""
-    outer, _thread.traced = _thread.traced, signal
+def tracing(signal: Array | np.ndarray, contexts: set[Context]) -> Iterator[None]:
+    """The context for tracing a program that takes `signal`. `enter_at_launch` fills `contexts`."""
+    outer = _thread.traced, _thread.contexts
+    _thread.traced = signal
+    _thread.contexts = contexts
     try:
         yield
     finally:
-        _thread.traced = outer
+        _thread.traced, _thread.contexts = outer
+
+
+def enter_at_launch(context: Context) -> None:
+    """Have every launch of the program that is being traced run inside `context()`."""
+    if _thread.contexts is not None:
+        _thread.contexts.add(context)
 
 
 def traced_signal() -> Array | np.ndarray:
@@ -89,13 +102,13 @@ def traced_signal() -> Array | np.ndarray:
 
 
 def read(signal: Array) -> tuple[int, bool]:
-    """In a callback: the caller's number, and whether they have left."""
+    """In a callback: the caller's number, and whether it has cancelled the work."""
     stopped, _, number = np.asarray(signal).tolist()
     return number, bool(stopped)
 
 
 def has_left(step: Array) -> Array | bool:
-    """In a loop: whether to give up. To index by `step` keeps the read from being hoisted out."""
+    """In a loop: whether the work is cancelled. Indexing by `step` keeps the read in the loop."""
     if _thread.traced is BLANK:
         return False
     return lax.dynamic_index_in_dim(_thread.traced, step & 1, keepdims=False) != 0

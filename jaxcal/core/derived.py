@@ -8,15 +8,16 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from jaxcal.core.parameters import VECTOR_NAMES, Parameters
+from jaxcal.numerics.namespace import PyTree
 
 
 def as_model(g: Callable[..., Any], parameters: Parameters) -> Callable[[None, Any], Any]:
     """`g` with the signature `(x, theta)`."""
     try:
-        every = list(inspect.signature(g).parameters.values())
+        arguments = list(inspect.signature(g).parameters.values())
     except ValueError:  # a built-in function
-        every = []
-    named = [p for p in every if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+        arguments = []
+    named = [p for p in arguments if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     required = [p.name for p in named if p.default is p.empty]
     parts = _parts(parameters)
     places = {p.name: parts[p.name] for p in named if p.name in parts}
@@ -53,11 +54,11 @@ def _parts(parameters: Parameters) -> dict[str, Hashable]:
     return {name: i for i, name in enumerate(names)}
 
 
-def _whole(g: Callable[..., Any], x: None, theta: Any) -> Any:
+def _whole(g: Callable[..., Any], x: None, theta: PyTree) -> Any:
     return g(theta)
 
 
-def _by_name(g: Callable[..., Any], places: dict[str, Any], x: None, theta: Any) -> Any:
+def _by_name(g: Callable[..., Any], places: dict[str, Any], x: None, theta: PyTree) -> Any:
     def part(place: Any) -> Any:
         is_field = isinstance(place, str) and not isinstance(theta, dict)
         return getattr(theta, place) if is_field else theta[place]
@@ -65,7 +66,7 @@ def _by_name(g: Callable[..., Any], places: dict[str, Any], x: None, theta: Any)
     return g(**{name: part(place) for name, place in places.items()})
 
 
-def _by_name_or_whole(g: Callable[..., Any], places: dict[str, Any], x: None, theta: Any) -> Any:
+def _by_name_or_whole(g: Callable[..., Any], places: dict[str, Any], x: None, theta: PyTree) -> Any:
     """`lambda k: 1 / k` wants one parameter, but `lambda b: b["a"] / b["b"]` wants all."""
     try:
         return _by_name(g, places, x, theta)

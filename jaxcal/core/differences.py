@@ -1,7 +1,8 @@
 """Finite differences of a function on the host, whose output may be rounded or noisy.
 
-A parameter's size says little about the step that suits it: a narrow peak may lie at 1.7e9. So
-every step is checked against what the function does.
+With relative noise ε in the output, a forward difference is most accurate at a step that changes the
+output by about √ε, and a central one at about ε^(1/3). A parameter's size says little about that
+step: a narrow peak may lie at 1.7e9. So every step is checked against the function's response.
 """
 
 from __future__ import annotations
@@ -17,8 +18,10 @@ Function = Callable[[np.ndarray], np.ndarray]
 EXACT = 1e-14  # the relative rounding of output that has all its digits
 _FORWARD = math.sqrt(EXACT)  # the relative change that balances that against curvature
 _CENTRAL = math.exp(-5)  # likewise for about seven digits. It is not a round number in any base.
-_UNEVEN = (math.sqrt(5) - 1) / 2  # the second step over the first: no period or grid divides both
-_SATURATED = 0.3  # a bend beyond this says only that the step is far off
+_STEP_RATIO = (
+    math.sqrt(5) - 1
+) / 2  # the second step over the first: no period or grid divides both
+_SATURATED = 0.3  # a nonlinearity beyond this means only that the step is far too long
 _COARSE = 5e-5  # rounding over the output's spread, beyond which three points give a poor slope
 
 
@@ -28,10 +31,10 @@ class Axis(NamedTuple):
     place: int  # in the vector
     low: float
     high: float
-    scale: float  # a first guess at the distance over which the function bends
+    scale: float  # a first guess at the distance over which the function is nonlinear
 
 
-class Texture(NamedTuple):
+class Smoothness(NamedTuple):
     """What the differences at one point show of a function, which spares calls at the next."""
 
     rounding: float = EXACT  # relative, as the output's digits show it
@@ -44,9 +47,8 @@ class _Probe(NamedTuple):
     step: float
     slope: np.ndarray
     change: float
-    bend: (
-        float  # how far the two slopes differ, from 0 to 1. It leaves an error of about its square.
-    )
+    # The two slopes' relative difference, from 0 to 1. The error in `slope` is about its square.
+    nonlinearity: float
 
 
 def axes_of(
@@ -67,7 +69,9 @@ class Differences:
     """The derivatives of `function` at `theta`, from calls that stay within the bounds."""
 
     def __init__(self, function: Function, theta: np.ndarray, axes: list[Axis]) -> None:
-        self.function, self.theta, self.axes = function, theta, axes
+        self.function = function
+        self.theta = theta
+        self.axes = axes
         output = function(theta)
         self.value = output.astype(np.result_type(output, float))
         self.size = np.abs(self.value).max(initial=0) or 1.0
@@ -78,7 +82,7 @@ class Differences:
         self.coarse = False  # whether the output has so few digits that slopes need many points
 
     @np.errstate(all="ignore")
-    def take(self, last: Texture, thorough: bool) -> Differences:
+    def take(self, last: Smoothness, thorough: bool) -> Differences:
         """Fill `columns`. Forward differences cost a call each, and central ones two or more.
 
         Unless the function was smooth at the `last` point, one more call checks the forward ones.
@@ -89,22 +93,24 @@ class Differences:
             self.columns[...] = np.nan
             return self
         # A profile holds a parameter by equal bounds.
-        rows = left = [row for row, axis in enumerate(self.axes) if axis.low < axis.high]
+        rows = remaining = [row for row, axis in enumerate(self.axes) if axis.low < axis.high]
         self.rounding = visible_rounding(self.value) if rows else EXACT
         if self.rounding > last.rounding:
             # The output may be round numbers by chance, as at a start of ones and zeros.
             self.rounding = min(self.rounding, visible_rounding(self.function(self.nearby())))
         if self.rounding == EXACT:
             good = [row for row in rows if self._forward(row)]
-            if last.smooth or self._add_up(good):
-                left = [r for r in rows if r not in good and (thorough or self.columns[r].any())]
-        self.smooth = not left and bool(self.value.any())
-        self.coarse = bool(left) and thorough and self._noise > _COARSE * self._spread
-        for row in left:
+            if last.smooth or self._predicts_joint_step(good):
+                remaining = [
+                    r for r in rows if r not in good and (thorough or self.columns[r].any())
+                ]
+        self.smooth = not remaining and bool(self.value.any())
+        self.coarse = bool(remaining) and thorough and self._noise > _COARSE * self._spread
+        for row in remaining:
             best = self._central(row)
             self.columns[row], self.steps[row] = best.slope, best.step
             if self.coarse and best.slope.any():
-                self.columns[row] = self._regressed(row, best)
+                self.columns[row] = self._by_regression(row, best)
         return self
 
     @np.errstate(all="ignore")
@@ -118,7 +124,7 @@ class Differences:
             return self.rounding
         steps = {}
         for row, axis in enumerate(self.axes):
-            step = self._inside(row, self.steps[row] / 2) / 4
+            step = self._feasible(row, self.steps[row] / 2) / 4
             # Whole units in the last place keep the points evenly spaced.
             steps[row] = step - math.fmod(step, np.spacing(self.theta[axis.place]))
         outputs = [self._at({row: i * step for row, step in steps.items()}) for i in range(5)]
@@ -131,7 +137,7 @@ class Differences:
     def nearby(self) -> np.ndarray:
         """A point at which no free parameter is a round number."""
         return self._moved(
-            {r: self._inside(r, _CENTRAL * a.scale) for r, a in enumerate(self.axes)}
+            {r: self._feasible(r, _CENTRAL * a.scale) for r, a in enumerate(self.axes)}
         )
 
     def _at(self, steps: dict[int, float]) -> np.ndarray:
@@ -144,7 +150,7 @@ class Differences:
             point[place] = min(max(point[place] + step, low), high)
         return point
 
-    def _inside(self, row: int, step: float) -> float:
+    def _feasible(self, row: int, step: float) -> float:
         """`step` as it can be taken: exact in floating point, and turned back by a near bound."""
         place, low, high, _ = self.axes[row]
         start = self.theta[place]
@@ -175,7 +181,7 @@ class Differences:
         shortest, longest = self._limits(row, _FORWARD)
         step = max(_FORWARD * self.axes[row].scale, shortest)
         for _ in range(4):
-            self.steps[row] = step = self._inside(row, step)
+            self.steps[row] = step = self._feasible(row, step)
             change = self._at({row: step}) - self.value
             self.columns[row] = change / step
             ratio = np.abs(change).max() / (_FORWARD * self.size)
@@ -191,11 +197,11 @@ class Differences:
             step = math.copysign(wanted, step)
         return False
 
-    def _add_up(self, rows: list[int]) -> bool:
-        """Whether the forward differences foretell a step in all parameters at once."""
+    def _predicts_joint_step(self, rows: list[int]) -> bool:
+        """Whether the forward differences predict a step in all parameters at once."""
         if not rows:
             return True
-        steps = {row: self._inside(row, -_UNEVEN * self.steps[row]) for row in rows}
+        steps = {row: self._feasible(row, -_STEP_RATIO * self.steps[row]) for row in rows}
         changes = [step * self.columns[row] for row, step in steps.items()]
         miss = self._norm(self._at(steps) - self.value - sum(changes))
         return miss <= 1e-3 * min(map(self._norm, changes))
@@ -203,103 +209,119 @@ class Differences:
     def _central(self, row: int) -> _Probe:
         """Search both ways for a step that is long against noise, and short against curvature."""
         shortest, longest = self._limits(row, _CENTRAL)
-        spread, rounding = self._spread, self._noise
-        aim = max(_CENTRAL, (rounding / spread) ** (1 / 3))  # the bend, and the share of the spread
-        least = rounding / max(1e-3, 4 * aim**2)
+        spread = self._spread
+        rounding = self._noise
+        # The ideal nonlinearity, which is also the ideal change as a share of the spread.
+        target = max(_CENTRAL, (rounding / spread) ** (1 / 3))
+        least = rounding / max(1e-3, 4 * target**2)
 
-        def suits(probe: _Probe) -> bool:
-            clear = (
-                probe.bend < 1e-3 or probe.change > 1e-3 * spread
-            )  # of noise that is not visible
-            return probe.bend < min(4 * aim, 0.15) and clear and probe.change > least
+        def is_acceptable(probe: _Probe) -> bool:
+            # Noise that the digits do not show could explain a small, nonlinear change.
+            clear = probe.nonlinearity < 1e-3 or probe.change > 1e-3 * spread
+            return probe.nonlinearity < min(4 * target, 0.15) and clear and probe.change > least
 
-        def following(probe: _Probe, longer: bool) -> float:
+        def next_step(probe: _Probe, longer: bool) -> float:
             if longer:
-                times = aim * spread / probe.change if probe.change else np.inf
+                times = target * spread / probe.change if probe.change else np.inf
                 return min(probe.step * min(max(times, 3), 100), longest)
-            share = 1 / 30 if probe.bend > _SATURATED else min(aim / probe.bend, 1 / 3)
+            share = (
+                1 / 30
+                if probe.nonlinearity > _SATURATED
+                else min(target / probe.nonlinearity, 1 / 3)
+            )
             return max(probe.step * share, shortest)
 
-        first = self._probe(row, min(max(aim * self.axes[row].scale, shortest), longest))
+        first = self._probe(row, min(max(target * self.axes[row].scale, shortest), longest))
         probes = [first]
-        faint = first.change < max(1e-3 * spread, 10 * rounding / first.bend)
-        for longer in (faint, not faint):
+        too_short = first.change < max(1e-3 * spread, 10 * rounding / first.nonlinearity)
+        for longer in (too_short, not too_short):
             last = first
             for _ in range(12):
-                if suits(last):
+                if is_acceptable(last):
                     return last
-                step = following(last, longer)
-                spent = not np.isfinite(last.change) if longer else last.change <= rounding
-                if spent or 0.7 < step / last.step < 1.4:
+                step = next_step(last, longer)
+                exhausted = not np.isfinite(last.change) if longer else last.change <= rounding
+                if exhausted or 0.7 < step / last.step < 1.4:
                     break
                 probes.append(self._probe(row, step))
-                past_the_best = last.bend < min(probes[-1].bend, _SATURATED)
+                past_the_best = last.nonlinearity < min(probes[-1].nonlinearity, _SATURATED)
                 last = probes[-1]
                 # A long step may land near a whole period, and look straight by chance.
-                if past_the_best and not suits(last) and (longer or last.change < 0.03 * spread):
+                if (
+                    past_the_best
+                    and not is_acceptable(last)
+                    and (longer or last.change < 0.03 * spread)
+                ):
                     break
         moved = [probe for probe in probes if 0 < probe.change < np.inf]
         if not moved:
             return min(probes, key=lambda probe: probe.change)
-        noise = min(probe.bend * probe.change for probe in moved)  # or less
-        return min(moved, key=lambda p: p.bend**2 + max(noise, rounding) / p.change)
+        noise = min(probe.nonlinearity * probe.change for probe in moved)  # or less
+        return min(moved, key=lambda p: p.nonlinearity**2 + max(noise, rounding) / p.change)
 
-    def _regressed(self, row: int, central: _Probe) -> np.ndarray:
+    def _by_regression(self, row: int, central: _Probe) -> np.ndarray:
         """The slope of a polynomial through ever longer steps, to one side and the other in turn."""
         start = abs(self.theta[self.axes[row].place])
         shortest, longest = self._limits(row, _CENTRAL)
         changes = {0.0: np.zeros_like(self.value)}
-        slope, least, idle = central.slope, np.inf, 0
+        slope = central.slope
+        least = np.inf
+        misses = 0
         step = first = max(central.step / 8, shortest)
-        while abs(step) < max(longest, start / 2) and idle < 4:
-            move, step = self._inside(row, step), -1.3 * step
+        while abs(step) < max(longest, start / 2) and misses < 4:
+            move = self._feasible(row, step)
+            step *= -1.3
             change = self._at({row: move}) - self.value
             if np.isfinite(change).all():
                 changes[move] = change
             error, found = _polynomial_slope(changes)
             if error < least:
-                slope, least, idle = found, error, 0
+                slope = found
+                least = error
+                misses = 0
             elif abs(step) > 8 * first:
-                idle += 1
+                misses += 1
         return slope
 
     def _probe(self, row: int, step: float) -> _Probe:
-        """The slope of the parabola through three points, on one side if the other is closed."""
+        """The slope of the parabola through three points, on one side if a bound is near."""
         start = self.theta[self.axes[row].place]
-        moves = [self._inside(row, step)]
-        moves.append(self._inside(row, -_UNEVEN * moves[0]))
+        moves = [self._feasible(row, step)]
+        moves.append(self._feasible(row, -_STEP_RATIO * moves[0]))
         outputs = [self._at({row: move}) for move in moves]
         finite = [np.isfinite(output).all() for output in outputs]
         if finite[0] != finite[1]:
             kept, lost = (0, 1) if finite[0] else (1, 0)
-            moves[lost] = (start + _UNEVEN * moves[kept]) - start
+            moves[lost] = (start + _STEP_RATIO * moves[kept]) - start
             outputs[lost] = self._at({row: moves[lost]})
         one, other = ((out - self.value) / move for out, move in zip(outputs, moves, strict=True))
         slope = (one * moves[1] - other * moves[0]) / np.float64(moves[1] - moves[0])
         sizes = self._norm(one * step) + self._norm(other * step)
         if not 0 < sizes < np.inf:
             return _Probe(step, slope, np.inf if sizes else 0.0, 1.0)
-        bend = max(self._norm((one - other) * step) / sizes, EXACT)
-        if self.coarse and bend < _SATURATED:
-            # So loose a test is met by chance, by steps over many periods. A third point tells.
-            move = self._inside(row, moves[0] / math.sqrt(5))
+        nonlinearity = max(self._norm((one - other) * step) / sizes, EXACT)
+        if self.coarse and nonlinearity < _SATURATED:
+            # A step over many periods can pass so loose a test by chance, so check a third point.
+            move = self._feasible(row, moves[0] / math.sqrt(5))
             miss = self._at({row: move}) - self.value - move * slope
-            bend = bend if self._norm(miss) < self._norm(move * slope) else 1.0
-        return _Probe(step, slope, sizes / 2, bend)
+            nonlinearity = nonlinearity if self._norm(miss) < self._norm(move * slope) else 1.0
+        return _Probe(step, slope, sizes / 2, nonlinearity)
 
 
 def _polynomial_slope(values: dict[float, np.ndarray]) -> tuple[float, np.ndarray]:
     """The relative error and the slope at zero, for the degree that leaves the least error."""
-    steps, table = np.array(list(values)), np.array(list(values.values()))
-    rows, reach = table.reshape(len(steps), -1), np.abs(steps).max()
+    steps = np.array(list(values))
+    table = np.array(list(values.values()))
+    rows = table.reshape(len(steps), -1)
+    reach = np.abs(steps).max()
     slopes, noises = [], []
     for terms in range(2, min(8, len(steps) - 1)):
         powers = np.vander(steps / reach, terms, increasing=True)
         inverse = np.linalg.pinv(powers)
         fitted = inverse @ rows
-        scatter = np.linalg.norm(rows - powers @ fitted) / math.sqrt(len(steps) - terms)
+        residual_sd = np.linalg.norm(rows - powers @ fitted) / math.sqrt(len(steps) - terms)
         slopes.append(fitted[1].reshape(table.shape[1:]))
-        noises.append(scatter * np.linalg.norm(inverse[1]))
+        noises.append(residual_sd * np.linalg.norm(inverse[1]))
     best = np.inf, table[0]
     for slope, noise, higher in zip(slopes, noises, slopes[2:], strict=False):
         # What two more degrees change along the slope is bias. Noise lies mostly across it.

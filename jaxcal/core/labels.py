@@ -23,12 +23,7 @@ class _Axis(NamedTuple):
 
 def check_row_labels(**arguments: Any) -> None:
     """Refuse pandas indexes, and xarray coordinates or orders of dimensions, that disagree."""
-    parts = [
-        (name, part)
-        for name, argument in arguments.items()
-        if argument is not None and type(argument) is not np.ndarray
-        for part in _labelled_parts(argument)
-    ]
+    parts = [(name, part) for name, value in arguments.items() for part in _labelled_parts(value)]
     if len(parts) > 1:
         _check_rows(parts)
         _check_coordinates([(name, part) for name, part in parts if is_xarray(part)])
@@ -40,7 +35,7 @@ def check_alignment(y: Any, **arguments: Any) -> None:
         own = _axes(argument, name)
         if not own:
             continue
-        if len(own) == 2 and _shuffled(own[0].labels, own[1].labels) and np.ndim(y) == 1:
+        if len(own) == 2 and _is_permuted(own[0].labels, own[1].labels) and np.ndim(y) == 1:
             raise ValueError(
                 f"The matrix {name} lists its rows and its columns in different orders. Reorder it, "
                 + _BY_POSITION
@@ -77,7 +72,7 @@ def check_batch(ys: Any, shared: Mapping[str, Any], per_fit: Mapping[str, Any]) 
             if is_xarray(ys) and is_xarray(part):
                 _check_coordinates([("ys", ys), (name, part)])
                 _check_fits_axis(ys.dims, part.dims, name, name in stacked)
-            _check_columns(axes, own[name in stacked :], name)
+            _check_columns(axes, own[1:] if name in stacked else own, name)
         if name in shared and name != "x" and np.size(argument) < np.prod(np.shape(ys)[1:]):
             _check_trailing(axes[1:], _axes(argument, name), name)
         if (names := column_names(argument, name)) is not None and name != "start":
@@ -86,8 +81,6 @@ def check_batch(ys: Any, shared: Mapping[str, Any], per_fit: Mapping[str, Any]) 
 
 def _labelled_parts(argument: Any) -> Iterator[Any]:
     for part in jax.tree.leaves(argument, is_leaf=_is_list_of_numbers):
-        if type(part) in (np.ndarray, list, float):
-            continue
         if isinstance(part, Mapping):
             yield from _labelled_parts(list(part.values()))
         elif is_pandas(part) or is_xarray(part):
@@ -96,7 +89,7 @@ def _labelled_parts(argument: Any) -> Iterator[Any]:
 
 def _axes(value: Any, name: str) -> list[_Axis]:
     """Empty for a value that has no labels."""
-    if value is None or type(value) is np.ndarray or callable(value) or isinstance(value, Mapping):
+    if callable(value) or isinstance(value, Mapping):
         return []
     if is_xarray(value):
         return [_Axis(dimension, value.indexes.get(dimension)) for dimension in value.dims]
@@ -119,7 +112,7 @@ def _check_rows(parts: list[tuple[str, Any]]) -> None:
         index = _axes(first, other)[0].labels
         # Parts of one argument may be separate experiments, with labels of their own.
         must_agree = other != name and is_pandas(part)
-        if not index.equals(labels) and (must_agree or _shuffled(index, labels)):
+        if not index.equals(labels) and (must_agree or _is_permuted(index, labels)):
             remedy = f"{name}.loc[{other}.index]" if is_pandas(first) else "xarray.align"
             raise ValueError(
                 f"The indexes of {other} and {name} differ, or are in different orders, so their "
@@ -143,7 +136,9 @@ def _check_coordinates(parts: list[tuple[str, Any]]) -> None:
                 continue
             labels = coordinate.variable
             other, first = coordinates.setdefault((key, len(labels)), (name, labels))
-            if not labels.equals(first) and (other != name or _shuffled(first.data, labels.data)):
+            if not labels.equals(first) and (
+                other != name or _is_permuted(first.data, labels.data)
+            ):
                 raise ValueError(
                     f"The coordinates {key!r} of {other} and {name} differ, or are in different "
                     "orders, so their values do not match. Align them (xarray.align), "
@@ -154,7 +149,7 @@ def _check_coordinates(parts: list[tuple[str, Any]]) -> None:
 def _check_columns(axes: list[_Axis], own: list[_Axis], name: str) -> None:
     for column, axis in itertools.product(axes[1:], own):
         both_named = column.dimension is not None and axis.dimension is not None
-        if not both_named and _shuffled(column.labels, axis.labels):
+        if not both_named and _is_permuted(column.labels, axis.labels):
             raise ValueError(
                 f"{name} has the labels of the data's columns, but in a different order. Reorder it, "
                 + _BY_POSITION
@@ -194,7 +189,7 @@ def _is_same(first: _Axis, second: _Axis) -> bool:
     return list(first.labels) == list(second.labels)
 
 
-def _shuffled(first: Any, second: Any) -> bool:
+def _is_permuted(first: Any, second: Any) -> bool:
     if first is None or second is None or len(first) != len(second):
         return False
     first, second = list(first), list(second)

@@ -14,10 +14,12 @@ import numpy as np
 from jax import Array
 
 from jaxcal.core.black_box import BlackBox
+from jaxcal.core.bounds import Box
 from jaxcal.core.new_inputs import NO_LABELS, InputLabels
 from jaxcal.core.parameters import Parameters
 from jaxcal.numerics import derivatives
 from jaxcal.numerics.lanes import replace_if
+from jaxcal.numerics.namespace import AnyArray, PyTree
 
 
 class Traits(NamedTuple):
@@ -29,7 +31,7 @@ class Traits(NamedTuple):
     reads: tuple[bool, ...]  # whether it uses each leaf of x
     resolution: float = 0.0  # the relative rounding of a black box's output, once measured
     loops: bool = False
-    width: int = 1  # the size of the largest array that it works out
+    width: int = 1  # the size of the largest array that it computes
     input_size: int = 1  # the numbers in x
     has_lookups: bool = False  # whether it uses indices that may be out of range
 
@@ -37,6 +39,8 @@ class Traits(NamedTuple):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Model:
+    """A model that JAX can trace and differentiate. Models with equal keys share programs."""
+
     function: Any = dataclasses.field(compare=False)
     key: Hashable
     parameters: Parameters
@@ -51,23 +55,20 @@ class Model:
 
     @property
     def work(self) -> int:
-        """The numbers in its largest array and that one's derivatives. A black box's are the host's."""
-        return 0 if self.is_black_box else self.traits.width * (len(self.parameters.free) + 1)
+        """The number of elements in its largest array and that array's derivatives."""
+        return self.traits.width * (len(self.parameters.free) + 1)
 
     def in_use(self) -> contextlib.AbstractContextManager[None]:
         return in_use(self.function)
 
-    def measured(self, x: Any, vector: np.ndarray, bounds: Any) -> Model:
-        """With a black box's resolution, found from the calls that a solve would begin with."""
-        if not self.is_black_box or self.each_draw:
-            return self
-        resolution = self.function.resolution(self.parameters, x, vector, bounds)
-        return dataclasses.replace(self, traits=self.traits._replace(resolution=resolution))
+    def measured(self, x: PyTree, vector: np.ndarray, bounds: Box | None) -> Model:
+        """This model with the resolution of its output, where that must be measured."""
+        return self
 
     def labelled(self, labels: InputLabels) -> Model:
         return self if labels == self.labels else dataclasses.replace(self, labels=labels)
 
-    def free_part(self, vector: Any) -> Any:
+    def free_part(self, vector: AnyArray) -> AnyArray:
         free = self.parameters.free
         return vector if len(free) == vector.shape[-1] else vector[..., np.array(free)]
 
@@ -75,26 +76,20 @@ class Model:
         """`vector` with its free entries replaced by `theta`."""
         if len(theta) == len(vector):
             return theta
-        # A scatter would split the solver's kernel in two.
+        # Unlike a scatter, this fuses with the operations around it.
         place = self.parameters.widen(np.arange(len(theta)), -1)
         return jnp.where(place < 0, vector, jnp.asarray(theta)[np.maximum(place, 0)])
 
-    def __call__(self, x: Any, vector: Array) -> Array:
-        if self.is_black_box:
-            return self._on_host(x, vector, derivatives=False)[0]
+    def __call__(self, x: PyTree, vector: Array) -> Array:
         call = functools.partial(evaluate, self.function, self.parameters)
         return (jax.vmap(call, (0, None)) if self.each_draw else call)(x, vector)
 
-    def linearised(self, x: Any, vector: Array, bounds: Any = None) -> tuple[Array, Array]:
-        """The output, and its derivative in each free parameter on a new first axis.
+    def linearised(
+        self, x: PyTree, vector: Array, bounds: Box | None = None
+    ) -> tuple[Array, Array]:
+        """The output, and its derivative in each free parameter on a new first axis."""
 
-        The differences of a black box stay within the free parameters' `bounds`.
-        """
-        if self.is_black_box:
-            rows = self._on_host(x, vector, derivatives=True, bounds=bounds)
-            return rows[0], rows[1:]
-
-        def columns(x: Any) -> tuple[Array, Array]:
+        def columns(x: PyTree) -> tuple[Array, Array]:
             def call(theta: Array) -> Array:
                 return evaluate(self.function, self.parameters, x, self.merged(vector, theta))
 
@@ -102,8 +97,10 @@ class Model:
 
         return (jax.vmap(columns, out_axes=(0, 1)) if self.each_draw else columns)(x)
 
-    def linearised_safely(self, x: Any, vector: Array, bounds: Any = None) -> tuple[Array, Array]:
-        """As `linearised`, mended where it must be."""
+    def linearised_safely(
+        self, x: PyTree, vector: Array, bounds: Box | None = None
+    ) -> tuple[Array, Array]:
+        """As `linearised`, with differences in place of derivatives that are not finite."""
         value, columns = self.linearised(x, vector, bounds)
         broken = jnp.any(jnp.isfinite(value) & ~jnp.isfinite(columns))
         return value, replace_if(
@@ -111,17 +108,47 @@ class Model:
         )
 
     def patch_nonfinite_jacobian(
-        self, x: Any, vector: Array, columns: Array, value: Array | None = None
+        self, x: PyTree, vector: Array, columns: Array, value: Array | None = None
     ) -> Array:
         """`columns`, with differences in place of derivatives that are not finite."""
-        if self.is_black_box:
-            return columns
         value = self(x, vector) if value is None else value
         return derivatives.patch_nonfinite_columns(
             lambda t: self(x, self.merged(vector, t)), self.free_part(vector), value, columns
         )
 
-    def _on_host(self, x: Any, vector: Array, derivatives: bool, bounds: Any = None) -> Array:
+
+@jax.tree_util.register_static
+class BlackBoxModel(Model):
+    """A model whose `function` is a `BlackBox`: called on the host, and never traced."""
+
+    @property
+    def work(self) -> int:
+        return 0  # none of it is done on the device
+
+    def measured(self, x: PyTree, vector: np.ndarray, bounds: Box | None) -> Model:
+        if self.each_draw:
+            return self
+        resolution = self.function.resolution(self.parameters, x, vector, bounds)
+        return dataclasses.replace(self, traits=self.traits._replace(resolution=resolution))
+
+    def __call__(self, x: PyTree, vector: Array) -> Array:
+        return self._on_host(x, vector, derivatives=False)[0]
+
+    def linearised(
+        self, x: PyTree, vector: Array, bounds: Box | None = None
+    ) -> tuple[Array, Array]:
+        """By finite differences, which stay within the free parameters' `bounds`."""
+        rows = self._on_host(x, vector, derivatives=True, bounds=bounds)
+        return rows[0], rows[1:]
+
+    def patch_nonfinite_jacobian(
+        self, x: PyTree, vector: Array, columns: Array, value: Array | None = None
+    ) -> Array:
+        return columns  # they are differences already
+
+    def _on_host(
+        self, x: PyTree, vector: Array, derivatives: bool, bounds: Box | None = None
+    ) -> Array:
         dtype = jnp.result_type(complex if self.traits.is_complex else float)
         lead = jax.tree.leaves(x)[0].shape[:1] if self.each_draw else ()
         output = jax.ShapeDtypeStruct(lead + self.traits.shape, dtype)
@@ -136,12 +163,14 @@ class Model:
         )
 
 
-def in_use(function: Any) -> contextlib.AbstractContextManager[None]:
-    """The context for one job with this model."""
+def in_use(function: object) -> contextlib.AbstractContextManager[None]:
+    """A context in which a black box is never called twice with the same arguments."""
     return function.in_use() if isinstance(function, BlackBox) else contextlib.nullcontext()
 
 
-def evaluate(function: Callable[..., Any], parameters: Parameters, x: Any, vector: Array) -> Array:
+def evaluate(
+    function: Callable[..., Any], parameters: Parameters, x: PyTree, vector: Array
+) -> Array:
     output = parameters.apply(function, x, vector)
     if output is None or isinstance(output, dict):
         raise TypeError(f"The model must return an array, not {type(output).__name__}.")

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from jaxcal.core.frames import column_labels, is_xarray, numeric_columns, with_columns
 from jaxcal.core.units import check_same_unit, noted_unit
 
@@ -15,9 +13,8 @@ class InputLabels(NamedTuple):
     """What the labels of a fit's `x` said, which its numbers alone do not. All are text."""
 
     columns: tuple[str, ...] = ()  # of a design matrix
-    dimensions: tuple[
-        tuple[str, tuple[str, ...]], ...
-    ] = ()  # of a DataArray, with any names on them
+    # Those of a DataArray, each with any names along it.
+    dimensions: tuple[tuple[str, tuple[str, ...]], ...] = ()
     units: tuple[tuple[str, str], ...] = ()  # from `attrs`, for each part that has one
 
 
@@ -25,8 +22,6 @@ NO_LABELS = InputLabels()
 
 
 def input_labels(x: Any, columns: Sequence[Any] = ()) -> InputLabels:
-    if type(x) in (np.ndarray, list):
-        return NO_LABELS
     units = ((name, noted_unit(part)) for name, part in _parts(x).items())
     return InputLabels(
         tuple(map(str, columns)),
@@ -40,19 +35,22 @@ def check_like_fitted(x: Any, labels: InputLabels) -> None:
     parts = _parts(x)
     for name, unit in labels.units:
         check_same_unit(unit, f"the fit's {name}", parts.get(name), name)
-    then, now = dict(labels.dimensions), _dimensions(x)
-    if then.keys() == now.keys() and list(then) != list(now):
+    fitted = dict(labels.dimensions)
+    given = _dimensions(x)
+    if fitted.keys() == given.keys() and list(fitted) != list(given):
         raise ValueError(
-            f"x has the dimensions {tuple(now)}, but the fit's had {tuple(then)}. Transpose it, or "
+            f"x has the dimensions {tuple(given)}, but the fit's had {tuple(fitted)}. Transpose it, or "
             "pass .to_numpy() to go by position."
         )
     if labels.columns:  # those of a design matrix are matched by name
         return
-    for dimension in then.keys() & now.keys():
-        if then[dimension] != now[dimension] and set(then[dimension]) == set(now[dimension]):
+    for dimension in fitted.keys() & given.keys():
+        if fitted[dimension] != given[dimension] and set(fitted[dimension]) == set(
+            given[dimension]
+        ):
             raise ValueError(
                 f"x lists {dimension!r} in another order than the fit's did. Reorder it with "
-                f".sel({dimension}={list(then[dimension])}), or pass .to_numpy() to go by position."
+                f".sel({dimension}={list(fitted[dimension])}), or pass .to_numpy() to go by position."
             )
 
 

@@ -9,13 +9,13 @@ import jax
 import numpy as np
 
 from jaxcal.core.arrays import as_array, first_position, masked, squeezed
-from jaxcal.numerics.namespace import every, namespace
+from jaxcal.numerics.namespace import AnyArray, PyTree, namespace
 
 
 def missing_values(array: np.ndarray, given: Any, name: str, nan_policy: str) -> np.ndarray | None:
     """Where `array` is to be omitted, if anywhere. `given` is what the user passed for it."""
     finite = np.isfinite(array)
-    if every(finite):
+    if finite.all():
         return None
     bad = ~finite & ~np.asarray(masked(given))
     if nan_policy == "raise" and bad.any():
@@ -27,18 +27,18 @@ def missing_values(array: np.ndarray, given: Any, name: str, nan_policy: str) ->
 
 
 def missing_inputs(
-    x: Any,
+    x: PyTree,
     given: Any,
     reads: Sequence[bool],
     shape: tuple[int, ...],
     nan_policy: str,
     name: str = "x",
-) -> tuple[Any, np.ndarray | None]:
-    """`x` with its gaps filled, and the elements of `y` that they take with them."""
+) -> tuple[PyTree, np.ndarray | None]:
+    """`x` with its gaps filled, and the elements of `y` that must be omitted for them."""
     leaves, structure = jax.tree.flatten(x)
     lost = None
     for i, leaf in enumerate(leaves):
-        if not reads[i] or every(np.isfinite(leaf)):
+        if not reads[i] or np.isfinite(leaf).all():
             continue
         path = jax.tree.leaves_with_path(x)[i][0]
         label = name + jax.tree_util.keystr(path)
@@ -52,11 +52,12 @@ def missing_inputs(
                 f"{label} has missing values, but its shape {gaps.shape} does not say which elements "
                 f"of y {shape} they belong to. Remove them yourself."
             )
-        leaves[i], lost = filled(leaf, gaps), own | (False if lost is None else lost)
+        leaves[i] = filled(leaf, gaps)
+        lost = own if lost is None else lost | own
     return (x, None) if lost is None else (jax.tree.unflatten(structure, leaves), lost)
 
 
-def unmasked_gaps(x: Any, given: Any) -> list[np.ndarray]:
+def unmasked_gaps(x: PyTree, given: Any) -> list[np.ndarray]:
     """For each leaf of `x`, where it is not finite although the user has not masked it."""
     return [
         ~np.isfinite(leaf) & ~np.asarray(masked(_follow(given, path)))
@@ -64,7 +65,7 @@ def unmasked_gaps(x: Any, given: Any) -> list[np.ndarray]:
     ]
 
 
-def filled(array: Any, gaps: Any) -> Any:
+def filled(array: AnyArray, gaps: AnyArray) -> AnyArray:
     """`array` with a neighbour in each gap: no NaN enters a derivative, and times stay in order."""
     xp = namespace(array)
     present = ~gaps.ravel()
@@ -79,8 +80,8 @@ def _follow(given: Any, path: Sequence[Any]) -> Any:
     return given
 
 
-def on_y(gaps: Any, shape: tuple[int, ...]) -> Any:
-    """The elements of `y` that gaps in an input take with them; None if its shape does not say."""
+def on_y(gaps: AnyArray, shape: tuple[int, ...]) -> AnyArray:
+    """The elements of `y` that depend on missing inputs; None if its shape does not say."""
     xp = namespace(gaps)
     if squeezed(gaps.shape) == squeezed(shape):
         return gaps.reshape(shape)

@@ -7,7 +7,7 @@ import functools
 import inspect
 import math
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,9 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcal.core.arrays import as_array, is_rectangular, on_device
+from jaxcal.core.caching import BoundedCache
 from jaxcal.core.frames import by_name
 from jaxcal.core.units import check_unitless, elements
-from jaxcal.numerics.namespace import every, namespace
+from jaxcal.numerics.namespace import AnyArray, PyTree, namespace
 
 MAX_PARAMETERS = 5_000
 VECTOR_NAMES = ("p", "theta", "params")  # arguments that are taken to stand for all parameters
@@ -30,7 +31,7 @@ class Node(NamedTuple):
     shape: tuple[int, ...] = ()
     keys: tuple[Any, ...] = ()
     children: tuple[Node, ...] = ()
-    treedef: Any = None
+    treedef: Any = None  # for an "object"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,21 +44,22 @@ class Parameters:
     arguments: tuple[str, ...] = ()
 
     def called(self, spread: bool) -> Parameters:
-        """With that question settled."""
+        """With the way of calling decided: one argument for each value if `spread`."""
         if spread:
             return Parameters(self.tree, self.arguments, "positions", self.free)
         return Parameters(self.tree, self.names, self.call, self.free)
 
-    def unpack(self, vector: Any) -> Any:
+    def unpack(self, vector: AnyArray) -> PyTree:
         """The structure of `start`, from a vector (NumPy or JAX) on the last axis."""
         if self.tree.kind == "array" and len(self.tree.shape) == 1:
             return vector
         offset = 0
 
-        def build(node: Node) -> Any:
+        def build(node: Node) -> PyTree:
             nonlocal offset
             if node.kind == "array":
-                begin, offset = offset, offset + math.prod(node.shape)
+                begin = offset
+                offset += math.prod(node.shape)
                 part = vector[..., begin:offset].reshape(vector.shape[:-1] + node.shape)
                 return part[()]
             parts = [build(child) for child in node.children]
@@ -69,7 +71,7 @@ class Parameters:
 
         return build(self.tree)
 
-    def apply(self, function: Callable[..., Any], x: Any, vector: Any) -> Any:
+    def apply(self, function: Callable[..., Any], x: PyTree, vector: AnyArray) -> Any:
         """Call the user's function in the way that its signature asks for."""
         theta = self.unpack(vector)
         try:
@@ -80,7 +82,7 @@ class Parameters:
         # `curve_fit` makes one array of a tuple, so its models may use `x[0, :]` or `x.T`.
         return self._call(function, namespace(*x).stack(x), theta)
 
-    def _call(self, function: Callable[..., Any], x: Any, theta: Any) -> Any:
+    def _call(self, function: Callable[..., Any], x: PyTree, theta: PyTree) -> Any:
         if self.call == "keywords":
             return function(x, **theta)
         return function(x, *theta) if self.call == "positions" else function(x, theta)
@@ -101,12 +103,20 @@ class Parameters:
             i for i, own in enumerate(self.names) if own == str(name) or own.startswith(prefixes)
         ]
         if not found:
-            shown = ", ".join(self.names[:20]) + (", …" if len(self.names) > 20 else "")
+            shown = first_names(self.names)
             raise ValueError(f"{argument} names {name!r}, but the parameters are {shown}.")
         return found
 
 
-def _can_stack(x: Any) -> bool:
+def first_names(names: Sequence[str], most: int = 20) -> str:
+    """The first few names, for a message."""
+    shown = ", ".join(names[:most])
+    if len(names) <= most:
+        return shown
+    return f"{shown}, and {len(names) - most:,} more"
+
+
+def _can_stack(x: PyTree) -> bool:
     if type(x) is not tuple or not all(hasattr(part, "shape") for part in x):
         return False
     return len({part.shape for part in x}) == 1
@@ -126,7 +136,7 @@ def read_start(
     xp = namespace(*leaves) if batched else np
     vector = xp.concatenate([leaf.reshape(*leaf.shape[:batched], -1) for leaf in leaves], axis=-1)
     parameters = _name(tree, signature_of(function))
-    if not batched and not every(np.isfinite(vector)):
+    if not batched and not np.isfinite(vector).all():
         bad = parameters.names[int(np.argmin(np.isfinite(vector)))]
         raise ValueError(f"{name} is not finite for {bad}. Give it a finite value.")
     return parameters, vector
@@ -159,25 +169,17 @@ def read_traced(
 
 
 def _describe(value: Any, name: str, leaves: list[np.ndarray], lead: int) -> Node:
-    if type(value) in (float, int):
-        leaves.append(np.array(value, float))
-        return Node("array")
-    if type(value) in (list, tuple) and not lead and {*map(type, value)} <= {float, int}:
-        leaves.append(np.array(value, float))
-        return Node("array", (len(value),))
     value = by_name(value, name)
     if isinstance(value, Mapping):
         children = [
             _describe(part, f"{name}[{key!r}]", leaves, lead) for key, part in value.items()
         ]
         return Node("dict", keys=tuple(value), children=tuple(children))
-    if type(value) is not np.ndarray or value.dtype.kind == "O":
-        check_unitless(value, name)
-        _check_unconstrained(value, name)
+    check_unitless(value, name)
+    _check_unconstrained(value, name)
     plain = type(value) in (list, tuple)
-    if value is None or (
-        is_rectangular(value, bool(lead)) if plain else jax.tree_util.all_leaves([value])
-    ):
+    is_array = is_rectangular(value, bool(lead)) if plain else jax.tree_util.all_leaves([value])
+    if value is None or is_array:
         stays = lead and on_device(value) and value.dtype.kind == "f"
         leaves.append(value if stays else as_array(value, name))
         return Node("array", leaves[-1].shape[lead:])
@@ -219,7 +221,7 @@ class _Signature(NamedTuple):
     starred: str | None = None
 
 
-_SIGNATURES: dict[Any, _Signature] = {}
+_SIGNATURES: BoundedCache[_Signature] = BoundedCache()
 
 
 def signature_of(function: Callable[..., Any] | None) -> _Signature:
@@ -228,29 +230,30 @@ def signature_of(function: Callable[..., Any] | None) -> _Signature:
         return _Signature()
     if not callable(function):
         raise TypeError(f"The model must be a function, not {type(function).__name__}.")
-    # `inspect.signature` takes as long as a tenth of a small fit.
-    plain = type(function) is types.FunctionType and not function.__dict__
-    key = (function.__code__, len(function.__defaults__ or ())) if plain else None
-    if key in _SIGNATURES:
-        return _SIGNATURES[key]
-    every = list(inspect.signature(function).parameters.values())
-    positional = [p for p in every if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    starred = next((p.name for p in every if p.kind is p.VAR_POSITIONAL), None)
-    signature = _Signature(
+    if not isinstance(function, types.FunctionType) or function.__dict__:
+        return _read_signature(function)
+    key = function.__code__, len(function.__defaults__ or ())
+    return _SIGNATURES.get(key, lambda: _read_signature(function))
+
+
+def _read_signature(function: Callable[..., Any]) -> _Signature:
+    arguments = list(inspect.signature(function).parameters.values())
+    positional = [p for p in arguments if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    starred = next((p.name for p in arguments if p.kind is p.VAR_POSITIONAL), None)
+    return _Signature(
         tuple(p.name for p in positional[1:]),
         sum(p.default is p.empty for p in positional[1:]),
-        tuple(p.name for p in every if p.kind is p.KEYWORD_ONLY),
+        tuple(p.name for p in arguments if p.kind is p.KEYWORD_ONLY),
         starred if positional else None,
     )
-    if plain:
-        _SIGNATURES[key] = signature
-    return signature
 
 
 @functools.lru_cache(maxsize=256)
 def _name(tree: Node, signature: _Signature) -> Parameters:
+    """Name the parameters and choose how to pass them, from `start` and the model's signature."""
     arguments, required = signature.positional, signature.required
-    names, call = tuple(_paths(tree, "")), "theta"
+    names = tuple(_paths(tree, ""))
+    call = "theta"
     spread = required > 1 or (required == 0 and len(arguments) > 1)
     if tree.kind == "dict":
         known = set(tree.keys) <= {*arguments, *signature.keyword_only}
@@ -262,7 +265,9 @@ def _name(tree: Node, signature: _Signature) -> Parameters:
                 f"{', '.join(map(str, tree.keys))}. Make them agree."
             )
     elif spread or signature.starred:
-        parts = tree.children or (Node("array", tree.shape[1:]),) * sum(tree.shape[:1])
+        parts = tree.children
+        if tree.shape:  # one part for each row of an array
+            parts = (Node("array", tree.shape[1:]),) * tree.shape[0]
         if len(parts) < required or (len(parts) > len(arguments) and not signature.starred):
             raise ValueError(
                 f"The model takes {len(arguments)} parameters ({', '.join(arguments)}), but start "
@@ -277,8 +282,8 @@ def _name(tree: Node, signature: _Signature) -> Parameters:
         names = arguments[:1]
     if len(set(names)) < len(names):
         raise ValueError(f"Two parameters have the same name, among {', '.join(names)}.")
-    is_open = call == "theta" and len(tree.shape) == 1 and 1 < len(names) <= len(arguments)
-    spread_names = arguments[: len(names)] if is_open else ()
+    is_ambiguous = call == "theta" and len(tree.shape) == 1 and 1 < len(names) <= len(arguments)
+    spread_names = arguments[: len(names)] if is_ambiguous else ()
     return Parameters(tree, names, call, tuple(range(len(names))), spread_names)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxcal.numerics.curvature import add_up
-from jaxcal.numerics.namespace import AnyArray, PyTree, every, namespace
+from jaxcal.numerics.namespace import AnyArray, PyTree, namespace
 
 
 class Components(NamedTuple):
@@ -47,8 +47,8 @@ def standard_errors(solution: Solution, gradients: AnyArray = None) -> AnyArray:
     the covariance, which avoids cancellation, in NumPy or JAX and over leading batch axes.
     """
     xp = namespace(solution.cov_factor, gradients)
-    usual = xp is np and gradients is None and every(solution.determined)
-    if usual and every(np.isfinite(solution.noise)):
+    usual = xp is np and gradients is None and solution.determined.all()
+    if usual and np.isfinite(solution.noise).all():
         # Without open directions the masks below are not needed, and they cost as much as a solve.
         if solution.cov_factor.ndim == 2:
             # `fit_linear` takes columns of any size, whose squares may not be representable.

@@ -47,8 +47,7 @@ def build_fit(
     model = model.measured(inputs, vector, box).labelled(input_labels(x))
     observations = without_gaps(data, gaps, lost, options.dtype)
     problem, labels = build_problem(model, inputs, observations, vector, box, options)
-    if model.traits.has_lookups:
-        check_indices(model, inputs, vector, problem.family.weights.kept(data))
+    check_indices(model, inputs, vector, problem.family.weights.kept(data))
     return problem, labels, lost
 
 

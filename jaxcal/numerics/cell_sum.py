@@ -15,7 +15,7 @@ from jaxcal.numerics.lanes import any_lane
 WINDOW = 176  # occupied cells, which reach over 7 bandwidths each way: the kernel is then 1e-11
 FAR_WINDOW = 64  # far out, the kernel falls faster from one cell to the next
 NEAR = 16  # bandwidths from the nearest cell, within which the series is used
-REACH = 24  # bandwidths, beyond which a cell is nothing to a point that has one NEAR
+REACH = 24  # bandwidths, beyond which a cell is negligible for a point that has one within NEAR
 POINT_BLOCK = 128
 END_CELLS, END_GROWTH, END_SCALE = 96, 1.15, 2**-13  # together they span 80 ordinary cells
 
@@ -79,7 +79,8 @@ def log_end_sum(
     """
     unit = END_SCALE * cell_width(bandwidth)
     edges = END_GROWTH ** jnp.arange(END_CELLS + 1, dtype=points.dtype) - 1
-    centres, widths = (edges[1:] + edges[:-1]) / 2 * unit, jnp.diff(edges) * unit
+    centres = (edges[1:] + edges[:-1]) / 2 * unit
+    widths = jnp.diff(edges) * unit
 
     def one_end(side: tuple[Array, Array, Array]) -> Array:
         inwards, end, chosen = side
@@ -131,7 +132,7 @@ def _series(gaps: Array, polynomials: Array, bandwidth: Array) -> Array:
 def _quadrature(gaps: Array, moments: Array, width: Array, bandwidth: Array) -> Array:
     """Replace each cell by the two weighted samples that share its first four moments.
 
-    Unlike the series, this stays positive at any distance, and it is exact for two samples.
+    This is two-point Gaussian quadrature. Unlike the series, it stays positive at any distance.
     """
     mass = moments[..., 0]
     mean, second, third = jnp.unstack(
@@ -140,10 +141,10 @@ def _quadrature(gaps: Array, moments: Array, width: Array, bandwidth: Array) -> 
     variance = second - mean**2
     spread = variance > jnp.finfo(mass.dtype).eps ** 0.5  # less may be rounding error
     variance = jnp.where(spread, variance, 1)
-    lean = jnp.where(spread, (third - 3 * mean * second + 2 * mean**3) / (2 * variance), 0)
-    radius = jnp.sqrt(lean**2 + variance)
+    skew = jnp.where(spread, (third - 3 * mean * second + 2 * mean**3) / (2 * variance), 0)
+    radius = jnp.sqrt(skew**2 + variance)
     sides = jnp.array([-1, 1])[:, None, None]
-    nodes = mean + jnp.where(spread, lean + sides * radius, 0)
-    masses = mass * (1 - sides * lean / radius) / 2
+    nodes = mean + jnp.where(spread, skew + sides * radius, 0)
+    masses = mass * (1 - sides * skew / radius) / 2
     gaps, masses = (jnp.concatenate(pair, axis=-1) for pair in (gaps - nodes * width, masses))
     return shifted_log(*shifted_sum([gaps], masses, bandwidth[None]))

@@ -35,7 +35,7 @@ class Grid(NamedTuple):
     @classmethod
     def around(cls, samples: Array, weights: Array, width: Array) -> "Grid":
         """Place the grid at the median of a few of the samples."""
-        stride = len(samples) // 128 | 1
+        stride = len(samples) // 128 | 1  # odd, so as not to follow a pattern of even period
         steps = lax.stop_gradient(samples[::stride]) / width
         counts = _counts(steps, weights[::stride] if weights.ndim else weights)
         median = jnp.sort(jnp.where(counts, steps, jnp.inf))[counts.sum() // 2]
@@ -93,8 +93,10 @@ def extremes(samples: Array, weights: Array) -> tuple[Array, Array]:
 
     The extremes are `(∞, −∞)` if no sample counts.
     """
-    samples, counts = lax.stop_gradient(samples), _counts(samples, weights)
-    low, high = jnp.where(counts, samples, jnp.inf), jnp.where(counts, samples, -jnp.inf)
+    samples = lax.stop_gradient(samples)
+    counts = _counts(samples, weights)
+    low = jnp.where(counts, samples, jnp.inf)
+    high = jnp.where(counts, samples, -jnp.inf)
     faults = jnp.where(usable(samples, weights), 0, jnp.ones_like(low))
 
     def widen(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -148,7 +150,8 @@ def _terms(offsets: Array, weights: Array) -> Array:
 
 @_terms.defjvp
 def _terms_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    (offsets, weights), (d_offsets, d_weights) = primals, tangents
+    offsets, weights = primals
+    d_offsets, d_weights = tangents
     k = jnp.arange(MOMENTS)
 
     def outer(column: Array, row: Array) -> Array:

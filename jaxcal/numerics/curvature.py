@@ -1,13 +1,14 @@
 """The curvature JᵀJ of a least-squares problem, and square roots of its inverse.
 
 Cholesky on JᵀJ is quick but squares the condition number. It serves while that costs at most six
-digits; beyond, the same quantities come from a QR factor of J and its singular values.
+digits; beyond, the same quantities come from a QR factor of J and its singular values. With D the
+columns' norms and J D⁻¹ = U S Vᵀ, the root is B = D⁻¹ V S⁻¹, so that B Bᵀ is the inverse of JᵀJ.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -21,13 +22,14 @@ UNROLLED = 8  # up to this many parameters, written-out arithmetic beats library
 class Root(NamedTuple):
     """`B Bᵀ` inverts a curvature, for `B` the determined columns of `basis`.
 
-    The other columns span the directions in which the curvature is zero.
+    The other columns span the null space of the curvature.
     """
 
     basis: Array
     determined: Array
 
     def half_solve(self, vector: Array) -> Array:
+        """`Bᵀ vector`."""
         return jnp.where(self.determined, times(self.basis.T, vector), 0)
 
 
@@ -86,7 +88,8 @@ def products(columns: Array, residuals: Array) -> tuple[Array, Array, Array]:
 
 def _summed_products(columns: Array, residuals: Array) -> tuple[Array, Array, Array]:
     """As `products`, in one pass. Any further axes of `residuals` lead those of the results."""
-    p, rows = len(columns), [*columns, residuals]
+    p = len(columns)
+    rows = [*columns, residuals]
     pairs = [(i, j) for i in range(p + 1) for j in range(i + 1)]
     total = dict(zip(pairs, sums([rows[i] * rows[j] for i, j in pairs]), strict=True))
     gram = jnp.stack([total[max(i, j), min(i, j)] for i in range(p) for j in range(p)], axis=-1)
@@ -104,15 +107,17 @@ def short_products(columns: Array, residuals: Array) -> tuple[Array, Array, Arra
 
 
 @short_products.def_vmap
-def _with_lanes_last(lanes: int, batched: list[bool], *arrays: Array) -> tuple[Any, Any]:
-    def turned(array: Array, own: bool) -> Array:
+def _with_lanes_last(
+    lanes: int, batched: list[bool], *arrays: Array
+) -> tuple[tuple[Array, ...], tuple[bool, ...]]:
+    def lanes_last(array: Array, own: bool) -> Array:
         if not own:
             return jnp.broadcast_to(array[..., None], (*array.shape, lanes))
         # XLA may lay the axes of an array out in any order, but a vector has only one.
         array = jnp.moveaxis(array, 0, -1)
         return lax.optimization_barrier(array.ravel()).reshape(array.shape)
 
-    return _summed_products(*map(turned, arrays, batched)), (True, True, True)
+    return _summed_products(*map(lanes_last, arrays, batched)), (True, True, True)
 
 
 def curvature_of(
@@ -154,13 +159,14 @@ def damped_root(curvature: Curvature, damping: Array, held: Array, cutoff: float
 
     root = Root(_inverse_root(gram), jnp.ones_like(held))
     if curvature.triangle is not None:
-        triangle, scale = curvature.triangle, jnp.hypot(curvature.scale, damping)
+        triangle = curvature.triangle
+        scale = jnp.hypot(curvature.scale, damping)
         root = replace_if(curvature.ill & _is_ill(root.basis, scale, cutoff), from_qr, root)
     return Root(jnp.where(free[:, None], root.basis, 0), root.determined)
 
 
 def with_rank(curvature: Curvature, rank: Array) -> Curvature:
-    """An ill-conditioned `curvature`, with all but its `rank` strongest directions left open."""
+    """`curvature`, if ill-conditioned, with all but its `rank` leading directions in its null space."""
     basis, determined = curvature.root
     dropped = curvature.ill & determined & (jnp.arange(len(basis)) >= rank)
     lengths = jnp.linalg.norm(basis * curvature.scale[:, None], axis=0)
@@ -178,7 +184,7 @@ def inflation(basis: Array, scale: Array) -> Array:
 
 
 def _is_ill(basis: Array, scale: Array, cutoff: float) -> Array:
-    """Whether a root from a Cholesky factor has lost too many digits."""
+    """Whether a Cholesky factor has lost too many digits, by the variance inflation factors' sum."""
     limit = min(1e6 if basis.dtype == jnp.float64 else 1e3, 0.01 / cutoff**2)
     return ~(inflation(basis, scale) < limit) & jnp.isfinite(add_up(scale))
 

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcal.numerics.sizes import ceil_div
+
 POINT_BLOCK = 64
 PAIR_BLOCK = 2**16
 
@@ -14,7 +16,7 @@ PAIR_BLOCK = 2**16
 def split(array: Array, size: int, fill: float = 0) -> Array:
     """Cut the leading axis into equal blocks of at most `size` rows, padding with `fill`."""
     length = len(array)
-    fewest = -(-length // size)
+    fewest = ceil_div(length, size)
     # Padding copies the array, so prefer a count that divides the length.
     count = next((k for k in range(fewest, 2 * fewest) if length % k == 0), fewest)
     padding = [(0, -length % count)] + [(0, 0)] * (array.ndim - 1)

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxcal.numerics import layout
 from jaxcal.numerics.curvature import UNROLLED
 from jaxcal.numerics.jaxprs import LOOPS, largest_array, operations
+from jaxcal.numerics.sizes import ceil_div
 
 Function = Callable[[Array], Array]
 
@@ -57,8 +58,8 @@ def reverse_rows(function: Function, theta: Array) -> tuple[Array, Array]:
         real = pullback(unit)[0]
         return real + 1j * pullback(-1j * unit)[0] if jnp.iscomplexobj(value) else real
 
-    blocks = -(-value.size // 256)
-    indices = jnp.arange(blocks * -(-value.size // blocks)).reshape(blocks, -1)
+    blocks = ceil_div(value.size, 256)
+    indices = jnp.arange(blocks * ceil_div(value.size, blocks)).reshape(blocks, -1)
     rows = lax.map(jax.vmap(row), indices).reshape(-1, len(theta))[: value.size]
     return value, rows.T.reshape(len(theta), *value.shape)
 
@@ -83,22 +84,24 @@ def central(function: Function, theta: Array, steps: Array) -> Array:
     up, down, here = values[:p], values[p:-1], values[-1]
     # At the edge of the function's domain, one side has to do.
     sides = jnp.isfinite(up).astype(theta.dtype) + jnp.isfinite(down)
-    rise = jnp.where(jnp.isfinite(up), up, here) - jnp.where(jnp.isfinite(down), down, here)
-    return rise / (sides * steps.reshape(p, *[1] * here.ndim))
+    change = jnp.where(jnp.isfinite(up), up, here) - jnp.where(jnp.isfinite(down), down, here)
+    return change / (sides * steps.reshape(p, *[1] * here.ndim))
 
 
 def difference_steps(theta: Array, value: Array, columns: Array) -> Array:
     """Steps for differences, from what is known of the derivatives: the finite `columns`.
 
-    A parameter's own size is no guide where it is near zero, or a position far from the origin.
+    A parameter's own size is no guide where it is near zero, or a position far from the origin. So
+    the usual ε^(1/3) |θ| is kept between ε^(1/2) and ε^(1/3) times max |f| / max |∂f/∂θ|.
     """
     theta, value, columns = lax.stop_gradient((theta, value, columns))
-    eps, size = float(jnp.finfo(theta.dtype).eps), jnp.abs(theta)
-    height = jnp.max(jnp.abs(value), where=jnp.isfinite(value), initial=0)
+    eps = float(jnp.finfo(theta.dtype).eps)
+    size = jnp.abs(theta)
+    magnitude = jnp.max(jnp.abs(value), where=jnp.isfinite(value), initial=0)
     columns = columns.reshape(len(theta), -1)
-    reach = height / jnp.max(jnp.abs(columns), axis=1, where=jnp.isfinite(columns), initial=0)
-    suited = jnp.clip(eps ** (1 / 3) * size, eps**0.5 * reach, eps ** (1 / 3) * reach)
-    suited = jnp.clip(suited, 4 * eps * size, 0.01 * jnp.maximum(size, 1))
+    distance = magnitude / jnp.max(jnp.abs(columns), axis=1, where=jnp.isfinite(columns), initial=0)
+    scaled = jnp.clip(eps ** (1 / 3) * size, eps**0.5 * distance, eps ** (1 / 3) * distance)
+    scaled = jnp.clip(scaled, 4 * eps * size, 0.01 * jnp.maximum(size, 1))
     plain = eps ** (1 / 3) * jnp.where(size == 0, 1, size)
-    steps = jnp.where(jnp.isfinite(reach) & (reach > 0), suited, plain)
+    steps = jnp.where(jnp.isfinite(distance) & (distance > 0), scaled, plain)
     return lax.optimization_barrier(size + steps) - size  # a step that can be taken exactly

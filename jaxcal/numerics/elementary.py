@@ -1,7 +1,7 @@
 """Elementary functions in float64 arithmetic that vectorises.
 
-Before JAX 0.12, XLA takes these from the C library on a CPU, one number at a time. The ones here
-are as accurate, to a unit or two in the last place, and leave unusual arguments to that library.
+On a CPU, XLA may take these from the C library, one number at a time. The ones here are
+as accurate, to a unit or two in the last place, and leave unusual arguments to that library.
 """
 
 from __future__ import annotations
@@ -45,7 +45,8 @@ def power(x: Array, y: Array) -> Array:
 def asinh(u: Array) -> Array:
     """Accurate to rounding in absolute terms, and level beyond ±1e18. Takes float32 too."""
     size = jnp.minimum(jnp.abs(u), 1e18)
-    return jnp.sign(u) * (_log if u.dtype == jnp.float64 else jnp.log)(size + jnp.sqrt(1 + size**2))
+    log = _log if u.dtype == jnp.float64 else jnp.log
+    return jnp.sign(u) * log(size + jnp.sqrt(1 + size**2))
 
 
 asinh.defjvps(lambda change, _, u: change * lax.rsqrt(1 + jnp.minimum(jnp.abs(u), 1e18) ** 2))
@@ -79,14 +80,17 @@ def _log(x: Array) -> Array:
 def _power(x: Array, y: Array) -> Array:
     """`exp(y log x)`, with the product in two pieces, since `exp` magnifies its rounding."""
     exponent, mantissa = _decomposed(x)
-    excess, reciprocal = mantissa - 1, 1 / (mantissa + 1)
-    ratio, total = _leading(excess * reciprocal), _leading(mantissa + 1)
+    excess = mantissa - 1
+    reciprocal = 1 / (mantissa + 1)
+    ratio = _leading(excess * reciprocal)
+    total = _leading(mantissa + 1)
     rest = (excess - ratio * total - ratio * (mantissa - (total - 1))) * reciprocal
     whole = exponent * _LOG_2[0]
     small = 2 * rest + (ratio + rest) * _log_series(ratio + rest) + exponent * _LOG_2[1]
     high = _leading(whole + 2 * ratio + small)
     low = whole - high + 2 * ratio + small
-    exact, inexact = _leading(y) * high, (y - _leading(y)) * high + y * low
+    exact = _leading(y) * high
+    inexact = (y - _leading(y)) * high + y * low
     rounded = exact + inexact
     value = jnp.exp(rounded) * (1 + (exact - rounded + inexact))
     return jnp.where(x > 0, value, jnp.where(y > 0, 0, jnp.inf))
@@ -110,7 +114,7 @@ def _log_series(ratio: Array) -> Array:
 
 
 def polynomial(x: Array, coefficients: Sequence[Any]) -> Array:
-    """The constant comes first."""
+    """`Σ coefficients[k] xᵏ`, by Horner's rule."""
     value = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
         value = value * x + coefficient

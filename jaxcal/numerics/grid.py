@@ -14,7 +14,7 @@ from jax.custom_batching import custom_vmap
 
 from jaxcal.numerics import layout
 from jaxcal.numerics.elementary import polynomial
-from jaxcal.numerics.scatter import sum_windows
+from jaxcal.numerics.scatter_add import sum_windows
 
 _FEW = 12  # fewer factors than this are written out
 SPLINE_VARIANCE = 1 / 3  # in cells²: how much spreading a sample blurs it
@@ -31,7 +31,8 @@ def spread(
     Each of `groups` has its own grid, on the first axis. Samples beyond the grid pile up on the
     three outermost nodes.
     """
-    (corners, offsets, _), (size, d) = _locate(positions, cells), positions.shape
+    size, d = positions.shape
+    corners, offsets, _ = _locate(positions, cells)
     if groups > 1:
         corners = jnp.column_stack([corners[:, 0] + group * cells, corners[:, 1:]])
     windows = _windows(offsets.T, weights).reshape(size, *[4] * d)
@@ -98,7 +99,8 @@ def interpolate(tables: Array, positions: Array) -> Array:
 
     This is the transpose of `spread`. It has derivatives in the positions alone.
     """
-    cells, pieces = tables.shape[1], lax.stop_gradient(tables)
+    cells = tables.shape[1]
+    pieces = lax.stop_gradient(tables)
     corners, offsets, _ = _locate(_stored(positions), cells)
     index: Any = 0
     for axis, corner in enumerate(corners.T):
@@ -120,7 +122,7 @@ def _piecewise(pieces: Array, index: Array, offsets: Array) -> Array:
 
 
 @_piecewise.defjvp
-def _piecewise_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _piecewise_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     # Each derivative looks up coefficients of its own: XLA fuses only a lookup that has one use.
     pieces, index, offsets = primals
     slopes = []

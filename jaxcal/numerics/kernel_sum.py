@@ -4,15 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcal.numerics.cell_sum import (
-    beyond,
-    cell_width,
-    if_any,
-    log_cell_sum,
-    log_end_sum,
-)
+from jaxcal.numerics.cell_sum import beyond, cell_width, if_any, log_cell_sum, log_end_sum
 from jaxcal.numerics.cells import GRID, MOMENTS, Grid, accumulate, extremes, sorted_cells
 from jaxcal.numerics.dense_sum import dense_log_kernel_sum, log_sum, normalise, split
+from jaxcal.numerics.sizes import ceil_div
 
 __all__ = ["dense_log_kernel_sum", "log_kernel_sum"]
 
@@ -67,19 +62,21 @@ def _on_grid(x: Array, y: Array, weights: Array, ends: Array, b: Array) -> tuple
     """Do as `_by_sorting`, but sort only the samples that miss a grid round the median."""
     width = cell_width(b)
     grid = Grid.around(y, weights, width)
-    missed, far = grid.misses(ends, jnp.ones(())).any(), beyond(x, ends, b).any()
+    missed = grid.misses(ends, jnp.ones(())).any()
+    far = beyond(x, ends, b).any()
 
     def add(moments: Array, part: tuple[Array, Array | None]) -> tuple[Array, Array]:
-        y, w = part[0], weights if part[1] is None else part[1]
+        y = part[0]
+        w = weights if part[1] is None else part[1]
 
         def rare() -> Array:
-            return jnp.stack([_strays(x, y, w, grid, b), log_end_sum(x, y, w, ends, b)])
+            return jnp.stack([_off_grid(x, y, w, grid, b), log_end_sum(x, y, w, ends, b)])
 
         moments = accumulate(grid.locate, moments, y, w)
         return moments, if_any(missed | far, rare, jnp.stack([x, x]))
 
     # XLA reserves memory for a branch that it does not take, so the branch gets a part at a time.
-    size = max(-(-len(y) // PARTS), 2**16, 64 * len(x))
+    size = max(ceil_div(len(y), PARTS), 2**16, 64 * len(x))
     parts = split(y, size, jnp.inf), split(weights, size) if weights.ndim else None
     blank = jnp.zeros((GRID + 1, MOMENTS), y.dtype)
     moments, rare_sums = lax.scan(jax.checkpoint(add, prevent_cse=False), blank, parts)
@@ -88,12 +85,12 @@ def _on_grid(x: Array, y: Array, weights: Array, ends: Array, b: Array) -> tuple
     return log_sum(jnp.stack([inside, outside])), far_values
 
 
-def _strays(x: Array, y: Array, weights: Array, grid: Grid, b: Array) -> Array:
+def _off_grid(x: Array, y: Array, weights: Array, grid: Grid, b: Array) -> Array:
     """Sum over the samples that miss the grid, in as many chunks as they fill."""
     m = len(y)
     # Every chunk visits every point, so it must be large enough to keep the cost linear.
-    size = min(m, max(-(-m // CHUNKS), 4 * len(x)))
-    count = -(-m // size)
+    size = min(m, max(ceil_div(m, CHUNKS), 4 * len(x)))
+    count = ceil_div(m, size)
     misses = grid.misses(y, weights)
     ranks = jnp.where(misses, jnp.cumsum(misses, dtype=jnp.int32) - 1, count * size)
     index = jnp.full(count * size, m, jnp.int32)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ def any_lane(flag: Array) -> Array:
 
 
 @any_lane.def_vmap
-def _any_over_lanes(size: int, batched: Any, flag: Array) -> tuple[Array, bool]:
+def _any_over_lanes(size: int, batched: list[bool], flag: Array) -> tuple[Array, bool]:
     return any_lane(jnp.any(flag)), False
 
 

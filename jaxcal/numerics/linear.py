@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import scipy
 
@@ -29,8 +27,7 @@ def solve_linear(
             basis = vectors / np.sqrt(values) / scale[:, None]
             theta = basis @ (basis.T @ (y @ matrix))
             theta += basis @ (basis.T @ ((y - matrix @ theta) @ matrix))
-            every: Any = np.ones(len(scale), bool)
-            return theta, y - matrix @ theta, Root(basis, every), scale
+            return theta, y - matrix @ theta, Root(basis, np.ones(len(scale), bool)), scale  # type: ignore[arg-type]
     # Powers of two scale the columns without rounding them.
     exact = np.exp2(np.round(np.log2(scale)))
     scaled = matrix / exact
@@ -64,14 +61,15 @@ def _refine(
     compensate = matrix.size <= 16 * _BLOCK or condition > 1e6
     previous = np.inf
     for _ in range(20):
-        misfit, slope = (
-            _defects(matrix, y, theta, residuals)
-            if compensate
-            else (y - residuals - matrix @ theta, residuals @ matrix)
-        )
+        if compensate:
+            misfit, slope = _defects(matrix, y, theta, residuals)
+        else:
+            misfit = y - residuals - matrix @ theta
+            slope = residuals @ matrix
         half = basis.T @ (misfit @ matrix + slope)
         step = basis @ half
-        theta, residuals = theta + step, residuals + (misfit - matrix @ step)
+        theta = theta + step
+        residuals = residuals + (misfit - matrix @ step)
         size = np.abs(half).max(initial=0)
         if size > previous / 2 or (np.abs(step) <= 1e4 * _EPS * np.abs(theta)).all():
             break
@@ -96,7 +94,7 @@ def _defects(
 
 
 def _exact_product(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The rounded product and its error, by Dekker's splitting."""
+    """The rounded product and its error, by Dekker's (1971) splitting."""
     (a_high, a_low), (b_high, b_low) = _halves(a), _halves(b)
     product = a * b
     return product, a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low

@@ -1,4 +1,4 @@
-"""Finding where a traced program indexes an array with no word on what lies beyond its ends.
+"""Finding where a traced program indexes an array without a choice of what happens out of range.
 
 JAX reads the nearest element there, or NaN, and drops what is written. A trace does not say whether
 the user asked for that with `mode=`, nor whether a library relies on it, so the call stack is read.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any
 
@@ -16,8 +16,8 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jaxcal.numerics.jaxprs import LOOPS
-from jaxcal.numerics.namespace import namespace
+from jaxcal.numerics.jaxprs import LOOPS, Equation, Program
+from jaxcal.numerics.namespace import AnyArray, namespace
 
 READS = frozenset({"gather", "dynamic_slice"})
 WRITES = frozenset(
@@ -41,27 +41,37 @@ _JITTED_INDEXERS = ("_take", "take_along_axis", "dynamic_")
 _LIBRARIES = ("diffrax", "equinox", "lineax", "optimistix", "jaxcal.numerics")
 
 
-def unguarded(program: Any, indexer: str = "", in_loop: bool = False) -> Iterator[Any]:
+def unchecked_lookups(
+    program: Program, indexer: str = "", in_loop: bool = False
+) -> Iterator[Equation]:
     """The equations, at any depth, whose indices may be out of range without the user's knowing."""
-    jaxpr = getattr(program, "jaxpr", program)
+    jaxpr: Program = getattr(program, "jaxpr", program)
     constants = dict(zip(jaxpr.constvars, getattr(program, "consts", ()), strict=False))
-    makers = {variable: equation for equation in jaxpr.eqns for variable in equation.outvars}
+    producers = {variable: equation for equation in jaxpr.eqns for variable in equation.outvars}
     for equation in jaxpr.eqns:
         name = equation.primitive.name
         # A recurrence often sets `a[i + 1]` once too often. JAX drops that, and nothing is lost.
         is_recurrence = in_loop and name == "scatter" and equation.invars[1].aval.ndim == 1
         if (name in READS or name in WRITES) and not is_recurrence:
             is_numeric = getattr(equation.invars[0].aval.dtype, "kind", "V") in "biufc"
-            is_open = _is_left_open(equation) or (indexer and _has_usual_mode(equation, indexer))
-            if is_numeric and is_open and not _is_surely_in_range(equation, constants, makers):
+            is_unchecked = _has_no_chosen_mode(equation) or (
+                indexer and _has_usual_mode(equation, indexer)
+            )
+            if (
+                is_numeric
+                and is_unchecked
+                and not _is_surely_in_range(equation, constants, producers)
+            ):
                 yield equation
         called = equation.params["name"] if name == "jit" else ""
-        is_indexer = called.startswith(_JITTED_INDEXERS) and _is_left_open(equation)
+        is_indexer = called.startswith(_JITTED_INDEXERS) and _has_no_chosen_mode(equation)
         for inner in programs_of(equation):
-            yield from unguarded(inner, called if is_indexer else "", in_loop or name in LOOPS)
+            yield from unchecked_lookups(
+                inner, called if is_indexer else "", in_loop or name in LOOPS
+            )
 
 
-def programs_of(equation: Any) -> list[Any]:
+def programs_of(equation: Equation) -> list[Program]:
     """The programs that `equation` calls, with their constants."""
     values = (value if type(value) is tuple else [value] for value in equation.params.values())
     return [
@@ -72,9 +82,12 @@ def programs_of(equation: Any) -> list[Any]:
     ]
 
 
-def starts_and_limits(equation: Any, operands: Sequence[Any]) -> tuple[Any, np.ndarray, np.ndarray]:
+def starts_and_limits(
+    equation: Equation, operands: Sequence[AnyArray]
+) -> tuple[AnyArray, np.ndarray, np.ndarray]:
     """The indices, with the indexed axes last; the greatest allowed; and each axis's length."""
-    name, params = equation.primitive.name, equation.params
+    name = equation.primitive.name
+    params = equation.params
     shapes = [variable.aval.shape for variable in equation.invars]
     lengths = np.array(shapes[0], int)
     if name.startswith("dynamic"):
@@ -83,22 +96,24 @@ def starts_and_limits(equation: Any, operands: Sequence[Any]) -> tuple[Any, np.n
         return namespace(*starts).stack(starts), lengths - window, lengths
     numbers = params["dimension_numbers"]
     if name == "gather":
-        axes, window = list(numbers.start_index_map), np.array(params["slice_sizes"])
+        axes = list(numbers.start_index_map)
+        window = np.array(params["slice_sizes"])
     else:
-        axes, window = list(numbers.scatter_dims_to_operand_dims), np.ones_like(lengths)
+        axes = list(numbers.scatter_dims_to_operand_dims)
+        window = np.ones_like(lengths)
         single = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
         spanned = [axis for axis in range(len(lengths)) if axis not in single]
         window[spanned] = [shapes[2][axis] for axis in numbers.update_window_dims]
     return operands[1], (lengths - window)[axes], lengths[axes]
 
 
-def _has_usual_mode(equation: Any, indexer: str) -> bool:
+def _has_usual_mode(equation: Equation, indexer: str) -> bool:
     if indexer.startswith("dynamic_"):  # these take no mode, but get one under vmap
         return True
     return equation.params.get("mode") in (None, lax.GatherScatterMode.FILL_OR_DROP)
 
 
-def _is_left_open(equation: Any) -> bool:
+def _has_no_chosen_mode(equation: Equation) -> bool:
     """Whether the user's own code asked for this indexing, and chose no `mode`."""
     traceback = equation.source_info.traceback
     entry, caller = _boundary(traceback.raw_frames()[0] if traceback else [])
@@ -130,7 +145,9 @@ def _is_in(code: CodeType, package: str) -> bool:
     return code.co_filename.startswith(tuple(folder + os.sep for folder in folders))
 
 
-def _is_surely_in_range(equation: Any, constants: dict[Any, Any], makers: dict[Any, Any]) -> bool:
+def _is_surely_in_range(
+    equation: Equation, constants: dict[Any, Any], producers: dict[Any, Any]
+) -> bool:
     """Whether the indices are constants that are in range, as in `a.at[0].set(b)`."""
 
     def value(variable: Any) -> np.ndarray:
@@ -138,8 +155,8 @@ def _is_surely_in_range(equation: Any, constants: dict[Any, Any], makers: dict[A
             return np.asarray(variable.val)
         if variable in constants:
             return np.asarray(constants[variable])
-        maker = makers[variable]
-        return _FOLDED[maker.primitive.name](maker.params, *map(value, maker.invars))
+        producer = producers[variable]
+        return _FOLDED[producer.primitive.name](producer.params, *map(value, producer.invars))
 
     is_dynamic = equation.primitive.name.startswith("dynamic")
     first = len(equation.invars) - equation.invars[0].aval.ndim
@@ -161,7 +178,7 @@ def _broadcast(params: dict[str, Any], value: np.ndarray) -> np.ndarray:
 
 
 # The operations by which JAX prepares constant indices.
-_FOLDED: dict[str, Any] = {
+_FOLDED: dict[str, Callable[..., np.ndarray]] = {
     "add": lambda params, a, b: a + b,
     "broadcast_in_dim": _broadcast,
     "concatenate": lambda params, *parts: np.concatenate(parts, params["dimension"]),

@@ -12,11 +12,6 @@ AnyArray: TypeAlias = Any  # NumPy's on the host, and JAX's in compiled code
 PyTree: TypeAlias = Any  # nested containers of arrays
 
 
-def namespace(*arrays: Any) -> Any:
+def namespace(*arrays: object) -> Any:
     """`jax.numpy` if any of the arrays is JAX's, else `numpy`."""
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
-
-
-def every(flags: Any) -> bool:
-    """`flags.all()` on the host, in a quarter of the time for a few flags."""
-    return np.count_nonzero(flags) == flags.size

@@ -15,16 +15,12 @@ def smallest(values: Array, ranks: Array) -> Array:
     signed = jnp.dtype(f"int{bits}")
     raw = lax.bitcast_convert_type(lax.stop_gradient(values), signed)
     keys = jnp.where(raw < 0, raw ^ jnp.iinfo(signed).max, raw)  # integers in the floats' order
+    counter = jnp.float32 if len(keys) < 2**24 else None  # which is faster, while it is exact
 
     def halve(_: int, interval: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = interval
-        middle = (low & high) + ((low ^ high) >> 1)
-        reached = (
-            jnp.sum(
-                keys <= middle[..., None], axis=-1, dtype=jnp.float32 if len(keys) < 2**24 else None
-            )
-            > ranks
-        )
+        middle = (low & high) + ((low ^ high) >> 1)  # their mean, without overflow
+        reached = jnp.sum(keys <= middle[..., None], axis=-1, dtype=counter) > ranks
         return jnp.where(reached, low, middle + 1), jnp.where(reached, middle, high)
 
     limits = jnp.iinfo(signed)

@@ -11,14 +11,13 @@ import numpy as np
 
 from jaxcal.core.arrays import check_choice, read_only
 from jaxcal.core.model import in_use
-from jaxcal.core.parameters import Parameters
+from jaxcal.core.parameters import Parameters, first_names
 from jaxcal.core.solution import Solution, degrees_of_freedom, standard_errors
 from jaxcal.core.status import ConvergenceError, IdentifiabilityWarning, Status, warn
 from jaxcal.inference import targets
 from jaxcal.inference.bootstrap import replicate, studentised_interval, widen_at_bounds
 from jaxcal.inference.profile import profile_curves, profile_interval
 from jaxcal.inference.wald import check_level, covariance, critical_value, inside, wald_interval
-from jaxcal.numerics.namespace import every
 from jaxcal.results.prediction import Prediction, prediction
 from jaxcal.results.presentation import Presentable
 from jaxcal.runtime.programs import run
@@ -26,7 +25,7 @@ from jaxcal.solve.problem import Problem, Target
 from jaxcal.storage.code import (
     own_start,
 )
-from jaxcal.views.estimates import LEVEL, first_few, notes_column
+from jaxcal.views.estimates import LEVEL, notes_column
 from jaxcal.views.tables import Column, Table, measured
 
 if TYPE_CHECKING:
@@ -281,8 +280,8 @@ class Estimate(Solved):
                 "are unknown. Add data, or give the known noise as sigma.",
                 IdentifiabilityWarning,
             )
-        elif not every(solution.determined):
-            shown = first_few([self.names[i] for i in np.flatnonzero(np.isinf(self._stderr))])
+        elif not solution.determined.all():
+            shown = first_names([self.names[i] for i in np.flatnonzero(np.isinf(self._stderr))])
             warn(
                 f"The data do not determine {shown}: the standard errors are infinite. {advice}",
                 IdentifiabilityWarning,

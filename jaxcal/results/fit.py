@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
@@ -15,8 +16,9 @@ import scipy
 from jaxcal.core.arrays import as_array, as_tree, check_choice, read_only
 from jaxcal.core.frames import column_names
 from jaxcal.core.labels import check_row_labels
-from jaxcal.core.model import Model, in_use
+from jaxcal.core.model import in_use
 from jaxcal.core.new_inputs import check_like_fitted
+from jaxcal.core.parameters import first_names
 from jaxcal.core.solution import degrees_of_freedom, standard_errors
 from jaxcal.fitting.families.base import Family
 from jaxcal.fitting.linear import design_like, linear_model
@@ -40,7 +42,7 @@ from jaxcal.storage.code import (
     least_squares_with,
     reproducing,
 )
-from jaxcal.views.estimates import LEVEL, first_few, strong_correlations
+from jaxcal.views.estimates import LEVEL, strong_correlations
 from jaxcal.views.plots.layout import Layout, layout_of
 from jaxcal.views.tables import Report
 
@@ -194,10 +196,7 @@ class Fit(Estimate):
     def _raise_or_warn(self, advice: str) -> None:
         problem = self._problem
         # Indices may depend on the parameters, and have been checked only at the start.
-        if problem.model.traits.has_lookups:
-            check_indices(
-                problem.model, problem.x, self._theta, problem.family.weights.kept(problem.y)
-            )
+        check_indices(problem.model, problem.x, self._theta, problem.family.weights.kept(problem.y))
         super()._raise_or_warn(advice)
 
     def _like_x(self, x: Any) -> Any:
@@ -243,7 +242,7 @@ class Fit(Estimate):
         weights, level = self._family.weights, np.nan_to_num(self.sigma, nan=np.inf)
         if weights.function is not None and not self.groups:
             model = target.model
-            fitted = run(Model.__call__, model.dtype, model, target.x, self._theta)
+            fitted = run(operator.call, model.dtype, model, target.x, self._theta)
             function = self._rebound_family().weights.function
             return level / np.sqrt(run(_weights_of, model.dtype, function, fitted))
         common = weights.common_sd()
@@ -281,7 +280,7 @@ class Fit(Estimate):
     def _report(self) -> Report:
         weights = self._family.weights
         if self.groups:
-            sigma = first_few(
+            sigma = first_names(
                 [f"{g}: {s:.4g}" for g, s in zip(self.groups, self.sigma, strict=True)]
             )
         elif weights.known:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -65,7 +66,7 @@ def _check_curve(problem: LeastSquares, solution: Solution, vector: np.ndarray) 
     """Raise unless the model still gives the fitted values."""
     model, details = problem.model, solution.details
     then = details.curve.fitted
-    now = run(Model.__call__, model.dtype, model, problem.x, vector).ravel()
+    now = run(operator.call, model.dtype, model, problem.x, vector).ravel()
     is_matrix = isinstance(problem.family.weights, Covariance)  # slow to factor again
     # A black box may repeat itself only to the tolerance of a solver inside it.
     is_exact = is_matrix or not model.is_black_box

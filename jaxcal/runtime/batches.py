@@ -1,6 +1,6 @@
 """Solving many problems: the one routine behind batches, studies, profiles and bootstraps.
 
-A chunk's data go to the device once. The host then hears only a tally of statuses, from which it
+A chunk's data go to the device once. The host then reads only the count of each status, from which it
 knows whether to launch retries. The results stay on the device until they are read.
 """
 
@@ -12,7 +12,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -20,6 +20,7 @@ from jax import Array
 
 from jaxcal.core import callers
 from jaxcal.core.status import Status
+from jaxcal.numerics.namespace import AnyArray, PyTree
 from jaxcal.runtime import chunks, devices
 from jaxcal.runtime.chunking import Chunking, Shape, chunking_for
 from jaxcal.runtime.chunks import CODES, SLOW, Member, Solved
@@ -31,8 +32,9 @@ from jaxcal.solve.local import RETRY_WITH_FALLBACKS
 from jaxcal.solve.problem import Problem
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
-_FIRST_STEPS = 16
+_FIRST_STEPS = 16  # for a member's first try, so that slow members do not hold up their lanes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,12 +47,12 @@ class Batch:
 
     member: Member
     problem: Problem
-    shared: Any
-    items: Callable[[Span], Any]
+    shared: PyTree
+    items: Callable[[Span], PyTree]
     count: int
     max_steps: int
     one_solve: bool = True  # whether a member's status is that of its only solve
-    marked: Callable[[Any], Array] | None = None  # whether to count a converged member's result
+    marked: Callable[[PyTree], Array] | None = None  # whether to count a converged member's result
 
     @functools.cached_property
     def site(self) -> Site:
@@ -62,8 +64,8 @@ class Segment(NamedTuple):
     """The results of consecutive members. Their arrays may end in padding."""
 
     length: int
-    status: Any
-    results: Any
+    status: AnyArray
+    results: PyTree
     tally: np.ndarray
 
     def on_host(self) -> Segment:
@@ -74,15 +76,16 @@ class Segment(NamedTuple):
 
 class Outcomes(NamedTuple):
     status: Column
-    results: Any  # a member's pytree, with a `Column` for each array
+    results: PyTree  # a member's pytree, with a `Column` for each array
     counts: np.ndarray  # of the members with each `Status`
     marked: int
 
 
 def solve_many(batch: Batch, progress: bool | None = False, label: str = "") -> Outcomes:
     """Every member's status and result."""
-    columns: Any = None
-    tally, room = np.zeros(len(CODES) + 1, int), batch.site.memory() * batch.site.width
+    columns: PyTree = None
+    tally = np.zeros(len(CODES) + 1, int)
+    room = batch.site.memory() * batch.site.width
     with (
         progress_bar(batch.count, progress, label) as bar,
         contextlib.closing(segments(batch, 0, batch.count)) as parts,
@@ -100,7 +103,7 @@ def solve_many(batch: Batch, progress: bool | None = False, label: str = "") -> 
     return Outcomes(columns[0], columns[1], tally[: len(Status)], int(tally[-1]))
 
 
-def solve_to_host(batch: Batch) -> tuple[np.ndarray, Any]:
+def solve_to_host(batch: Batch) -> tuple[np.ndarray, PyTree]:
     """The statuses and results of a batch that is read at once, as the device gave them."""
     parts = [part.on_host()[1:3] for part in segments(batch, 0, batch.count)]
     return parts[0] if len(parts) == 1 else jax.tree.map(lambda *a: np.concatenate(a), *parts)
@@ -127,7 +130,7 @@ def first_call(batch: Batch) -> Call:
     """The call with which the batch will begin, so that it can be compiled ahead."""
     runner = _Runner(batch, chunking_for(batch.problem, batch.count, batch.site))
     part = runner.load(Span(0, 1, runner.size))[1]
-    return runner.call(batch.member, runner.chunking.first, not batch.one_solve, part, 0)
+    return runner.first_call(part)
 
 
 class _OverBudget(MemoryError):
@@ -136,7 +139,9 @@ class _OverBudget(MemoryError):
 
 class _Runner:
     def __init__(self, batch: Batch, chunking: Chunking) -> None:
-        self.batch, self.chunking, self.site = batch, chunking, batch.site
+        self.batch = batch
+        self.chunking = chunking
+        self.site = batch.site
         self.dtype = batch.problem.model.dtype
         self.size = chunking.first.size * self.site.width
         self.memory = self.site.memory()
@@ -151,95 +156,84 @@ class _Runner:
         spans = (Span(begin, min(begin + self.size, end), self.size) for begin in begins)
         solvers = self.chunking.solvers if len(begins) > 1 and self.chunking.solvers > 1 else 0
         if not self.chunking.senders or len(begins) == 1:
-            yield from _ahead(lambda span: self.solve(self.load(span)), spans, solvers)
+            yield from _map_ahead(lambda span: self.solve(self.load(span)), spans, solvers)
             return
-        with contextlib.closing(_ahead(self.load, spans, self.chunking.senders)) as loaded:
-            yield from _ahead(self.solve, loaded, solvers)
+        with contextlib.closing(_map_ahead(self.load, spans, self.chunking.senders)) as loaded:
+            yield from _map_ahead(self.solve, loaded, solvers)
 
-    def load(self, span: Span) -> tuple[Span, Any]:
+    def load(self, span: Span) -> tuple[Span, PyTree]:
         """A chunk's items, and how many of each device's are not padding."""
         each = self.chunking.first.size
-        counts = [
-            min(max(span.end - span.begin - each * i, 0), each) for i in range(self.site.width)
-        ]
-        part = self.batch.items(span), np.array(counts, np.int32)
+        counts = np.clip(span.end - span.begin - each * np.arange(self.site.width), 0, each)
+        part = self.batch.items(span), counts.astype(np.int32)
         if self.sends or self._elsewhere(part):
             part = self.site.place(part, self.dtype, split=True)
         return span, part
 
-    def solve(self, loaded: tuple[Span, Any]) -> Segment:
-        batch, (span, part) = self.batch, loaded
-        items, with_fallbacks = part[0], not batch.one_solve
-        with batch.problem.model.in_use():
-            call = self.call(
-                batch.member, self.chunking.first, with_fallbacks, part, self._first_allowance
-            )
-            if self.sends and self.size > self.site.width and call.memory() > self.memory:
-                raise _OverBudget
-            solved = call.launch()
+    def solve(self, loaded: tuple[Span, PyTree]) -> Segment:
+        span, part = loaded
+        call = self.first_call(part)
+        if self.sends and self.size > self.site.width and call.memory() > self.memory:
+            raise _OverBudget
+        solved = call.launch()
+        tally = devices.on_host(solved.tally).sum(axis=0)
+        if tally[len(Status) : -1].any():
+            solved = self._finish(solved, part[0])
             tally = devices.on_host(solved.tally).sum(axis=0)
-            if tally[len(Status) : -1].any():
-                solved = self._finish(solved, items, with_fallbacks)
-                tally = devices.on_host(solved.tally).sum(axis=0)
         if jax.process_count() > 1:
             # Gathered now, while all take part, so that one alone can read them later.
             solved = jax.tree.map(devices.on_host, solved)
         return Segment(span.end - span.begin, solved.status, solved.results, tally)
 
-    def call(
-        self, member: Member, shape: Shape, with_fallbacks: bool, part: Any, allowed: int
-    ) -> Call:
-        program = chunks.Solve(member, self.batch.marked, shape, with_fallbacks)
-        limits = np.array([allowed, self.batch.max_steps], np.int32)
+    def first_call(self, part: PyTree) -> Call:
+        steps = self._first_steps if self.batch.one_solve else None
+        return self._solve_call(self.batch.member, self.chunking.first, part, steps)
+
+    def _solve_call(self, member: Member, shape: Shape, part: PyTree, steps: int | None) -> Call:
+        """On the fast path for so many `steps`, or if that is None, with fallbacks."""
+        program = chunks.Solve(member, self.batch.marked, shape, with_fallbacks=steps is None)
+        limits = np.array(
+            [self.batch.max_steps if steps is None else steps, self.batch.max_steps], np.int32
+        )
         return self._call(program, (self.common, limits), part)
 
     @property
-    def _first_allowance(self) -> int:
-        if self.chunking.sets_slow_aside and self.batch.one_solve:
+    def _first_steps(self) -> int:
+        if self.chunking.sets_slow_aside:
             return min(_FIRST_STEPS, self.batch.max_steps)
         return self.batch.max_steps
 
-    def _finish(self, solved: Solved, items: Any, with_fallbacks: bool) -> Solved:
+    def _finish(self, solved: Solved, items: PyTree) -> Solved:
         """Retry until every member has one of the public statuses."""
         batch = self.batch
-        solved = self._finish_slow(solved, items, with_fallbacks)
-        solved = self._retry(
-            solved, RETRY_WITH_FALLBACKS, batch.member, items, True, self._first_allowance
-        )
-        solved = self._finish_slow(solved, items, with_fallbacks=True)
-        return solved
-
-    def _finish_slow(self, solved: Solved, items: Any, with_fallbacks: bool) -> Solved:
-        allowed, most = self._first_allowance, self.batch.max_steps
+        steps = self._first_steps
         while slow := _count(solved, SLOW):
-            allowed = most if slow <= self.chunking.retry.group else min(4 * allowed, most)
-            solved = self._retry(solved, SLOW, self.batch.member, items, with_fallbacks, allowed)
-        return solved
+            fills_one_group = slow <= self.chunking.retry.group
+            steps = batch.max_steps if fills_one_group else min(4 * steps, batch.max_steps)
+            solved = self._retry(solved, SLOW, batch.member, items, steps)
+        return self._retry(solved, RETRY_WITH_FALLBACKS, batch.member, items)
 
     def _retry(
-        self,
-        solved: Solved,
-        code: int,
-        member: Member,
-        items: Any,
-        with_fallbacks: bool,
-        allowed: int,
+        self, solved: Solved, code: int, member: Member, items: PyTree, steps: int | None = None
     ) -> Solved:
         """Run `member` again for those whose status is `code`."""
-        shape, status = self.chunking.retry, solved.status
+        shape = self.chunking.retry
+        status = solved.status
         for skipped in range(0, _count(solved, code), shape.size):
             wanted = np.array([code, skipped], np.int32)
             rows, part = self._call(chunks.Choose(shape.size), wanted, (status, items)).launch()
-            again = self.call(member, shape, with_fallbacks, part, allowed).launch()
+            again = self._solve_call(member, shape, part, steps).launch()
             merge = chunks.Merge(self.batch.marked)
             solved = self._call(merge, None, (solved, rows, again)).launch()
         return solved
 
-    def _call(self, program: Any, shared: Any, part: Any) -> Call:
+    def _call(
+        self, program: Callable[[PyTree, PyTree], PyTree], shared: PyTree, part: PyTree
+    ) -> Call:
         function = chunks.OnEachDevice(program, self.site.mesh)
         return Call(function, self.dtype, (shared, part), self.site)
 
-    def _elsewhere(self, tree: Any) -> bool:
+    def _elsewhere(self, tree: PyTree) -> bool:
         placements = map(devices.placement, jax.tree.leaves(tree))
         return any(place and place.device_set != {self.site.device} for place in placements)
 
@@ -249,7 +243,7 @@ def _count(solved: Solved, code: int) -> int:
     return int(devices.on_host(solved.tally)[:, CODES.index(code)].max())
 
 
-def _ahead(function: Callable[[Any], T], items: Iterable[Any], threads: int) -> Generator[T]:
+def _map_ahead(function: Callable[[Item], T], items: Iterable[Item], threads: int) -> Generator[T]:
     """`map(function, items)`, with each of `threads` working on an item that is still to come."""
     if not threads:
         yield from map(function, items)

@@ -6,31 +6,34 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
+from jax.stages import Traced
 
 from jaxcal.core.arrays import CODE_LABELS
 from jaxcal.core.black_box import BlackBox
-from jaxcal.core.model import Model, Traits, evaluate
+from jaxcal.core.caching import BoundedCache
+from jaxcal.core.model import BlackBoxModel, Model, Traits, evaluate
 from jaxcal.core.parameters import Parameters
 from jaxcal.numerics import derivatives
-from jaxcal.numerics.jaxprs import LOOPS, largest_array, operations
-from jaxcal.numerics.lookups import unguarded
+from jaxcal.numerics.jaxprs import LOOPS, Program, largest_array, operations
+from jaxcal.numerics.lookups import unchecked_lookups
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.runtime.fingerprint import fingerprint
-from jaxcal.runtime.signatures import NOT_JAX, settled
+from jaxcal.runtime.signatures import NOT_JAX, resolve_signature
 from jaxcal.runtime.tracing import unmixed, with_trace
 
-_TRAITS: dict[Hashable, Traits] = {}
+_TRAITS: BoundedCache[Traits] = BoundedCache(1024)
 
 
 def bind(
     function: Callable[..., Any],
     parameters: Parameters,
-    x: Any,
+    x: PyTree,
     vector: np.ndarray,
     dtype: str,
     each_draw: bool = False,
@@ -40,7 +43,7 @@ def bind(
 
     `wanted` is the shape that its output should have, which may settle how it is called.
     """
-    parameters = settled(function, parameters, x, vector, dtype, wanted)
+    parameters = resolve_signature(function, parameters, x, vector, dtype, wanted)
     if isinstance(function, BlackBox):
         inputs = jax.tree.map(lambda leaf: np.asarray(leaf)[None], x) if each_draw else x
         try:
@@ -51,28 +54,23 @@ def bind(
         if output.dtype.kind not in "biufc":
             raise TypeError(f"The black box must return numbers, not {output.ravel()[:1]!r}.")
         reads = (True,) * len(jax.tree.leaves(x))
-        traits = Traits(
-            output.shape[each_draw:], output.dtype.kind == "c", None, reads, input_size=_size(x)
-        )
-        return Model(function, function, parameters, dtype, traits, each_draw)
+        shape = output.shape[1:] if each_draw else output.shape
+        traits = Traits(shape, output.dtype.kind == "c", None, reads, input_size=_size(x))
+        return BlackBoxModel(function, function, parameters, dtype, traits, each_draw)
 
     call = functools.partial(evaluate, function, parameters)
     leaves, structure = jax.tree.flatten(x)
-    try:
+    with _explained(x):
         key = fingerprint(function, call, (x, vector), dtype).key
-        lookup = (key, parameters, dtype, structure, *[(a.shape, a.dtype) for a in leaves])
-        traits = _TRAITS.get(lookup) or _remember(lookup, _trace_traits(call, x, vector, dtype))
-    except (TypeError, LookupError, ValueError, AttributeError) as error:
-        explain(error)
-        _explain_lookup(error, x)
-        raise
+        cache_key = (key, parameters, dtype, structure, *[(a.shape, a.dtype) for a in leaves])
+        traits = _TRAITS.get(cache_key, lambda: _trace_traits(call, x, vector, dtype))
     return Model(function, key, parameters, dtype, traits, each_draw)
 
 
 def bind_traced(
     function: Callable[..., Any],
     parameters: Parameters,
-    x: Any,
+    x: PyTree,
     vector: Array,
     each_draw: bool = False,
     wanted: tuple[int, ...] | None = None,
@@ -80,21 +78,11 @@ def bind_traced(
     """As `bind`, inside the user's own trace, where nothing is cached."""
     if isinstance(function, BlackBox):
         raise TypeError("A black_box is not pure JAX. Use jc.fit or jc.calibrate with it.")
-    parameters = settled(function, parameters, x, vector, None, wanted)
+    parameters = resolve_signature(function, parameters, x, vector, None, wanted)
     call = functools.partial(evaluate, function, parameters)
-    try:
+    with _explained(x):
         traced = jax.make_jaxpr(call)(x, vector)
-        traits = _traits(call, x, vector)._replace(
-            reads=_reads(traced),
-            loops=any(e.primitive.name in LOOPS for e in operations(traced.eqns)),
-            width=largest_array(traced.eqns),
-            input_size=_size(x),
-            has_lookups=any(unguarded(traced)),
-        )
-    except (TypeError, LookupError, ValueError, AttributeError) as error:
-        explain(error)
-        _explain_lookup(error, x)
-        raise
+        traits = _with_structure(_traits(call, x, vector), traced, x)
     return Model(function, id(function), parameters, str(vector.dtype), traits, each_draw)
 
 
@@ -105,41 +93,48 @@ def own_precision(function: Callable[..., Any]) -> contextlib.AbstractContextMan
     return unmixed(dtype)
 
 
-def _size(x: Any) -> int:
+def _size(x: PyTree) -> int:
     return sum(map(np.size, jax.tree.leaves(x)))
 
 
-def _remember(lookup: Hashable, traits: Traits) -> Traits:
-    if len(_TRAITS) >= 1024:
-        _TRAITS.clear()
-    return _TRAITS.setdefault(lookup, traits)
+@contextlib.contextmanager
+def _explained(x: PyTree) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, LookupError, ValueError, AttributeError) as error:
+        explain(error)
+        _explain_lookup(error, x)
+        raise
 
 
-def _trace_traits(call: Callable[..., Array], x: Any, vector: np.ndarray, dtype: str) -> Traits:
+def _trace_traits(call: Callable[..., Array], x: PyTree, vector: np.ndarray, dtype: str) -> Traits:
     found = []
 
-    def probe(x: Any, vector: Array) -> Array:
+    def probe(x: PyTree, vector: Array) -> Array:
         found.append(_traits(call, x, vector))
         return call(x, vector)
 
-    def inspected(traced: Any) -> Traits:
-        loops = any(e.primitive.name in LOOPS for e in operations(traced.jaxpr.eqns))
-        width = largest_array(traced.jaxpr.eqns)
-        return found[-1]._replace(
-            reads=_reads(traced.jaxpr),
-            loops=loops,
-            width=width,
-            input_size=_size(x),
-            has_lookups=any(unguarded(traced.jaxpr)),
-        )
+    def inspect(traced: Traced) -> Traits:
+        return _with_structure(found[-1], traced.jaxpr, x)
 
-    return with_trace(probe, (x, vector), dtype, inspected)
+    return with_trace(probe, (x, vector), dtype, inspect)
 
 
-def _reads(closed: Any) -> tuple[bool, ...]:
+def _with_structure(traits: Traits, program: Program, x: PyTree) -> Traits:
+    """`traits`, completed from the operations of the model's trace."""
+    return traits._replace(
+        reads=_reads(program),
+        loops=any(e.primitive.name in LOOPS for e in operations(program.eqns)),
+        width=largest_array(program.eqns),
+        input_size=_size(x),
+        has_lookups=any(unchecked_lookups(program)),
+    )
+
+
+def _reads(closed: Program) -> tuple[bool, ...]:
     """Whether the program `call(x, vector)` uses each leaf of `x`, also inside jitted helpers."""
 
-    def used(jaxpr: Any) -> list[bool]:
+    def used(jaxpr: Program) -> list[bool]:
         live = set(map(id, jaxpr.outvars))
         for equation in jaxpr.eqns:
             inputs = equation.invars
@@ -151,7 +146,7 @@ def _reads(closed: Any) -> tuple[bool, ...]:
     return tuple(used(closed.jaxpr)[:-1])
 
 
-def _traits(call: Callable[..., Array], x: Any, vector: Array) -> Traits:
+def _traits(call: Callable[..., Array], x: PyTree, vector: Array) -> Traits:
     output = jax.eval_shape(lambda t: call(x, t), vector)
     ways = [derivatives.forward_columns, derivatives.reverse_columns, derivatives.reverse_rows]
     if 0 < math.prod(output.shape) * 4 < len(vector) and output.dtype.kind != "c":
@@ -173,7 +168,7 @@ def _traits(call: Callable[..., Array], x: Any, vector: Array) -> Traits:
     ) from failure
 
 
-def _explain_lookup(error: Exception, x: Any) -> None:
+def _explain_lookup(error: Exception, x: PyTree) -> None:
     """Raise a clearer error, where the model asks a dict of inputs for what it does not hold."""
     if not isinstance(x, dict):
         return
@@ -196,13 +191,14 @@ def explain(error: Exception, subject: str = "model") -> None:
     while cause is not None and not isinstance(cause, NOT_JAX):
         cause = cause.__cause__ or cause.__context__
     if cause is not None or "item assignment" in str(error):
-        raise TypeError(
+        advice = (
             f"The {subject} is not written in JAX. Use jax.numpy in place of numpy or math (jnp.exp "
             "for np.exp), jnp.where(condition, a, b) in place of a Python `if` or a boolean index, "
             "and a.at[i].set(v) in place of a[i] = v."
-            + " Or keep the code as it is and pass jc.black_box(model)."
-            * (subject == "model")
-        ) from error
+        )
+        if subject == "model":
+            advice += " Or keep the code as it is and pass jc.black_box(model)."
+        raise TypeError(advice) from error
     if "integer or boolean type" in str(error):
         raise TypeError(
             "The model indexes with its inputs, which arrive as floats. Use x.astype(int) there."

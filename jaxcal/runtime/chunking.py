@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jaxcal.numerics import layout
+from jaxcal.numerics.sizes import ceil_div, power_of_two_above, power_of_two_below
 from jaxcal.runtime import devices
 from jaxcal.runtime.devices import Site
 from jaxcal.solve.problem import Problem
 
-_CACHEFULS = 16  # of members in one call on a CPU: enough to hide the cost of the call
+# Members per call on a CPU, as a multiple of the number that fit in the cache.
+_CACHE_MULTIPLE = 16
 _CPU_LANES = 32
-_POOLED = 4  # times as many members in a call if they run in lanes, to fill a group with slow ones
+_POOLING = (
+    4  # a large batch's calls are this much larger, so that slow members fill a retry's lanes
+)
 _CALL_WORK = 2**18  # numbers in a pass over the members of one call, where each fills the cache
 _LIVE_COPIES = 4  # of a member's footprint that a compiled program holds, as a first guess
 _RETRY_SHARE = 16  # of a full accelerator's lanes, one in this many serves for retries
@@ -62,16 +65,16 @@ def chunking_for(problem: Problem, count: int, site: Site) -> Chunking:
 
 def _on_accelerator(problem: Problem, count: int, site: Site) -> Chunking:
     bytes_each = problem.footprint * _LIVE_COPIES * np.dtype(problem.model.dtype).itemsize
-    most = _power_below(min(site.layout.fill / problem.footprint, site.memory() / bytes_each))
+    most = power_of_two_below(min(site.layout.fill / problem.footprint, site.memory() / bytes_each))
     # A size that is rounded up serves many counts with one program.
-    share = math.ceil(count / site.width)
-    step = _power_below(share / 4)
-    lanes = min(most, math.ceil(share / step) * step)
-    narrow = _power_below(most / _RETRY_SHARE)
+    share = ceil_div(count, site.width)
+    step = power_of_two_below(share / 4)
+    lanes = min(most, ceil_div(share, step) * step)
+    narrow = power_of_two_below(most / _RETRY_SHARE)
     if lanes < 4 * narrow:
         narrow = lanes  # too little to gain for a second program
     # Each launch must come in the same order on every device. With one, a second thread keeps it
-    # busy while the first waits to hear whether a loop has ended.
+    # busy while the first waits to learn whether a loop has ended.
     solvers = 1 if site.mesh else 2
     senders = _SENDERS if jax.process_count() == 1 else 0
     return Chunking(Shape(lanes, lanes), Shape(narrow, narrow), solvers, senders)
@@ -79,28 +82,19 @@ def _on_accelerator(problem: Problem, count: int, site: Site) -> Chunking:
 
 def _on_cpu(problem: Problem, count: int, site: Site) -> Chunking:
     threads = 1 if site.mesh else devices.cores()  # XLA leaves a small program on one core
-    share = _power_above(count / (site.width * threads))
+    share = power_of_two_above(count / (site.width * threads))
     cached = problem.in_cache
     if cached == 1:
-        size = _power_below(min(_CALL_WORK / problem.work, _CACHEFULS))
+        size = power_of_two_below(min(_CALL_WORK / problem.work, _CACHE_MULTIPLE))
         shape = Shape(size, 1)
         return Chunking(shape, shape, threads)
     group = min(cached // 2, _CPU_LANES, share)
-    size = min(cached * _CACHEFULS, share)
-    if share >= _POOLED**2 * size:
-        size *= _POOLED
+    size = min(cached * _CACHE_MULTIPLE, share)
+    if share >= _POOLING**2 * size:
+        size *= _POOLING
     shape = Shape(size, group)
     return Chunking(shape, shape, threads)
 
 
 def _at_most(shape: Shape, size: int) -> Shape:
     return Shape(min(shape.size, size), min(shape.group, size))
-
-
-def _power_below(number: float) -> int:
-    """The greatest power of two up to `number`, and at least 1."""
-    return 2 ** math.floor(math.log2(max(number, 1)))
-
-
-def _power_above(number: float) -> int:
-    return 2 ** math.ceil(math.log2(max(number, 1)))

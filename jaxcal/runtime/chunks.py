@@ -15,49 +15,49 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from jaxcal.core.status import Status
+from jaxcal.numerics.namespace import PyTree
+from jaxcal.numerics.sizes import ceil_div
 from jaxcal.runtime import devices
 from jaxcal.runtime.chunking import Shape
 from jaxcal.solve.local import RETRY_WITH_FALLBACKS
 from jaxcal.solve.problem import Effort, fast_path
 
-Member = Callable[[Any, Any, Any, Effort], tuple[Array, Any]]
+Member = Callable[[Any, PyTree, PyTree, Effort], tuple[Array, PyTree]]
 
 # Statuses that never leave the runner.
 PADDING = -1
-SLOW = 97  # it used up a first allowance of steps
+SLOW = 97  # it reached a limit on steps that is below `max_steps`
 CODES = (*map(int, Status), SLOW, RETRY_WITH_FALLBACKS)
 
 
 class Solved(NamedTuple):
     status: Array
-    results: Any
+    results: PyTree
     tally: Array  # (1, len(CODES) + 1): the members with each status, and then the marked ones
 
 
 @dataclasses.dataclass(frozen=True)
 class OnEachDevice:
-    program: Callable[[Any, Any], Any]
+    program: Callable[[PyTree, PyTree], PyTree]
     mesh: Mesh | None
 
-    def __call__(self, shared: Any, part: Any) -> Any:
+    def __call__(self, shared: PyTree, part: PyTree) -> PyTree:
         return devices.spread(self.program, self.mesh)(shared, part)
 
 
 @dataclasses.dataclass(frozen=True)
 class Solve:
     member: Member
-    marked: Callable[[Any], Array] | None
+    marked: Callable[[PyTree], Array] | None
     shape: Shape
     with_fallbacks: bool
 
-    def __call__(self, shared: Any, part: Any) -> Solved:
+    def __call__(self, shared: PyTree, part: PyTree) -> Solved:
         (problem, for_all), (allowed, max_steps) = shared
         items, (count,) = part
         size, group = self.shape
-        if self.with_fallbacks:
-            allowed = max_steps  # its further starts share the limit, which must not vary
 
-        def one(item: Any) -> Any:
+        def one(item: PyTree) -> PyTree:
             own, limit = item
             effort = Effort(limit) if self.with_fallbacks else fast_path(problem, limit)
             return self.member(problem, for_all, own, effort)
@@ -69,7 +69,7 @@ class Solve:
             status, results = _map_first(one, items, count)
         else:
             groups = jax.tree.map(lambda a: a.reshape(-1, group, *a.shape[1:]), items)
-            found = _map_first(jax.vmap(one), groups, (count + group - 1) // group)
+            found = _map_first(jax.vmap(one), groups, ceil_div(count, group))
             status, results = jax.tree.map(lambda a: a.reshape(size, *a.shape[2:]), found)
         status = jnp.where((status == Status.MAX_STEPS) & (allowed < max_steps), SLOW, status)
         return _tallied(jnp.where(real, status, PADDING).astype(jnp.int32), results, self.marked)
@@ -81,8 +81,9 @@ class Choose:
 
     size: int
 
-    def __call__(self, shared: Array, part: Any) -> tuple[Array, Any]:
-        (code, skipped), (status, items) = shared, part
+    def __call__(self, shared: Array, part: PyTree) -> tuple[Array, PyTree]:
+        code, skipped = shared
+        status, items = part
         wanted = status == code
         wanted &= jnp.cumsum(wanted) > skipped
         (rows,) = jnp.nonzero(wanted, size=self.size, fill_value=len(status))
@@ -94,7 +95,7 @@ class Choose:
 
 @dataclasses.dataclass(frozen=True)
 class Merge:
-    marked: Callable[[Any], Array] | None
+    marked: Callable[[PyTree], Array] | None
 
     def __call__(self, _: None, part: tuple[Solved, Array, Solved]) -> Solved:
         old, rows, new = part
@@ -104,20 +105,21 @@ class Merge:
         return _tallied(status, results, self.marked)
 
 
-def _tallied(status: Array, results: Any, marked: Callable[[Any], Array] | None) -> Solved:
+def _tallied(status: Array, results: PyTree, marked: Callable[[PyTree], Array] | None) -> Solved:
     flags = status == jnp.array(CODES, jnp.int32)[:, None]
     marks = (status == Status.CONVERGED) & (jax.vmap(marked)(results) if marked else False)
     return Solved(status, results, jnp.vstack([flags, marks]).sum(axis=1, dtype=jnp.int32)[None])
 
 
-def _map_first(function: Callable[[Any], Any], items: Any, count: Array) -> Any:
+def _map_first(function: Callable[[PyTree], PyTree], items: PyTree, count: Array | int) -> PyTree:
     """As `lax.map`, but the results after the first `count` may be left as zeros."""
-    function, length = jax.jit(function), len(jax.tree.leaves(items)[0])
+    function = jax.jit(function)
+    length = len(jax.tree.leaves(items)[0])
 
-    def result(index: Any) -> Any:
+    def result(index: Array | int) -> PyTree:
         return function(jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index, 0, False), items))
 
-    def put(index: Array, results: Any) -> Any:
+    def put(index: Array, results: PyTree) -> PyTree:
         return jax.tree.map(lambda whole, new: whole.at[index].set(new), results, result(index))
 
     if length == 1:

@@ -12,12 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcal.numerics.namespace import AnyArray, PyTree
 from jaxcal.runtime import devices
 from jaxcal.runtime.programs import launch
 from jaxcal.runtime.tracing import precision
 
-_WORTH_THREADS = 2**22  # elements
-_WORTH_PINNING = 2**18  # elements
+_MIN_THREADED = 2**22  # elements
+_MIN_PINNED = 2**18  # elements
 
 
 class Span(NamedTuple):
@@ -32,10 +33,10 @@ class Span(NamedTuple):
         numbers[self.end - self.begin :] = self.end - 1
         return numbers
 
-    def of(self, tree: Any, dtype: str = "float64") -> Any:
+    def of(self, tree: PyTree, dtype: str = "float64") -> PyTree:
         """These rows of each array. One on a device stays there, with no more than `dtype`."""
 
-        def rows(array: Any) -> Any:
+        def rows(array: AnyArray) -> AnyArray:
             if isinstance(array, jax.Array):
                 check_alive(array)
                 ends = np.array([self.begin, self.end - 1])
@@ -47,7 +48,7 @@ class Span(NamedTuple):
         return jax.tree.map(rows, tree)
 
 
-def check_alive(tree: Any) -> None:
+def check_alive(tree: PyTree) -> None:
     if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in jax.tree.leaves(tree)):
         raise ValueError(
             "This needs the JAX arrays that were fitted, and one has been deleted or donated since. "
@@ -72,7 +73,7 @@ class Column:
     """One result of every member. Its chunks stay where they were made until it is read."""
 
     def __init__(self) -> None:
-        self._chunks: list[Any] = []  # each may end in padding
+        self._chunks: list[AnyArray] = []  # each may end in padding
         self._edges = [0]
         self._whole: np.ndarray | None = None
         self._lock = threading.Lock()
@@ -83,7 +84,7 @@ class Column:
     def __reduce__(self) -> tuple[Any, ...]:
         return np.asarray, (self.read(),)  # whatever takes a column takes an array too
 
-    def append(self, chunk: Any, length: int) -> None:
+    def append(self, chunk: AnyArray, length: int) -> None:
         self._chunks.append(chunk)
         self._edges.append(self._edges[-1] + length)
 
@@ -91,10 +92,11 @@ class Column:
         """The values in NumPy, with floats in 64 bits. This frees them on the device."""
         with self._lock:
             if self._whole is None:
-                self._whole, self._chunks = self._fetch(), []
+                self._whole = self._fetch()
+                self._chunks = []
             return self._whole
 
-    def row(self, index: int) -> Any:
+    def row(self, index: int) -> np.ndarray:
         """One member's value, for which only its chunk is fetched."""
         with self._lock:
             if self._whole is not None:
@@ -103,7 +105,7 @@ class Column:
             values = np.asarray(self._chunks[chunk])
             return values[index - self._edges[chunk]].astype(_widened(values.dtype))
 
-    def where_it_lies(self) -> Any:
+    def without_transfer(self) -> AnyArray:
         """The values for another batch to read: without leaving the device, if one chunk has all."""
         with self._lock:
             if len(self._chunks) == 1:
@@ -114,11 +116,11 @@ class Column:
         first = self._chunks[0]
         whole = np.empty((len(self), *first.shape[1:]), _widened(first.dtype))
 
-        def fetch(chunk: Any, begin: int, end: int) -> None:
+        def fetch(chunk: AnyArray, begin: int, end: int) -> None:
             whole[begin:end] = _on_host(chunk)[: end - begin]
 
         jobs = self._chunks, self._edges, self._edges[1:]
-        if whole.size < _WORTH_THREADS:
+        if whole.size < _MIN_THREADED:
             list(map(fetch, *jobs))
         else:
             with ThreadPoolExecutor(devices.cores()) as pool:
@@ -126,10 +128,10 @@ class Column:
         return whole
 
 
-def _on_host(chunk: Any) -> np.ndarray:
+def _on_host(chunk: AnyArray) -> np.ndarray:
     """A large chunk leaves a GPU through pinned memory, which is several times as fast."""
     on_gpu = isinstance(chunk, jax.Array) and next(iter(chunk.devices())).platform == "gpu"
-    if on_gpu and chunk.size >= _WORTH_PINNING:
+    if on_gpu and chunk.size >= _MIN_PINNED:
         with precision("float64"):
             chunk = jax.device_put(chunk, chunk.sharding.with_memory_kind("pinned_host"))
     return np.asarray(chunk)
@@ -139,7 +141,7 @@ def _widened(dtype: np.dtype) -> np.dtype:
     return np.promote_types(dtype, np.float64) if dtype.kind in "fc" else dtype
 
 
-def read(columns: Any) -> Any:
+def read(columns: PyTree) -> PyTree:
     """A pytree of columns as one of NumPy arrays."""
     return jax.tree.map(Column.read, columns)
 
@@ -159,15 +161,15 @@ class Lazy:
         return Lazy(field) if isinstance(field, tuple) else field
 
 
-def row_of(tree: Any, index: int) -> Any:
+def row_of(tree: PyTree, index: int) -> PyTree:
     """One member's part of a pytree of columns or arrays."""
     return jax.tree.map(
         lambda leaf: leaf.row(index) if isinstance(leaf, Column) else leaf[index], tree
     )
 
 
-def as_items(tree: Any) -> Any:
+def as_items(tree: PyTree) -> PyTree:
     """A pytree of columns or arrays, as one from which a `Span` can take rows."""
     return jax.tree.map(
-        lambda leaf: leaf.where_it_lies() if isinstance(leaf, Column) else leaf, tree
+        lambda leaf: leaf.without_transfer() if isinstance(leaf, Column) else leaf, tree
     )

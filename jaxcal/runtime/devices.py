@@ -19,6 +19,7 @@ from jax.sharding import PartitionSpec as P
 from jaxcal.core.arrays import on_device
 from jaxcal.numerics import layout as layouts
 from jaxcal.numerics.layout import Layout
+from jaxcal.numerics.namespace import AnyArray, PyTree
 from jaxcal.runtime.tracing import precision
 
 T = TypeVar("T")
@@ -52,7 +53,7 @@ class Site(NamedTuple):
         in_use = stats["bytes_in_use"] if jax.process_count() == 1 else 0
         return min(self.layout.memory, (stats["bytes_limit"] - in_use) // 3)
 
-    def place(self, tree: Any, dtype: str, split: bool = False) -> Any:
+    def place(self, tree: PyTree, dtype: str, split: bool = False) -> PyTree:
         """Put arrays on the devices: a copy on each, or `split` along the first axis.
 
         Every process holds the same arrays, and gives its own devices their part.
@@ -62,7 +63,7 @@ class Site(NamedTuple):
                 return jax.block_until_ready(jax.device_put(tree, self.device))
             sharding = NamedSharding(self.mesh, P(AXIS) if split else P())
 
-            def put(leaf: Any) -> jax.Array:
+            def put(leaf: AnyArray) -> jax.Array:
                 if placement(leaf) == sharding or sharding.is_fully_addressable:
                     return jax.device_put(leaf, sharding)
                 array = on_host(leaf)
@@ -73,7 +74,8 @@ class Site(NamedTuple):
 
 def site_for(work: float) -> Site:
     """Where to run a job that goes over `work` numbers in each pass."""
-    layout, chosen = layouts.current(), jax.default_device.value
+    layout = layouts.current()
+    chosen = jax.default_device.value
     if isinstance(chosen, str):
         chosen = jax.local_devices(backend=chosen)[0]
     if chosen is not None:
@@ -83,7 +85,7 @@ def site_for(work: float) -> Site:
     return Site(layout, jax.local_devices()[0], _mesh())
 
 
-def site_of(arguments: Any) -> Site:
+def site_of(arguments: PyTree) -> Site:
     """Where to run one program: beside any arrays that are on devices, or else by its size."""
     for leaf in jax.tree.leaves(arguments):
         if isinstance(leaf, jax.Array):
@@ -93,7 +95,7 @@ def site_of(arguments: Any) -> Site:
     return site_for(work_of(arguments))._replace(mesh=None)
 
 
-def work_of(tree: Any) -> int:
+def work_of(tree: PyTree) -> int:
     """The numbers in one pass over `tree`. Problems, simulations and models know their own."""
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: hasattr(node, "work"))
     return sum(node.work if hasattr(node, "work") else node.size for node in nodes)
@@ -176,7 +178,7 @@ def raise_if_out_of_memory(error: Exception) -> None:
         ) from error
 
 
-def on_host(leaf: Any) -> np.ndarray:
+def on_host(leaf: AnyArray) -> np.ndarray:
     """An array whole, even if other processes hold parts of it."""
     if isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated):
         with precision("float64"):
@@ -194,7 +196,7 @@ def from_first(content: bytes) -> bytes:
         return multihost_utils.broadcast_one_to_all(padded).astype(np.uint8).tobytes()[:size]
 
 
-def spread(function: Callable[[Any, Any], Any], mesh: Mesh | None) -> Callable[[Any, Any], Any]:
+def spread(function: Callable[..., PyTree], mesh: Mesh | None) -> Callable[..., PyTree]:
     """Run `function(shared, part)` on each device's part, and join the results."""
     if mesh is None:
         return function
@@ -203,12 +205,12 @@ def spread(function: Callable[[Any, Any], Any], mesh: Mesh | None) -> Callable[[
     )
 
 
-def placement(leaf: Any) -> Any:
+def placement(leaf: AnyArray) -> jax.sharding.Sharding | None:
     """How an array lies on the devices, or None if it is on the host."""
     return getattr(leaf, "sharding", None)
 
 
-def gathered(outputs: Any, mesh: Mesh | None) -> Any:
+def gathered(outputs: PyTree, mesh: Mesh | None) -> PyTree:
     """Outputs that every process can read whole."""
     if mesh is None:
         return outputs

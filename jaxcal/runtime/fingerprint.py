@@ -16,8 +16,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+from jax.stages import Traced
 
-from jaxcal.numerics.jaxprs import operations
+from jaxcal.numerics.jaxprs import Program, operations
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.runtime.tracing import captured_arrays, note, with_trace
 
 # Libraries whose functions are taken to depend on their arguments alone.
@@ -53,7 +55,7 @@ ABSENT = KeyedCode(None, "absent")  # in a result that was loaded without its co
 
 
 def fingerprint(
-    code: Any, probe: Callable[..., Any] | None, arguments: Any, dtype: str
+    code: Any, probe: Callable[..., Any] | None, arguments: PyTree, dtype: str
 ) -> KeyedCode:
     """Key `code` by what it is made of or, failing that, by the program `probe(*arguments)`."""
     try:
@@ -76,8 +78,9 @@ class _WithCallback(NamedTuple):
     code: _Identity
 
 
-def _digest(traced: Any) -> tuple[bytes, bool]:
-    digest, calls_back = hashlib.sha256(), False
+def _digest(traced: Traced) -> tuple[bytes, bool]:
+    digest = hashlib.sha256()
+    calls_back = False
     for program, text in [(traced, traced.lower().as_text()), *_derivative(traced.jaxpr)]:
         digest.update(text.encode())
         calls_back |= "callback" in text
@@ -88,19 +91,19 @@ def _digest(traced: Any) -> tuple[bytes, bool]:
     return digest.digest(), calls_back
 
 
-def _derivative(closed: Any) -> list[tuple[Any, str]]:
+def _derivative(closed: Program) -> list[tuple[Traced, str]]:
     """The trace and text of the derivative in the last argument, if the program has rules for it."""
     names = {equation.primitive.name for equation in operations(closed.jaxpr.eqns)}
     has_rules = any(name.startswith(_DERIVATIVE_RULES) for name in names)
     if not has_rules or not jnp.issubdtype(closed.in_avals[-1].dtype, jnp.inexact):
         return []
 
-    def forward(*arguments: Any) -> Any:
+    def forward(*arguments: jax.Array) -> PyTree:
         *others, last = arguments
         return jax.jvp(functools.partial(core.jaxpr_as_fun(closed), *others), (last,), (last,))
 
-    def reverse(*arguments: Any) -> Any:
-        def outputs(last: Any) -> list[Any]:
+    def reverse(*arguments: jax.Array) -> PyTree:
+        def outputs(last: jax.Array) -> list[jax.Array]:
             results = core.jaxpr_as_fun(closed)(*arguments[:-1], last)
             return [result for result in results if jnp.issubdtype(result.dtype, jnp.inexact)]
 
@@ -126,12 +129,13 @@ class _Identity:
         return id(self.parts[0])
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and list(map(id, self.parts)) == list(
-            map(id, other.parts)
-        )
+        if not isinstance(other, _Identity):
+            return False
+        return list(map(id, self.parts)) == list(map(id, other.parts))
 
 
 def _walk(value: Any, path: list[int]) -> Any:
+    """A key from the contents of `value`. `path` holds the ids of its containers, to find cycles."""
     kind = type(value)
     if kind in _ATOMS:
         return kind, value
@@ -149,9 +153,7 @@ def _walk(value: Any, path: list[int]) -> Any:
     if kind is types.FunctionType:
         return _walk_function(value, path)
     if kind is np.ndarray or isinstance(value, np.generic | jax.Array):
-        if isinstance(value, jax.core.Tracer) or getattr(value.dtype, "kind", "") not in set(
-            "biufc"
-        ):
+        if isinstance(value, jax.core.Tracer) or getattr(value.dtype, "kind", "V") not in "biufc":
             raise _Opaque
         note(value)
         content = np.ascontiguousarray(value)

@@ -6,53 +6,66 @@ import contextlib
 import contextvars
 import functools
 import gc
-import math
 import time
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.stages import Compiled, Traced
 
 from jaxcal.core import callers
 from jaxcal.numerics import layout
 from jaxcal.numerics.jaxprs import operations
+from jaxcal.numerics.namespace import AnyArray, PyTree
 from jaxcal.runtime import devices
 from jaxcal.runtime.compiling import compile_traced
 from jaxcal.runtime.devices import Site
-from jaxcal.runtime.tracing import captured_arrays, precision, turn, with_trace
+from jaxcal.runtime.tracing import captured_arrays, precision, tracing_lock, with_trace
 
-_KEPT = 128
-_PACKED = 4096  # outputs up to this size travel together: each transfer costs microseconds
+_MAX_PROGRAMS = 128
+_MAX_PACKED = 4096  # outputs up to this size are fetched together: each transfer costs microseconds
+_LARGE_ARGUMENTS = 2**19  # elements
+
+
+class _Packed(NamedTuple):
+    """Where a small output lies in the vector that holds them all."""
+
+    place: slice
+    shape: tuple[int, ...]
+    dtype: np.dtype
 
 
 class _Program:
     """An executable on flat arguments. Unlike a jitted function, it holds no trace."""
 
     def __init__(self, call: Call, site: Site) -> None:
-        self.places: list[tuple[slice | None, tuple[int, ...], Any]] = []
+        on_cpu = site.device.platform == "cpu"
+        arguments = [callers.BLANK, *call.leaves]
+        self.dtype = call.dtype
+        self.device = site.device if site.mesh is None else None
+        self.reads_large_arrays = on_cpu and sum(a.size for a in call.leaves) > _LARGE_ARGUMENTS
+        self.calls_back = False
+        self.contexts: set[callers.Context] = set()
+        self.packing: list[_Packed | None] = []
 
-        def flat(signal: Any, *leaves: Any) -> list[Any]:
+        def flat(signal: Array, *leaves: Array) -> list[Array]:
             # Devices that stopped at different steps would wait for each other for ever.
-            with callers.tracing(signal if site.mesh is None else callers.BLANK):
+            with callers.tracing(signal if site.mesh is None else callers.BLANK, self.contexts):
                 found = call.function(*jax.tree.unflatten(call.structure, leaves))
             outputs, self.structure = jax.tree.flatten(found)
             if call.site is not None:
                 return outputs
-            return devices.gathered(self._packed(outputs, call.dtype), site.mesh)
+            return devices.gathered(self._pack(outputs), site.mesh)
 
-        def compiled(traced: Any) -> tuple[Any, list[tuple[np.ndarray, bytes]]]:
+        def compiled(traced: Traced) -> tuple[Compiled, list[tuple[np.ndarray, bytes]]]:
             names = (equation.primitive.name for equation in operations(traced.jaxpr.eqns))
             self.calls_back = any("callback" in name for name in names)
             return compile_traced(traced, arguments, on_cpu), _borrowed(traced)
 
-        arguments = [callers.BLANK, *call.leaves]
-        self.dtype, self.calls_back = call.dtype, False
-        self.device = site.device if site.mesh is None else None
-        on_cpu = site.device.platform == "cpu"
-        self.borrows_much = on_cpu and sum(leaf.size for leaf in call.leaves) > 2**19
         with site.entered(), devices.memory_errors():
             self.executable, self.borrowed = with_trace(flat, arguments, call.dtype, compiled)
         self.last_used = time.perf_counter()
@@ -66,63 +79,61 @@ class _Program:
     def is_intact(self) -> bool:
         return all(array.tobytes() == content for array, content in self.borrowed)
 
-    def launch(self, leaves: list[Any]) -> list[Any]:
+    def launch(self, leaves: list[AnyArray]) -> list[Array]:
         """The flat results, once they are ready. To read one that has failed could hang."""
         caller = callers.current()
-        try:
-            start = self._start_aside if self.calls_back else self.executable
-            results = start(caller.signal(self.device), *leaves)
-            results[0].block_until_ready()  # they all end together
-        except BaseException:  # such as Ctrl-C, which ends the wait but not the program
-            callers.abandon()
-            raise
+        start = self._start_on_new_thread if self.calls_back else self.executable
+        with contextlib.ExitStack() as stack:
+            for context in self.contexts:
+                stack.enter_context(context())
+            try:
+                results = start(caller.signal(self.device), *leaves)
+                results[0].block_until_ready()  # they all end together
+            except BaseException:  # such as Ctrl-C, which ends the wait but not the program
+                callers.abandon()
+                raise
         if caller.stopped:
             raise callers.Stopped
-        if self.borrows_much:
-            gc.collect(0)  # JAX lets go of the arrays that it read in place only when this runs
+        if self.reads_large_arrays:
+            gc.collect(0)  # JAX releases the arrays that it read in place only when this runs
         return results
 
-    def _start_aside(self, *arguments: Any) -> list[Any]:
-        """A program with a callback runs within its launch, where Ctrl-C would not be heard."""
+    def _start_on_new_thread(self, *arguments: AnyArray) -> list[Array]:
+        """A program with a callback blocks the thread that starts it, which would ignore Ctrl-C."""
 
-        def start() -> list[Any]:
+        def start() -> list[Array]:
             with precision(self.dtype):
                 return self.executable(*arguments)
 
         return devices.on_new_thread(start)
 
-    def _packed(self, outputs: list[Any], dtype: str) -> list[Any]:
-        small: list[Any]
-        small, large, offset = [], [], 0
-        self.places.clear()
+    def _pack(self, outputs: list[Array]) -> list[Array]:
+        """One vector of floats that holds all small outputs, followed by the other outputs."""
+        small = [jnp.zeros(1)]  # never empty, since a launch waits for this vector
+        large = []
+        offset = 1
+        self.packing = []
         for output in map(jnp.asarray, outputs):
-            if (
-                output.size > _PACKED
-                or jnp.iscomplexobj(output)
-                or (dtype == "float32" and output.dtype.kind in "iu")
-            ):
+            would_round = self.dtype == "float32" and output.dtype.kind in "iu"
+            if output.size > _MAX_PACKED or jnp.iscomplexobj(output) or would_round:
                 large.append(output)
-                self.places.append((None, output.shape, None))
+                self.packing.append(None)
                 continue
             small.append(output.ravel().astype(float))
-            kind = None if jnp.issubdtype(output.dtype, jnp.floating) else output.dtype
-            self.places.append((slice(offset, offset + output.size), output.shape, kind))
-            offset += math.prod(output.shape)
-        return [jnp.concatenate(small or [jnp.zeros(1)]), *large]
+            dtype = np.dtype(float) if jnp.issubdtype(output.dtype, jnp.floating) else output.dtype
+            self.packing.append(_Packed(slice(offset, offset + output.size), output.shape, dtype))
+            offset += output.size
+        return [jnp.concatenate(small), *large]
 
-    def unpacked(self, results: list[Any]) -> list[Any]:
-        packed, *large = map(_to_host, results)
+    def unpack(self, results: list[Array]) -> list[np.ndarray]:
+        vector, *large = map(_to_host, results)
         outputs = []
-        for place, shape, kind in self.places:
-            if place is None:
+        for packed in self.packing:
+            if packed is None:
                 outputs.append(large.pop(0))
-            elif shape:
-                output = packed[place].reshape(shape)
-                outputs.append(output if kind is None else output.astype(kind))
             else:
-                outputs.append(
-                    packed[place.start] if kind is None else kind.type(packed[place.start])
-                )
+                output = vector[packed.place].reshape(packed.shape)
+                outputs.append(output.astype(packed.dtype, copy=False)[()])
         return outputs
 
 
@@ -139,12 +150,14 @@ class Call:
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: Callable[..., PyTree],
         dtype: str,
-        arguments: tuple[Any, ...],
+        arguments: tuple[PyTree, ...],
         site: Site | None = None,
     ) -> None:
-        self.function, self.dtype, self.arguments = function, dtype, arguments
+        self.function = function
+        self.dtype = dtype
+        self.arguments = arguments
         self.site = site
         self.leaves, self.structure = jax.tree.flatten(arguments)
         where = site or layout.choices()
@@ -153,7 +166,7 @@ class Call:
         kinds = [(a.shape, a.dtype, anywhere or devices.placement(a)) for a in self.leaves]
         self.key = (function, dtype, self.structure, where, *kinds)
 
-    def launch(self) -> Any:
+    def launch(self) -> PyTree:
         program = self._program()
         with precision(self.dtype):
             try:
@@ -161,7 +174,7 @@ class Call:
             except (jax.errors.JaxRuntimeError, ValueError) as error:
                 _explain(error)
                 raise
-            outputs = program.unpacked(results) if self.site is None else results
+            outputs = program.unpack(results) if self.site is None else results
         return jax.tree.unflatten(program.structure, outputs)
 
     def memory(self) -> int:
@@ -173,7 +186,7 @@ class Call:
     def check(self) -> None:
         """Raise whatever tracing would, without compiling."""
 
-        def flat(*leaves: Any) -> Any:
+        def flat(*leaves: Array) -> PyTree:
             return self.function(*jax.tree.unflatten(self.structure, leaves))
 
         with self._site().entered():
@@ -183,26 +196,26 @@ class Call:
         return self.site or devices.site_of(self.arguments)
 
     def _program(self) -> _Program:
-        program = self._kept()
+        program = self._cached()
         if program is None:
-            with turn():
+            with tracing_lock():
                 # Another thread may have compiled it while this one waited.
-                program = self._kept() or _Program(self, self._site())
-                _keep(self.key, program)
+                program = self._cached() or _Program(self, self._site())
+                _store(self.key, program)
         program.last_used = time.perf_counter()
         return program
 
-    def _kept(self) -> _Program | None:
+    def _cached(self) -> _Program | None:
         program = _programs.get(self.key)
         return program if program is not None and program.is_intact() else None
 
 
-def run(function: Callable[..., Any], dtype: str, *arguments: Any) -> Any:
+def run(function: Callable[..., PyTree], dtype: str, *arguments: PyTree) -> PyTree:
     """The results of a `Call`, read-only in NumPy, with floats in 64 bits."""
     return Call(function, dtype, arguments).launch()
 
 
-def launch(function: Callable[..., Any], dtype: str, *arguments: Any) -> Any:
+def launch(function: Callable[..., PyTree], dtype: str, *arguments: PyTree) -> PyTree:
     """The results of a `Call`, left on the device."""
     return Call(function, dtype, arguments, site=devices.site_of(arguments)).launch()
 
@@ -210,20 +223,20 @@ def launch(function: Callable[..., Any], dtype: str, *arguments: Any) -> Any:
 def compile_together(calls: list[Call]) -> list[BaseException | None]:
     """Compile on every core, and return what each call raised."""
     futures = {}
-    with turn():
+    with tracing_lock():
         # Traces in two precisions must not overlap: see `with_trace`.
         for dtype in {call.dtype for call in calls}:
             pool = ThreadPoolExecutor(devices.cores())
             try:
                 for call in (call for call in calls if call.dtype == dtype):
-                    in_turn = contextvars.copy_context().run
-                    futures[call.key] = pool.submit(in_turn, _Program, call, call._site())
+                    with_lock = contextvars.copy_context().run
+                    futures[call.key] = pool.submit(with_lock, _Program, call, call._site())
                 wait(futures.values())
             finally:
                 pool.shutdown(cancel_futures=True)
         for key, future in futures.items():
             if future.exception() is None:
-                _keep(key, future.result())
+                _store(key, future.result())
     return [futures[call.key].exception() for call in calls]
 
 
@@ -233,14 +246,14 @@ def dropped_after(drop: bool) -> Iterator[None]:
     began = time.perf_counter()
     yield
     if drop:
-        with turn():
+        with tracing_lock():
             for key in [key for key, program in _programs.items() if program.last_used > began]:
                 del _programs[key]
 
 
-def _keep(key: Hashable, program: _Program) -> None:
+def _store(key: Hashable, program: _Program) -> None:
     _programs[key] = program
-    if len(_programs) > _KEPT:
+    if len(_programs) > _MAX_PROGRAMS:
         del _programs[min(_programs, key=lambda key: _programs[key].last_used)]
 
 
@@ -260,7 +273,7 @@ def _explain(error: Exception) -> None:
         ) from error
 
 
-def _borrowed(traced: Any) -> list[tuple[np.ndarray, bytes]]:
+def _borrowed(traced: Traced) -> list[tuple[np.ndarray, bytes]]:
     """The user's arrays whose memory an executable may share, with what they hold now.
 
     Newer JAX does not copy a large constant that is well aligned, so writing to it would change
@@ -271,8 +284,8 @@ def _borrowed(traced: Any) -> list[tuple[np.ndarray, bytes]]:
     return [(view, view.tobytes()) for view in views if view.ctypes.data % 32 == 0]
 
 
-def _to_host(array: Any) -> np.ndarray:
-    array = np.asarray(array)
+def _to_host(result: Array) -> np.ndarray:
+    array = np.asarray(result)
     if array.dtype.char in "fF":
         array = array.astype(np.promote_types(array.dtype, np.float64))
         array.flags.writeable = False

@@ -23,7 +23,7 @@ class _Hidden(contextlib.AbstractContextManager[Any]):
     def update(self, count: int) -> None:
         pass
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         pass
 
 
@@ -31,8 +31,11 @@ class _Lines(contextlib.AbstractContextManager[Any]):
     """In place of a bar, for a file or a pipe, where no line can be written over."""
 
     def __init__(self, total: int | None, label: str, delay: float) -> None:
-        self.total, self.label, self.delay = total, label, delay
-        self.began, self.done = time.monotonic(), 0
+        self.total = total
+        self.label = label
+        self.delay = delay
+        self.began = time.monotonic()
+        self.done = 0
         self.shown = -1  # the parts that were done at the last line
 
     def update(self, count: int) -> None:
@@ -42,7 +45,7 @@ class _Lines(contextlib.AbstractContextManager[Any]):
             self.shown = parts
             self._write(f"{self.done}/{self.total}" if self.total else "running")
 
-    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if not self.total and self.shown >= 0 and kind is None:
             self._write("done")
 
@@ -52,8 +55,11 @@ class _Lines(contextlib.AbstractContextManager[Any]):
             print(f"{self.label}: {state} after {elapsed}", file=sys.stderr, flush=True)
 
 
-def progress_bar(count: int | None, progress: bool | None, label: str, **style: Any) -> Any:
-    stream, delay = sys.stderr, 0 if progress else _DELAY
+def progress_bar(
+    count: int | None, progress: bool | None, label: str, **style: str
+) -> _Hidden | _Lines | tqdm:
+    stream = sys.stderr
+    delay = 0 if progress else _DELAY
     if progress is False or os.environ.get("TQDM_DISABLE") or jax.process_index() > 0:
         return _Hidden()
     if stream is None or getattr(stream, "closed", False):

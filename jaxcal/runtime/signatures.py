@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,14 +11,16 @@ import numpy as np
 
 from jaxcal.core.arrays import squeezed
 from jaxcal.core.black_box import BlackBox
+from jaxcal.core.caching import BoundedCache
 from jaxcal.core.model import evaluate
 from jaxcal.core.parameters import VECTOR_NAMES, Parameters
+from jaxcal.numerics.namespace import AnyArray, PyTree
 from jaxcal.runtime.fingerprint import fingerprint
 from jaxcal.runtime.tracing import with_trace
 
 Shape = tuple[int, ...]
 # The shape of the output for these parameters and this vector, or what the model raised.
-Probe = Callable[[Parameters, Any], Shape | Exception]
+Probe = Callable[[Parameters, AnyArray], Shape | Exception]
 
 NOT_JAX = (
     jax.errors.TracerArrayConversionError,
@@ -27,14 +29,14 @@ NOT_JAX = (
     jax.errors.NonConcreteBooleanIndexError,
 )
 _MANY_AXES = 8
-_SPREADS: dict[Hashable, bool] = {}
+_SPREADS: BoundedCache[bool] = BoundedCache()
 
 
-def settled(
+def resolve_signature(
     function: Callable[..., Any],
     parameters: Parameters,
-    x: Any,
-    vector: Any,
+    x: PyTree,
+    vector: AnyArray,
     dtype: str | None,
     wanted: Shape | None,
 ) -> Parameters:
@@ -50,14 +52,10 @@ def settled(
     leaves, structure = jax.tree.flatten(x)
     shapes = [leaf.shape for leaf in leaves]
     key = (fingerprint(function, None, None, dtype).key, parameters, wanted, structure, *shapes)
-    if key not in _SPREADS:
-        if len(_SPREADS) >= 256:
-            _SPREADS.clear()
-        _SPREADS[key] = _spreads(probe, parameters, vector, wanted)
-    return parameters.called(_SPREADS[key])
+    return parameters.called(_SPREADS.get(key, lambda: _spreads(probe, parameters, vector, wanted)))
 
 
-def _spreads(probe: Probe, parameters: Parameters, vector: Any, wanted: Shape | None) -> bool:
+def _spreads(probe: Probe, parameters: Parameters, vector: AnyArray, wanted: Shape | None) -> bool:
     """Whether the model takes one value for each argument, as in `curve_fit`."""
     spread = probe(parameters.called(spread=True), vector)
     if isinstance(spread, Exception):
@@ -77,7 +75,11 @@ def _spreads(probe: Probe, parameters: Parameters, vector: Any, wanted: Shape | 
 
 
 def _output_shape(
-    function: Callable[..., Any], x: Any, dtype: str | None, parameters: Parameters, vector: Any
+    function: Callable[..., Any],
+    x: PyTree,
+    dtype: str | None,
+    parameters: Parameters,
+    vector: AnyArray,
 ) -> Shape | Exception:
     call = functools.partial(evaluate, function, parameters)
     try:

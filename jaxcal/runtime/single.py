@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
+from jax import Array
 
+from jaxcal.core.parameters import first_names
 from jaxcal.core.solution import Solution
 from jaxcal.core.status import ConvergenceWarning, warn
-from jaxcal.numerics.namespace import every
 from jaxcal.runtime.programs import run
 from jaxcal.solve import driver
 from jaxcal.solve.local import RETRY_WITH_FALLBACKS
 from jaxcal.solve.problem import Problem, fast_path
 from jaxcal.solve.starts import is_doubtful, search_starts, wants_retry
 
-_SHOWN = 20  # parameters in a message
 
-
-def solve_one(problem: Problem, cube: Any, max_steps: int) -> Solution:
-    """Solve without the code for rare trouble first, and again with it if trouble is met."""
-    dtype, steps = problem.model.dtype, np.array(max_steps, np.int32)
+def solve_one(problem: Problem, cube: np.ndarray | None, max_steps: int) -> Solution:
+    """Solve on the fast path, and again with the fallbacks if it meets a case that needs them."""
+    dtype = problem.model.dtype
+    steps = np.array(max_steps, np.int32)
     if cube is None and not problem.model.is_black_box:
         solution = run(_solve_on_fast_path, dtype, problem, steps)
         if not _needs_fallbacks(problem, solution):
@@ -28,8 +26,8 @@ def solve_one(problem: Problem, cube: Any, max_steps: int) -> Solution:
     found = run(search_starts, dtype, problem, cube, steps)
     if found.rival_is_better:
         parameters = problem.model.parameters
-        pairs = zip(parameters.free[:_SHOWN], found.rival, strict=False)
-        point = ", ".join(f"{parameters.names[i]} = {value:.6g}" for i, value in pairs)
+        pairs = zip(parameters.free, found.rival, strict=True)
+        point = first_names([f"{parameters.names[i]} = {value:.6g}" for i, value in pairs])
         warn(
             f"One of the starts reached a clearly better point than this estimate, but did not "
             f"converge there: {point}. Start from that point to see why.",
@@ -39,12 +37,12 @@ def solve_one(problem: Problem, cube: Any, max_steps: int) -> Solution:
 
 
 def _needs_fallbacks(problem: Problem, solution: Solution) -> bool:
-    if not solution.status and every(solution.determined):
+    if not solution.status and solution.determined.all():
         return False
     if not is_doubtful(solution):
         return bool(solution.status == RETRY_WITH_FALLBACKS)
     return bool(run(wants_retry, problem.model.dtype, problem, solution))
 
 
-def _solve_on_fast_path(problem: Problem, max_steps: Any) -> Solution:
+def _solve_on_fast_path(problem: Problem, max_steps: Array) -> Solution:
     return driver.solve(problem, fast_path(problem, max_steps))

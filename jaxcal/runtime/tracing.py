@@ -8,42 +8,46 @@ import gc
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.stages import Traced
 
 from jaxcal.numerics import settings
+from jaxcal.numerics.namespace import AnyArray, PyTree
 
 T = TypeVar("T")
 
 # Part of JAX's cache keys. A new value makes jitted helpers and scan bodies read globals again.
 _epoch = jax.make_user_context(0)
 _epochs = itertools.count(1)
+# The arrays that users' code reads, and those among them that were noted since the last trace.
 _noted: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+_unchecked: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 
 _lock = threading.Lock()
-_has_turn = contextvars.ContextVar("has_turn", default=False)
+_holds_lock = contextvars.ContextVar("holds_lock", default=False)
 
 
 @contextlib.contextmanager
-def turn() -> Iterator[None]:
+def tracing_lock() -> Iterator[None]:
     """Keep other threads from tracing, perhaps in another precision.
 
-    A thread that runs in a copy of the holder's `contextvars` context shares the turn.
+    A thread that runs in a copy of the holder's `contextvars` context shares the lock.
     """
     with contextlib.ExitStack() as stack:
-        if not _has_turn.get():
+        if not _holds_lock.get():
             stack.enter_context(_lock)
-            stack.callback(_has_turn.reset, _has_turn.set(True))
+            stack.callback(_holds_lock.reset, _holds_lock.set(True))
         yield
 
 
-def note(array: Any) -> None:
+def note(array: object) -> None:
     """Remember a value that users' code reads, if JAX could tie it to one precision."""
     if type(array) is np.ndarray and array.dtype.char in "dD":
-        _noted[id(array)] = array
+        _noted[id(array)] = _unchecked[id(array)] = array
 
 
 def precision(dtype: str) -> contextlib.AbstractContextManager[Any]:
@@ -58,9 +62,12 @@ def _with_usual_settings(width: contextlib.AbstractContextManager[Any]) -> Itera
         yield
 
 
-@turn()
+@tracing_lock()
 def with_trace(
-    function: Callable[..., Any], arguments: Any, dtype: str, use: Callable[[Any], T]
+    function: Callable[..., Any],
+    arguments: Sequence[PyTree],
+    dtype: str,
+    use: Callable[[Traced], T],
 ) -> T:
     """`use(traced)`, for a fresh trace of `function`. The result must not hold the trace.
 
@@ -69,7 +76,7 @@ def with_trace(
     they are cleared; our executables survive that.
     """
 
-    def attempt(wary: bool) -> tuple[T, list[weakref.ref[np.ndarray]]]:
+    def attempt(check_precision: bool) -> tuple[T, list[weakref.ref[np.ndarray]]]:
         with (
             precision(dtype),
             _epoch(next(_epochs)),
@@ -81,30 +88,30 @@ def with_trace(
                 for array in captured_arrays(traced.jaxpr)
                 if isinstance(array, np.ndarray) and (array.ndim or id(array.base) in _noted)
             ]
-            if wary and any(_in_other_precision(array, dtype) for array in captured):
+            if check_precision and any(_in_other_precision(array, dtype) for array in captured):
                 raise _OtherPrecision
             return use(traced), [weakref.ref(array) for array in captured]
 
-    foreign = jax.enable_x64.value != (dtype == "float64")
-    # A clash is better found before a trace, since JAX never frees what a failed one holds.
+    differs_from_user = jax.enable_x64.value != (dtype == "float64")
+    # A conflict is better found before a trace, since JAX never frees what a failed one holds.
     noted = _noted_as_seen(dtype)
-    clash = any(_in_other_precision(array, dtype) for array in noted)
+    conflict = any(_in_other_precision(array, dtype) for array in noted)
     probed = list(map(weakref.ref, noted))
     del noted
-    if not clash:
+    if not conflict:
         try:
-            result, captured = attempt(wary=foreign)
+            result, captured = attempt(check_precision=differs_from_user)
         except (_OtherPrecision, ValueError, TypeError) as error:
-            clash = _may_be_a_clash(error)
-            if not clash:
+            conflict = _may_be_conflict(error)
+            if not conflict:
                 raise
-    if clash:
-        _forget()
-        result, captured = attempt(wary=False)
-    if foreign and any(array() is not None for array in captured + probed):
+    if conflict:
+        _clear_jax_caches()
+        result, captured = attempt(check_precision=False)
+    if differs_from_user and any(array() is not None for array in captured + probed):
         gc.collect()
         if any(array() is not None for array in captured):
-            _forget()
+            _clear_jax_caches()
     return result
 
 
@@ -113,8 +120,8 @@ def unmixed(dtype: str) -> Iterator[None]:
     """For code in the user's current precision, whose noted arrays JAX may have tied to another."""
     with contextlib.ExitStack() as stack:
         if any(_in_other_precision(array, dtype) for array in _noted_as_seen(dtype)):
-            _forget()
-            stack.callback(_forget)
+            _clear_jax_caches()
+            stack.callback(_clear_jax_caches)
         yield
 
 
@@ -123,36 +130,36 @@ class _OtherPrecision(Exception):
 
 
 def _noted_as_seen(dtype: str) -> list[np.ndarray]:
-    """The noted arrays, as a trace in `dtype` would get them."""
-    arrays = [reference() for reference in _noted.valuerefs()]
+    """The arrays noted since the last check, as a trace in `dtype` would get them."""
+    arrays = [reference() for reference in _unchecked.valuerefs()]
+    _unchecked.clear()
     if not arrays:
         return []
-    with jax.enable_x64(
-        dtype == "float64"
-    ):  # perhaps inside the user's jit, where a mesh must stay
+    # Not `precision`: this may be inside the user's jit, whose mesh must stay.
+    with jax.enable_x64(dtype == "float64"):
         seen = jax.make_jaxpr(lambda: arrays)()
     literals = [getattr(variable, "val", None) for variable in seen.jaxpr.outvars]
     return [array for array in (*seen.consts, *literals) if isinstance(array, np.ndarray)]
 
 
-def _in_other_precision(array: Any, dtype: str) -> bool:
+def _in_other_precision(array: np.ndarray, dtype: str) -> bool:
     return array.dtype.kind in "fc" and array.real.dtype != dtype
 
 
-def _may_be_a_clash(error: BaseException | None) -> bool:
+def _may_be_conflict(error: BaseException | None) -> bool:
     """Whether this error, or one that led to it, could come from mixing precisions."""
     if error is None:
         return False
     own = isinstance(error, _OtherPrecision) or "32" in str(error) or "complex64" in str(error)
-    return own or _may_be_a_clash(error.__cause__)
+    return own or _may_be_conflict(error.__cause__)
 
 
-def _forget() -> None:
+def _clear_jax_caches() -> None:
     jax.clear_caches()
     gc.collect()
 
 
-def captured_arrays(node: Any) -> Iterator[Any]:
+def captured_arrays(node: object) -> Iterator[AnyArray]:
     """The constant arrays in a jaxpr, at any depth."""
     if isinstance(node, np.ndarray | jax.Array):
         yield node

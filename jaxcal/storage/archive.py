@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from jaxcal.core.arrays import read_only
-from jaxcal.storage.drafts import replacing
+from jaxcal.storage.drafts import FilePath, replacing
 
 Record = dict[str, Any]
 
@@ -20,7 +20,9 @@ FORMAT_VERSION = 3
 _HEADER = "header.json"
 
 
-def write_archive(path: Any, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+def write_archive(
+    path: FilePath, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
+) -> None:
     with replacing(path) as file:
         write_to(file, header, arrays)
 
@@ -36,7 +38,7 @@ def write_to(file: BinaryIO, header: Mapping[str, Any], arrays: Mapping[str, np.
 
 
 def read_archive(
-    path: Any, content: bytes | None = None
+    path: FilePath, content: bytes | None = None
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The header and the arrays of a file, or of its `content`. Nothing in it is run."""
     with Path(path).open("rb") if content is None else io.BytesIO(content) as file:
@@ -57,7 +59,7 @@ def read_archive(
     )
 
 
-def damaged(path: Any) -> ValueError:
+def damaged(path: FilePath) -> ValueError:
     return ValueError(
         f"{str(path)!r} is damaged, or was not written by jaxcal. It was left as it is."
     )

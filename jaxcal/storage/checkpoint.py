@@ -21,13 +21,14 @@ import numpy as np
 from jaxcal.runtime import devices
 from jaxcal.storage import archive
 from jaxcal.storage.archive import Record, damaged, join_arrays, split_arrays
-from jaxcal.storage.drafts import replacing
+from jaxcal.storage.drafts import FilePath, replacing
 
 CHECKPOINT = "checkpoint"
 _LOG = b"jaxcal log\n"
 _LENGTH = 8  # bytes before each archive of a log
 _SYNC_EVERY = 1.0  # seconds
 
+Labels = tuple[Any, ...]  # a cell's value of each option that is varied
 Rows = dict[str, np.ndarray]  # "status" and the results, with a row for each replication
 
 
@@ -45,19 +46,19 @@ class Cell(NamedTuple):
 
 class Progress(NamedTuple):
     varied: tuple[str, ...]  # empty for a single study
-    cells: dict[tuple[Any, ...], Cell]  # by their labels
+    cells: dict[Labels, Cell]  # by their labels
 
 
-def is_log(path: Any) -> bool:
+def is_log(path: FilePath) -> bool:
     with Path(path).open("rb") as file:
         return file.read(len(_LOG)) == _LOG
 
 
-def read_progress(path: Any, content: bytes) -> Progress | None:
+def read_progress(path: FilePath, content: bytes) -> Progress | None:
     """What a checkpoint's `content` holds. None if it is a saved result."""
     varied: tuple[str, ...] = ()
-    cells: dict[tuple[Any, ...], list[Cell]] = {}
-    done: dict[tuple[Any, ...], int] = {}
+    cells: dict[Labels, list[Cell]] = {}
+    done: dict[Labels, int] = {}
     for header, arrays in _archives(path, content):
         if header.get("kind") != CHECKPOINT:
             return None
@@ -65,7 +66,8 @@ def read_progress(path: Any, content: bytes) -> Progress | None:
             record = _record(header, arrays)
             varied = record["varied"]
             for part in record["cells"]:
-                labels, cell = part["labels"], Cell(part["settings"], part["setup"], part["rows"])
+                labels = part["labels"]
+                cell = Cell(part["settings"], part["setup"], part["rows"])
                 lengths = {len(array) for array in cell.rows.values()}
                 if lengths != {cell.done} or part["begin"] != done.get(labels, 0):
                     raise ValueError("The rows do not follow on.")
@@ -83,7 +85,9 @@ def _record(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Record:
     return {"varied": (), "cells": [{**cell, "settings": dict(header["settings"])}]}
 
 
-def _archives(path: Any, content: bytes) -> Iterator[tuple[dict[str, Any], dict[str, np.ndarray]]]:
+def _archives(
+    path: FilePath, content: bytes
+) -> Iterator[tuple[dict[str, Any], dict[str, np.ndarray]]]:
     if not content.startswith(_LOG):
         yield archive.read_archive(path, content)
         return
@@ -109,8 +113,9 @@ def _joined(parts: list[Cell]) -> Cell:
 class Checkpoint:
     """A checkpoint in use. Only the first process touches the file."""
 
-    def __init__(self, path: Any, varied: tuple[str, ...]) -> None:
-        self.path, self.varied = Path(path), varied
+    def __init__(self, path: FilePath, varied: tuple[str, ...]) -> None:
+        self.path = Path(path)
+        self.varied = varied
         content = _content(self.path)
         found = Progress(varied, {}) if content is None else read_progress(self.path, content)
         if found is None:
@@ -119,7 +124,7 @@ class Checkpoint:
             names = [", ".join(names) or "nothing" for names in (found.varied, varied)]
             raise self.refusal(f"it varies {names[0]}, and this one {names[1]}")
         self.cells = found.cells
-        self._added: dict[tuple[Any, ...], list[Cell]] = {}
+        self._added: dict[Labels, list[Cell]] = {}
         self._is_log = content is not None and content.startswith(_LOG)
         self._file: BinaryIO | None = None
         self._synced = 0.0
@@ -131,7 +136,7 @@ class Checkpoint:
             "again."
         )
 
-    def append(self, labels: tuple[Any, ...], begin: int, cell: Cell) -> None:
+    def append(self, labels: Labels, begin: int, cell: Cell) -> None:
         """Add the rows from replication `begin` on."""
         if jax.process_index() > 0:
             return
@@ -143,7 +148,8 @@ class Checkpoint:
             with replacing(self.path) as file:
                 file.write(_LOG)
                 self._write_frame(file, [*self._whole(self.cells), part])
-            self._file, self._is_log = self.path.open("ab"), True
+            self._file = self.path.open("ab")
+            self._is_log = True
             return
         self._write_frame(self._file, [part])
         if time.monotonic() > self._synced + _SYNC_EVERY:
@@ -166,7 +172,7 @@ class Checkpoint:
                 archive.write_archive(self.path, *self._parts(self._whole(self.cells)))
 
     @staticmethod
-    def _whole(cells: dict[tuple[Any, ...], Cell]) -> list[Record]:
+    def _whole(cells: dict[Labels, Cell]) -> list[Record]:
         return [{"labels": labels, "begin": 0, **cell._asdict()} for labels, cell in cells.items()]
 
     def _parts(self, cells: list[Record]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxcal.core.arrays import as_tree
 from jaxcal.core.model import Model
-from jaxcal.core.parameters import Node, Parameters, read_start
+from jaxcal.core.parameters import Node, Parameters, first_names, read_start
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.runtime.fingerprint import KeyedCode
 
@@ -82,7 +82,7 @@ def restructured(parameters: Parameters, start: Any, by_name: bool = False) -> P
                 return replace(parameters, tree=tree)
     raise ValueError(
         f"start must have the structure and order of the original, whose parameters are "
-        f"{', '.join(parameters.names[:20])}."
+        f"{first_names(parameters.names)}."
     )
 
 

@@ -20,13 +20,15 @@ from typing import BinaryIO
 if sys.platform != "win32":
     import fcntl
 
+FilePath = str | os.PathLike[str]
+
 _SUFFIX = ".jaxcal-draft"
 # Seconds for which the drafts of other files are left: a cluster's nodes may not share locks.
 _GRACE = 3600
 
 
 @contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+def replacing(path: FilePath) -> Iterator[BinaryIO]:
     """A reader finds the old file or the new one, which keeps the old one's permissions."""
     path = Path(path).resolve()
     if not path.parent.is_dir():

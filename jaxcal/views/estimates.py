@@ -12,7 +12,6 @@ from jaxcal.views.tables import Column
 LEVEL = 0.95  # of the intervals and bands in reports and plots
 _STRONG = 0.8  # a correlation worth reporting
 _LISTED = 6  # correlations
-_NAMED = 20  # items of a list in a sentence
 
 
 def notes_column(marks: Mapping[str, np.ndarray]) -> Column:
@@ -22,13 +21,6 @@ def notes_column(marks: Mapping[str, np.ndarray]) -> Column:
         for row in zip(*marks.values(), strict=True)
     ]
     return Column("note", notes, form="")
-
-
-def first_few(items: Sequence[str]) -> str:
-    shown = ", ".join(items[:_NAMED])
-    if len(items) <= _NAMED:
-        return shown
-    return f"{shown}, and {len(items) - _NAMED:,} more"
 
 
 def strong_correlations(corr: np.ndarray, names: Sequence[str]) -> Iterator[tuple[str, str]]:

@@ -45,9 +45,9 @@ def printable(text: object) -> str:
 def _cells(table: Table) -> tuple[list[list[str]], list[bool]]:
     """The headings and the rows to show, and which columns are aligned to the left."""
     count = len(table.labels)
-    shown = (
-        range(count) if count <= table.most_rows else [*range(_HEAD), *range(count - _TAIL, count)]
-    )
+    shown = list(range(count))
+    if count > table.most_rows:
+        shown = shown[:_HEAD] + shown[-_TAIL:]
     columns = [[table.subject, *(table.labels[row] for row in shown)]]
     left = [True]
     for column in table.columns:
@@ -73,9 +73,8 @@ def _aligned(rows: list[list[str]], left: list[bool]) -> list[str]:
 
 def _width(text: str) -> int:
     """The number of a terminal's cells that `text` fills."""
-    return sum(
-        1 + (unicodedata.east_asian_width(c) in "WF") for c in text if not unicodedata.combining(c)
-    )
+    visible = (c for c in text if not unicodedata.combining(c))
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in visible)
 
 
 def _wrapped(text: str, lead: str = "") -> str:

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 import jaxcal as jc
 from jaxcal.core.observations import filled
 from jaxcal.fitting import build as fitting
-from jaxcal.fitting import noise
+from jaxcal.fitting import read_family
 from tests.base_fit import (
     DESIGN,
     START,
@@ -168,8 +168,8 @@ def test_fit_under_jit_points_to_solver():
     ("module", "limit", "options"),
     [
         (fitting, "MAX_JACOBIAN", {}),
-        (noise, "MAX_COVARIANCE", {"sigma": np.eye(25)}),
-        (noise, "MAX_GROUPS", {"noise_groups": np.arange(25) % 12}),
+        (read_family, "MAX_COVARIANCE", {"sigma": np.eye(25)}),
+        (read_family, "MAX_GROUPS", {"noise_groups": np.arange(25) % 12}),
     ],
 )
 def test_problems_beyond_the_size_limits_are_refused(monkeypatch, module, limit, options):

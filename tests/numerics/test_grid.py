@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.interpolate import BSpline, NdBSpline
 
-from jaxcal.numerics import grid, layout, scatter
+from jaxcal.numerics import grid, layout, scatter_add
 from jaxcal.numerics.elementary import asinh
 
 SPLINE = BSpline.basis_element(np.arange(-2, 3), extrapolate=False)
@@ -49,8 +49,8 @@ def test_a_gpus_copies_of_the_table_sum_to_the_same():
     index = np.random.default_rng(0).integers(7, size=1000)
     windows = jnp.arange(1000.0)[:, None] * jnp.array([1, 2])
     with layout.using(layout.ACCELERATOR):
-        assert scatter.copies_for(1000, (8,)) > 1
-        sums = scatter.sum_windows(jnp.array(index)[:, None], windows, (8,))
+        assert scatter_add.copies_for(1000, (8,)) > 1
+        sums = scatter_add.sum_windows(jnp.array(index)[:, None], windows, (8,))
     np.testing.assert_array_equal(sums, np.convolve(np.bincount(index, np.arange(1000)), [1, 2]))
 
 

@@ -64,25 +64,29 @@ def fits(folder):
     }
 
 
-def calibrations(folder):
-    by_law = jc.calibrate(shifted, SAMPLE, [0.0, 1.0], inputs=stats.norm(), m=M)
-    by_sampler = jc.calibrate(shifted, SAMPLE, [0.0, 1.0], inputs=normal, m=M, contrast=MOMENTS)
-    by_law.save(folder / "calibration.jaxcal")
-    found = {"law": table(by_law), "sampler": table(by_sampler)}
-    for name, result in (("law", by_law), ("sampler", by_sampler)):
-        mean = result.predict(jc.contrasts.Mean())
-        found[f"{name}_predict"] = [mean.value, mean.stderr]
-    found["reloaded_risk"] = jc.load(folder / "calibration.jaxcal", shifted).risk()
-    found["width"] = getattr(by_law._simulation.draws.plan.mesh, "size", 1)
-    return found
+def described(name, result):
+    mean = result.predict(jc.contrasts.Mean())
+    width = getattr(result._simulation.draws.plan.mesh, "size", 1)
+    return {name: table(result), f"{name}_predict": [mean.value, mean.stderr], "width": width}
 
 
-def studies(folder):
-    small = jc.study_calibration(
+def by_sampler(folder):
+    result = jc.calibrate(shifted, SAMPLE, [0.0, 1.0], inputs=normal, m=M, contrast=MOMENTS)
+    return described("sampler", result)
+
+
+def by_law(folder):
+    result = jc.calibrate(shifted, SAMPLE, [0.0, 1.0], inputs=stats.norm(), m=M)
+    result.save(folder / "calibration.jaxcal")
+    risk = jc.load(folder / "calibration.jaxcal", shifted).risk()
+    return described("law", result) | {"reloaded_risk": risk}
+
+
+def calibration_study(folder):
+    found = jc.study_calibration(
         shifted, [1.0, 2.0], n=50, replications=5, inputs=stats.norm(), m=999, contrast=MOMENTS
     )
-    resumed = study(checkpoint=folder / "study.jaxcal")
-    return {"study_calibration": table(small), "study_fit": table(resumed)}
+    return {"study_calibration": table(found)}
 
 
 def stacks(folder):
@@ -98,8 +102,14 @@ def stacks(folder):
     return {"slopes": slopes, "converged": grouped.converged}
 
 
+def each_kind(folder):
+    """One job for each way of dividing work among devices: by fits, replications and draws."""
+    resumed = study(checkpoint=folder / "study.jaxcal")
+    return fits(folder) | by_sampler(folder) | {"study_fit": table(resumed)}
+
+
 def everything(folder):
-    return fits(folder) | calibrations(folder) | studies(folder)
+    return each_kind(folder) | by_law(folder) | calibration_study(folder)
 
 
 def shorten(path, done):
@@ -124,7 +134,8 @@ def killed(folder):
 
 if __name__ == "__main__":
     job, folder, *cluster = sys.argv[1:]
-    if job == "everything":  # which runs little, so compiling is all its cost
+    if job in ("each_kind", "everything"):  # these run little, so compiling is all their cost
+        jax.config.update("jax_disable_most_optimizations", True)
         cpu_tuning.OPTIONS["xla_backend_optimization_level"] = 0
     if cluster:
         address = f"127.0.0.1:{cluster[0]}"

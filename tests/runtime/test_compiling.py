@@ -12,12 +12,13 @@ import jaxcal as jc
 from jaxcal.runtime import cpu_tuning, programs
 from jaxcal.runtime.programs import run
 from tests.base_fit import START, X, Y, assert_base, decay
+from tests.compiler import llvm_optimiser
 from tests.runtime import jobs
 
 POINTS = np.linspace(0.1, 3, 48)
 TABLE = np.exp(-np.linspace(0, 9, 3000))
 
-pytestmark = [pytest.mark.usefixtures("optimised"), pytest.mark.usefixtures("on_cpu")]
+pytestmark = pytest.mark.usefixtures("on_cpu")
 
 
 def varied(x, t):
@@ -38,6 +39,7 @@ def varied_with_slopes(x, t):
     return varied(x, t), jax.jacfwd(varied, 1)(x, t)
 
 
+@llvm_optimiser(on=True)
 def test_tuning_changes_no_value():
     arguments = POINTS, np.array([1.3, 0.7])
     found = run(varied_with_slopes, "float64", *arguments)

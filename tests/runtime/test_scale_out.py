@@ -34,21 +34,18 @@ def alone(home):
 
 
 def assert_as_alone(found, alone, width):
-    assert found.keys() == alone.keys()
     assert found["width"] == width
-    for name in alone.keys() - {"width"}:
+    for name in found.keys() - {"width"}:
         assert np.isfinite(alone[name]).all()
         assert_allclose(found[name], alone[name], err_msg=name, **ROUNDING)
 
 
 def test_four_devices_give_the_result_of_one(launch, alone, tmp_path):
-    (found,) = finished([launch("everything", tmp_path, devices=4)], [tmp_path])
+    (found,) = finished([launch("each_kind", tmp_path, devices=4)], [tmp_path])
     assert_as_alone(found, alone, width=4)
-    saved_there = jc.load(tmp_path / "calibration.jaxcal", jobs.shifted)
-    assert_allclose(saved_there.risk(), alone["reloaded_risk"], **ROUNDING)
 
 
-def test_two_processes_give_the_result_of_one_and_resume_together(
+def test_two_processes_of_two_devices_give_the_result_of_one_and_resume_together(
     launch, alone, home, tmp_path_factory
 ):
     # Each has a disk of its own, and only the first holds the checkpoint.
@@ -57,9 +54,14 @@ def test_two_processes_give_the_result_of_one_and_resume_together(
     jobs.shorten(folders[0] / "study.jaxcal", DONE)
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
-    processes = [launch("everything", folder, port, i) for i, folder in enumerate(folders)]
+    processes = [
+        launch("everything", folder, port, i, devices=2) for i, folder in enumerate(folders)
+    ]
     first, second = finished(processes, folders)
-    assert_as_alone(first, alone, width=2)
+    assert first.keys() == alone.keys()
+    assert_as_alone(first, alone, width=4)
+    saved_there = jc.load(folders[0] / "calibration.jaxcal", jobs.shifted)
+    assert_allclose(saved_there.risk(), alone["reloaded_risk"], **ROUNDING)
     for name, values in first.items():
         assert_array_equal(second[name], values, err_msg=name)
     assert len(jc.load(folders[0] / "study.jaxcal")) == jobs.LONG

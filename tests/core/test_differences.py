@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize
 
 import jaxcal as jc
-from jaxcal.core.differences import Differences, Texture, axes_of
+from jaxcal.core.differences import Differences, Smoothness, axes_of
 from tests.base_fit import wiggle
 
 SPAN = np.linspace(0, 1, 200)
@@ -50,7 +50,7 @@ def differences(function, theta, bounds=None):
     """With no inputs from which to guess a scale."""
     theta = np.array(theta, float)
     axes = axes_of(theta, range(len(theta)), bounds, [])
-    return Differences(lambda point: function(*point), theta, axes).take(Texture(), True)
+    return Differences(lambda point: function(*point), theta, axes).take(Smoothness(), True)
 
 
 def assert_slopes(found, wanted, allowed=2e-3):

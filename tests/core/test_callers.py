@@ -1,6 +1,7 @@
 """Several threads at once, and Ctrl-C."""
 
 import contextlib
+import operator
 import signal
 import threading
 import time
@@ -13,7 +14,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxcal as jc
+from jaxcal.core.parameters import read_start
 from jaxcal.runtime import programs
+from jaxcal.runtime.binding import bind
 from tests.base_fit import X, Y
 
 SLOPE = X @ Y / (X @ X)
@@ -107,3 +110,16 @@ def test_ctrl_c_ends_the_calls_to_a_black_box(monkeypatch):
     count = len(calls)
     time.sleep(0.1)
     assert len(calls) == count < 2000
+
+
+def test_a_launch_raises_a_black_boxs_error_without_any_context():
+    def fails_when_large(x, a):
+        if a > 1:
+            raise KeyError("too large")
+        return a * x
+
+    box = jc.black_box(fails_when_large)
+    parameters, start = read_start(1.0, box)
+    model = bind(box, parameters, np.ones(3), start, "float64")
+    with pytest.raises(KeyError, match="too large"):
+        programs.run(operator.call, "float64", model, np.ones(3), 2 * start)
