@@ -25,6 +25,7 @@ nav:
       - API: api.md
   - Contributing:
       - Architecture: architecture.md
+      - Runtime: runtime.md
 
 validation:
   omitted_files: warn
