@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from jaxcal.core.arrays import as_array, as_tree, one_row, squeezed
 from jaxcal.core.black_box import BlackBox
 from jaxcal.core.bounds import constrain
+from jaxcal.core.caching import BoundedCache
 from jaxcal.core.labels import check_row_labels
 from jaxcal.core.model import Model
 from jaxcal.core.observations import missing_inputs, missing_values
@@ -258,7 +259,7 @@ def simulate_under(
     return Simulation(model, unmade_draws(inputs, plan, seed), conditions), group
 
 
-_EXAMPLES: dict[Hashable, PyTree] = {}
+_EXAMPLES: BoundedCache[PyTree] = BoundedCache()
 
 
 def _sampler_example(sampler: Sampler, dtype: str, real: bool) -> PyTree:
@@ -272,14 +273,13 @@ def _sampler_example(sampler: Sampler, dtype: str, real: bool) -> PyTree:
             return jax.tree.map(np.array, traced.lower().compile()(np.uint32(0)))
         return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), traced.out_info)
 
+    def checked_example() -> PyTree:
+        check_sampler(sampler, dtype)
+        return with_trace(first, (np.uint32(0),), dtype, example)
+
     try:
         key = fingerprint(sampler, first, (np.uint32(0),), dtype).key, dtype, real
-        if key not in _EXAMPLES:
-            check_sampler(sampler, dtype)
-            if len(_EXAMPLES) >= 256:
-                _EXAMPLES.clear()
-            _EXAMPLES[key] = with_trace(first, (np.uint32(0),), dtype, example)
+        return _EXAMPLES.get(key, checked_example)
     except TypeError as error:
         explain(error, "sampler")
         raise
-    return _EXAMPLES[key]

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcal.core.caching import BoundedCache
 from jaxcal.core.solution import Solution, standard_errors
 from jaxcal.numerics import trees
 from jaxcal.numerics.namespace import AnyArray, PyTree
@@ -31,7 +32,7 @@ from jaxcal.solve.problem import Problem
 _MOST_DRAWS = 4096
 _MOST_NUMBERS = 2**20  # in the simulator's largest array, over those draws
 _SUSPECTS, _COSTLY_SUSPECTS = 32, 4
-_SUSPICIONS: dict[Hashable, Suspicion] = {}
+_SUSPICIONS: BoundedCache[Suspicion] = BoundedCache()
 
 
 class Near(NamedTuple):
@@ -203,12 +204,10 @@ def _traced(
     key: Hashable, function: Callable[..., PyTree], arguments: Callable[[], PyTree], dtype: str
 ) -> Suspicion:
     """The suspicion of `function` in its last argument, which is traced once for each `key`."""
-    found = _SUSPICIONS.get(key)
-    if found is None:
-        found = with_trace(
+
+    def trace() -> Suspicion:
+        return with_trace(
             function, arguments(), dtype, lambda traced: suspicion(traced.jaxpr.jaxpr)
         )
-        if len(_SUSPICIONS) >= 128:
-            _SUSPICIONS.clear()
-        _SUSPICIONS[key] = found
-    return found
+
+    return _SUSPICIONS.get(key, trace)
