@@ -13,7 +13,7 @@ import numpy as np
 from jaxcal.api.replications import Design, Row
 from jaxcal.api.running import Prepared
 from jaxcal.core.arrays import as_count
-from jaxcal.core.parameters import Parameters, read_start
+from jaxcal.core.parameters import Parameters, read_values
 from jaxcal.inference.wald import check_level
 from jaxcal.results.study import Predicted, Setup
 from jaxcal.runtime.batches import Batch
@@ -97,9 +97,4 @@ def true_vector(
 ) -> np.ndarray | None:
     if truth is None:
         return None
-    own, vector = read_start(truth, function, "truth")
-    if own.arguments and set(own.arguments) == set(parameters.names):
-        own = own.called(spread=True)
-    if set(own.names) != set(parameters.names):
-        raise ValueError(f"truth has the parameters {own.names}, but start has {parameters.names}.")
-    return vector[[own.names.index(name) for name in parameters.names]]
+    return read_values(truth, function, parameters, "truth")

@@ -142,6 +142,20 @@ def read_start(
     return parameters, vector
 
 
+def read_values(
+    values: Any, function: Callable[..., Any], parameters: Parameters, name: str
+) -> np.ndarray:
+    """Other values of `parameters`, given like `start`, as a vector in the order of `start`."""
+    own, vector = read_start(values, function, name)
+    if own.arguments and set(own.arguments) == set(parameters.names):
+        own = own.called(spread=True)
+    if set(own.names) != set(parameters.names):
+        raise ValueError(
+            f"{name} has the parameters {own.names}, but start has {parameters.names}."
+        )
+    return vector[[own.names.index(each) for each in parameters.names]]
+
+
 def read_traced(
     theta: Any, function: Callable[..., Any], name: str
 ) -> tuple[Parameters, jax.Array]:

@@ -18,7 +18,7 @@ from jaxcal.core.solution import Solution, degrees_of_freedom, standard_errors
 from jaxcal.numerics.namespace import AnyArray, PyTree
 from jaxcal.runtime.binding import bind
 from jaxcal.runtime.indices import check_indices
-from jaxcal.solve.problem import Problem, Target
+from jaxcal.solve.problem import Problem
 
 
 class Start(NamedTuple):
@@ -39,8 +39,11 @@ class Output(NamedTuple):
 
     def measure_with_dof(
         self, problem: Problem | Start, solution: Solution
-    ) -> tuple[Array, Array, Array]:
-        """The output, its errors, and their degrees of freedom: one for all, or one for each."""
+    ) -> tuple[Array, Array, Array, Array]:
+        """The output, its errors, their degrees of freedom, and its gradient.
+
+        There is one `dof` for all, or one for each. The gradient has the free parameters last.
+        """
         vector = self.model.merged(problem.start, solution.theta)
         value, columns = self.model.linearised_safely(self.x, vector, problem.bounds)
         if jnp.iscomplexobj(value):
@@ -48,7 +51,14 @@ class Output(NamedTuple):
             columns = jnp.stack([columns.real, columns.imag], axis=1)
         gradients = columns.reshape(len(columns), -1).T
         errors, dof = standard_errors(solution, gradients), degrees_of_freedom(solution, gradients)
-        return value, errors.reshape(value.shape), dof.reshape(value.shape) if dof.ndim else dof
+        if dof.ndim:
+            dof = dof.reshape(value.shape)
+        return (
+            value,
+            errors.reshape(value.shape),
+            dof,
+            gradients.reshape(*value.shape, len(columns)),
+        )
 
 
 def derived(g: Callable[..., Any], model: Model, vector: np.ndarray) -> Output:
@@ -62,7 +72,3 @@ def derived(g: Callable[..., Any], model: Model, vector: np.ndarray) -> Output:
     bound = bind(function, parameters, None, vector, model.dtype)
     check_indices(bound, None, vector)
     return Output(bound, None)
-
-
-def measure(target: Target, problem: Problem, solution: Solution) -> tuple[Array, Array]:
-    return target.measure(problem, solution)

@@ -15,12 +15,11 @@ from jaxcal.contrasts import Contrast, Exceedance, Regression
 from jaxcal.core.arrays import as_array, as_count, as_tree, check_choice, one_row, read_only
 from jaxcal.core.model import Model, in_use
 from jaxcal.core.solution import standard_errors
-from jaxcal.inference import targets
 from jaxcal.inference.bootstrap import studentised_interval
 from jaxcal.inference.wald import check_level, critical_value, wald_interval
 from jaxcal.regression import regression_risk
 from jaxcal.results.estimate import Bootstrap, Estimate
-from jaxcal.results.prediction import Prediction
+from jaxcal.results.prediction import Prediction, prediction
 from jaxcal.results.unchanged import CHANGED, check_outputs, may_differ, same_values
 from jaxcal.runtime.binding import bind
 from jaxcal.runtime.programs import run
@@ -29,11 +28,12 @@ from jaxcal.simulation.build import bind_simulator, pin_contrast, read_contrast
 from jaxcal.simulation.check import FitCheck
 from jaxcal.simulation.contrasts.density import Density
 from jaxcal.simulation.draws.inputs import Inputs, read_inputs
-from jaxcal.simulation.features import check_reach, from_logits, pin_quantity, recorded_in_turn
+from jaxcal.simulation.features import from_logits, gradient_from_logits, recorded_in_turn
 from jaxcal.simulation.indices import check_simulator
-from jaxcal.simulation.jumps.detection import allowing_for_jumps, feature_kind
+from jaxcal.simulation.jumps.detection import allowing_for_jumps
 from jaxcal.simulation.jumps.probing import Near, near_estimate
 from jaxcal.simulation.planning import repin_sampler, with_draws
+from jaxcal.simulation.predicting import Request, read_theta
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Simulation
 from jaxcal.storage import laws, problems
@@ -106,6 +106,8 @@ class Calibration(Estimate):
         at: Mapping[str, Any] | None = None,
         method: str = "wald",
         *,
+        m: int | None = None,
+        theta: Any = None,
         replications: int = 1000,
         seed: int = 0,
         progress: bool | None = None,
@@ -118,38 +120,41 @@ class Calibration(Estimate):
             at: Values for conditions, or for inputs to pin. Conditions that it leaves out vary as
                 they did in the data.
             method: `"wald"` or `"bootstrap"`.
+            m: A number of new draws, to use in place of the calibration's.
+            theta: Parameters to use in place of the estimate, shaped like `start`. They are taken
+                as known, so the error is the simulation's alone.
             replications: As in `interval`.
             seed: As in `interval`.
             progress: As in `interval`.
         """
         check_choice(method, "method", ("wald", "bootstrap"))
         check_level(level)
+        if theta is not None and method == "bootstrap":
+            raise ValueError(
+                'method="bootstrap" estimates the parameters again, but theta= holds them. Leave '
+                "out one of the two."
+            )
         with in_use(self._function()):
             problem = self._rebound_with_draws()
-            simulation = self._simulation_at(at, problem.simulation)
-            pinned = pin_quantity(quantity, simulation.model)
-            kind = feature_kind(problem, simulation, self._inputs, pinned, self._near)
-            target = kind(pinned, simulation.overrides)
-            check_reach(quantity, self.m)
-            value, stderr = run(
-                targets.measure, simulation.model.dtype, target, problem, self._solution
-            )
-            if np.isnan(value).any():
-                raise ValueError(
-                    "The simulator is not finite for some draws at these values of at=."
-                )
+            given = self._read_theta(theta)
+            simulation = self._simulation_at(at, problem.simulation, given)
+            request = Request(problem, self._solution, self._inputs, simulation, given)
+            target, measured, m = request.measure(quantity, m)
+            value, stderr = target.shaped(measured, simulation.model)
             if method == "wald":
-                limits = wald_interval(value, stderr, level, self._solution.dof)
+                limits = wald_interval(value, stderr, level, request.dof)
             else:
                 bootstrap = Bootstrap(replications=replications, seed=seed, progress=progress)
                 refits = self._replicate(target, bootstrap, problem)
                 limits = studentised_interval(value, stderr, *refits, level)
             parts = value, stderr, *limits
+            gradient = measured.gradient.reshape(*value.shape, -1)
             if isinstance(quantity, Exceedance):
-                parts = from_logits(value, stderr, limits, self.m, level)
-            if np.isinf(value).any():
+                parts = from_logits(value, stderr, limits, m, level)
+                gradient = gradient_from_logits(value, gradient)
+            if np.isinf(value).any() and given is None:
                 parts = self._beyond_the_draws(quantity, simulation, parts, level)
-        return Prediction(parts[0], parts[1], parts[2], parts[3], level)
+        return prediction((*parts, gradient), level, self._parameters)
 
     def density(self, points: Any, at: Mapping[str, Any] | None = None) -> np.ndarray:
         """The density of the output at `points`: numbers, or rows of `d` for `d` outputs.
@@ -168,14 +173,19 @@ class Calibration(Estimate):
         return values.reshape(points.shape[:-1] if d > 1 else points.shape)[()]
 
     def simulate(
-        self, size: int, at: Mapping[str, Any] | None = None, *, seed: int = 0
+        self, size: int, at: Mapping[str, Any] | None = None, *, theta: Any = None, seed: int = 0
     ) -> np.ndarray:
-        """`size` outputs from new draws, or from a random choice of ready ones."""
+        """`size` outputs from new draws, or from a random choice of ready ones.
+
+        `theta`, shaped like `start`, takes the place of the estimate.
+        """
         size = as_count(size, "size", most=MAX_SIMULATED)
+        seed = as_count(seed, "seed", least=0)
         with in_use(self._function()):
-            simulation = self._simulation_at(at, self._rebound_simulation())
-            seed = as_count(seed, "seed", least=0)
-            return outputs.simulate(simulation, self._inputs, self._theta, size, seed)
+            given = self._read_theta(theta)
+            simulation = self._simulation_at(at, self._rebound_simulation(), given)
+            vector = self._theta if given is None else given
+            return outputs.simulate(simulation, self._inputs, vector, size, seed)
 
     def risk(self, contrast: Any = None) -> np.float64:
         """The mean of a contrast's published Ψ over the data, in `y`'s units; by default, its own."""
@@ -242,12 +252,21 @@ class Calibration(Estimate):
             check_outputs(now, self._theta, self.check.outputs)
         return now
 
-    def _simulation_at(self, at: Mapping[str, Any] | None, simulation: Simulation) -> Simulation:
+    def _read_theta(self, theta: Any) -> np.ndarray | None:
+        if theta is None:
+            return None
+        return read_theta(theta, self._function(), self._parameters, self._problem.bounds)
+
+    def _simulation_at(
+        self, at: Mapping[str, Any] | None, simulation: Simulation, given: np.ndarray | None = None
+    ) -> Simulation:
         """The simulation as one group, whose draws take the recorded conditions or those in `at`."""
         overrides = recorded_in_turn(self._problem) if simulation.conditions else {}
         if at is not None:
             overrides = {**overrides, **outputs.read_overrides(at, simulation)}
-            check_simulator(simulation.model, self._theta, self._inputs, overrides)
+        if at is not None or given is not None:
+            vector = self._theta if given is None else given
+            check_simulator(simulation.model, vector, self._inputs, overrides)
         return Simulation(simulation.model, simulation.draws, None, overrides or None)
 
     def _rebound_problem(self) -> Any:

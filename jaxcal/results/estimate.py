@@ -231,7 +231,7 @@ class Estimate(Solved):
     ) -> Prediction:
         """The target's prediction; with `noise`, that of a new observation of it."""
         with target.model.in_use():
-            value, stderr, dof = run(
+            value, stderr, dof, gradient = run(
                 targets.Output.measure_with_dof,
                 target.model.dtype,
                 target,
@@ -247,9 +247,8 @@ class Estimate(Solved):
                     random = np.random.default_rng(bootstrap.seed)
                     values = values + noise * random.normal(size=values.shape)
                 limits = studentised_interval(value, stderr, values, np.hypot(errors, noise), level)
-        return prediction(
-            (value, stderr, *limits), level, 0 if target.model.traits.is_complex else None
-        )
+        complex_axis = 0 if target.model.traits.is_complex else None
+        return prediction((value, stderr, *limits, gradient), level, self._parameters, complex_axis)
 
     def _replicate(
         self, target: Target | None, bootstrap: Bootstrap, problem: Problem | None = None

@@ -146,12 +146,11 @@ class Fits(Solved):
 
         problem = dataclasses.replace(self._problem, model=target.model, x=None)
         batch = Batch(_measure, problem, target, items, len(self), 0, one_solve=False)
-        value, stderr, dof = read(solve_many(batch).results)
+        value, stderr, dof, gradient = read(solve_many(batch).results)
         stderr[~self.converged] = np.nan
         limits = wald_interval(value, stderr, level, dof)
-        return prediction(
-            (value, stderr, *limits), level, 1 if target.model.traits.is_complex else None
-        )
+        complex_axis = 1 if target.model.traits.is_complex else None
+        return prediction((value, stderr, *limits, gradient), level, self._parameters, complex_axis)
 
     def _code_may_differ(self, now: LeastSquares) -> bool:
         then = self._problem

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from jaxcal.core.arrays import read_only
+from jaxcal.core.parameters import Parameters
 from jaxcal.results.presentation import Presentable
+from jaxcal.storage import values
 from jaxcal.storage.archive import Record
+from jaxcal.storage.code import Code, own_start, restructured
 from jaxcal.storage.fields import Fields
 from jaxcal.views.tables import Column, Report, Table, measured
 
@@ -39,12 +42,24 @@ class Prediction(Presentable):
     high: Any
     level: float
     truth: Any = None
+    _gradient: np.ndarray | None = None  # with the free parameters on its last axis
+    _parameters: Parameters | None = None
 
     _kind = "prediction"
 
     def __post_init__(self) -> None:
         for name in ("value", "stderr", "low", "high"):
             object.__setattr__(self, name, read_only(getattr(self, name))[()])
+
+    @property
+    def gradient(self) -> Any:
+        """The derivative of `value` in each parameter, shaped like `start`; 0 for a fixed one.
+
+        Each part has the axes of `value` first. A study's predictions have None.
+        """
+        if self._gradient is None or self._parameters is None:
+            return None
+        return self._parameters.unpack(read_only(self._parameters.widen(self._gradient)))
 
     @property
     def coverage(self) -> Any:
@@ -84,11 +99,21 @@ class Prediction(Presentable):
         return np.broadcast_arrays(self.value, self.stderr, self.low, self.high)
 
     def _record(self) -> Record:
-        return PREDICTION.write(self)
+        parameters = self._parameters and values.write_parameters(self._parameters)
+        return {**PREDICTION.write(self), "gradient": self._gradient, "parameters": parameters}
 
     @classmethod
     def _from_record(cls, record: Record) -> Prediction:
-        return PREDICTION.read(record)
+        parameters = record["parameters"] and values.read_parameters(record["parameters"])
+        return PREDICTION.read(record, _gradient=record["gradient"], _parameters=parameters)
+
+    def _code(self) -> dict[str, Any]:
+        return {"start": own_start(self._parameters)} if self._parameters else {}
+
+    def _with_code(self, code: Code) -> Self:
+        if self._parameters is None:
+            return self
+        return dataclasses.replace(self, _parameters=restructured(self._parameters, code.start))
 
 
 PREDICTION = Fields(Prediction, "value", "stderr", "low", "high", "level", "truth")
@@ -100,11 +125,14 @@ def share_covering(low: Any, high: Any, stderr: Any, truth: Any) -> Any:
 
 
 def prediction(
-    parts: tuple[np.ndarray, ...], level: float, complex_axis: int | None = None
+    parts: tuple[np.ndarray, ...],
+    level: float,
+    parameters: Parameters,
+    complex_axis: int | None = None,
 ) -> Prediction:
-    """From value, error and limits, whose `complex_axis` holds real and imaginary parts."""
+    """From value, error, limits and gradient. `complex_axis` holds real and imaginary parts."""
     if complex_axis is not None:
         paired = (np.ascontiguousarray(np.moveaxis(part, complex_axis, -1)) for part in parts)
         parts = tuple(part.view(complex)[..., 0] for part in paired)
-    value, stderr, low, high = parts
-    return Prediction(value, stderr, low, high, level)
+    value, stderr, low, high, gradient = parts
+    return Prediction(value, stderr, low, high, level, _gradient=gradient, _parameters=parameters)

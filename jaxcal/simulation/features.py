@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ from jaxcal.simulation.build import pin_contrast
 from jaxcal.simulation.contrasts.exceedance import Exceedance
 from jaxcal.simulation.contrasts.protocol import Quantity, Sample, Summary
 from jaxcal.simulation.contrasts.quantile import Quantile
-from jaxcal.simulation.draws.blocks import Block
+from jaxcal.simulation.draws.blocks import Block, Draws
 from jaxcal.simulation.influence import Cotangents, cotangents_of
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Simulation, Totals
@@ -30,19 +31,35 @@ from jaxcal.solve.problem import Problem
 PILOT_DRAWS = 1024  # at least, to place a feature's smoothing
 
 
+class Measured(NamedTuple):
+    """A feature's elements, in one row. Probabilities are held as logits."""
+
+    value: AnyArray
+    stderr: AnyArray
+    gradient: AnyArray  # (elements, free parameters)
+
+
 class Feature(NamedTuple):
-    """A mean, probability or quantile of the output. Probabilities are measured as logits."""
+    """A mean, probability or quantile of the output."""
 
     quantity: KeyedCode
     overrides: PyTree  # the conditions to predict under, and any inputs that `at=` sets
+    draws: Draws | None = None  # other draws than those that made the estimate
+    vector: AnyArray | None = None  # parameters that are given, in place of the estimate
 
     def measure(self, problem: Any, solution: Solution) -> tuple[Array, Array]:
+        return self.shaped(self.elements(problem, solution), problem.simulation.model)
+
+    def shaped(self, measured: Measured, model: Model) -> tuple[AnyArray, AnyArray]:
+        shape = self.quantity.code.shape(model.traits.shape)
+        return measured.value.reshape(shape), measured.stderr.reshape(shape)
+
+    def elements(self, problem: Any, solution: Solution) -> Measured:
         """The feature and its error: the delta method for the data, plus the draws' own variance."""
-        own = problem.simulation
         plain, pilot = self.setting(problem, solution)
-        vector = own.model.merged(problem.start, solution.theta)
-        shape = own.model.traits.shape
-        sample = Sample(pilot[0], jnp.zeros(0, int), pilot, own.draws.m, 0, False, not shape)
+        vector = self.point(problem, solution)
+        shape = plain.model.traits.shape
+        sample = Sample(pilot[0], jnp.zeros(0, int), pilot, plain.draws.m, 0, False, not shape)
         summary = self.quantity.code.feature_summary(sample)
         frame = trees.take(summary.frames, 0)
         finer = summary.refocused(frame, plain.summarise(summary, vector, False).summaries[0])
@@ -60,34 +77,55 @@ class Feature(NamedTuple):
             value = plain.summarise(exact, vector, False).summaries[0]
 
         # The same draws made the estimate, so their two effects are correlated, and may cancel.
-        moves = _moves_of_estimate(problem, solution) if problem.draws_move_estimate else None
+        moves = None
+        if problem.draws_move_estimate and self.draws is None and self.vector is None:
+            moves = _moves_of_estimate(problem, solution)
 
         def moments(block: Block) -> tuple[Array, ...]:
             outputs = plain.outputs(plain.inputs(block.x, block.numbers), vector)
             influence = summary.parts(frame, cotangents, outputs).T / totals.weight[0]
             if moves is not None:
                 influence += moves(block) @ gradients.T
-            return own.draws.influence_moments(influence, block)
+            return plain.draws.influence_moments(influence, block)
 
-        covariance = own.draws.influence_covariance(own.draws.total(moments))
+        covariance = plain.draws.influence_covariance(plain.draws.total(moments))
         variance = jnp.maximum(jnp.diag(covariance), 0)
         if moves is not None:
             solution = solution._replace(cov_factor=solution.details.data_basis)
-        stderr = jnp.sqrt(standard_errors(solution, gradients) ** 2 + variance)
+        stderr = jnp.sqrt(self.parameter_errors(solution, gradients) ** 2 + variance)
         value = value + totals.failed
         if isinstance(self.quantity.code, Exceedance):
             value = jnp.clip(value, 0, 1)
             stderr = stderr / (value * (1 - value))
+            gradients = gradients / (value * (1 - value))[:, None]
             value = jnp.log(value / (1 - value))
-        shape = self.quantity.code.shape(shape)
-        return value.reshape(shape), stderr.reshape(shape)
+        return Measured(value, stderr, gradients)
+
+    def point(self, problem: Any, solution: Solution) -> Array:
+        """All the parameters at which to predict."""
+        if self.vector is not None:
+            return self.vector
+        return problem.simulation.model.merged(problem.start, solution.theta)
+
+    def parameter_errors(self, solution: Solution, gradients: Array) -> Array:
+        """The part of each error that is due to the estimate. Given parameters have none."""
+        if self.vector is not None:
+            return jnp.zeros(len(gradients), gradients.dtype)
+        return standard_errors(solution, gradients)
+
+    def simulation(self, problem: Any) -> Simulation:
+        """The simulation as one group."""
+        draws = problem.simulation.draws
+        if self.draws is not None:
+            draws = dataclasses.replace(self.draws, resampled=draws.resampled)
+        model = problem.simulation.model
+        return Simulation(model, draws, None, self.overrides, bounds=problem.bounds)
 
     def setting(self, problem: Any, solution: Solution) -> tuple[Simulation, Array]:
-        """The simulation as one group, and a few of its outputs at the estimate."""
-        own = problem.simulation
-        plain = Simulation(own.model, own.draws, None, self.overrides, bounds=problem.bounds)
-        vector = own.model.merged(problem.start, solution.theta)
-        return plain, plain.probe_outputs(vector, max(PILOT_DRAWS, own.draws.plan.m // 256))
+        """That simulation, and a few of its outputs."""
+        plain = self.simulation(problem)
+        size = max(PILOT_DRAWS, plain.draws.plan.m // 256)
+        return plain, plain.probe_outputs(self.point(problem, solution), size)
 
     def totals(
         self,
@@ -98,8 +136,11 @@ class Feature(NamedTuple):
         solution: Solution,
     ) -> Totals:
         """Summaries at the estimate, with their derivatives. Only differences can use `exact`."""
-        vector = simulation.model.merged(problem.start, solution.theta)
-        return simulation.summarise(smooth, vector, derivatives=True)
+        return simulation.summarise(smooth, self.point(problem, solution), derivatives=True)
+
+
+def elements(feature: Feature, problem: Any, solution: Solution) -> Measured:
+    return feature.elements(problem, solution)
 
 
 def pin_quantity(quantity: object, model: Model) -> KeyedCode:
@@ -114,7 +155,7 @@ def pin_quantity(quantity: object, model: Model) -> KeyedCode:
 
 def check_reach(quantity: object, m: int) -> None:
     if isinstance(quantity, Quantile) and m * quantity.tail < 0.5:
-        raise ValueError(f"{quantity!r} lies beyond the {m:,} draws. Calibrate with a larger m.")
+        raise ValueError(f"{quantity!r} lies beyond the {m:,} draws. Pass a larger m.")
 
 
 def from_logits(
@@ -129,6 +170,12 @@ def from_logits(
     with np.errstate(invalid="ignore"):
         stderr = np.where(unreached, 1 / m, stderr * probability * (1 - probability))
     return probability, stderr, low, high
+
+
+def gradient_from_logits(logits: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    """That of a probability, from that of its logit. Where no draw reaches, it is 0."""
+    slope = (scipy.special.expit(logits) * scipy.special.expit(-logits))[..., None]
+    return np.where(slope > 0, gradient, 0) * slope
 
 
 def recorded_in_turn(problem: ContrastProblem) -> PyTree:

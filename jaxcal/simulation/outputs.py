@@ -17,8 +17,10 @@ from jaxcal.core.solution import Solution
 from jaxcal.core.units import check_unitless
 from jaxcal.inference.targets import Output, Start
 from jaxcal.numerics import trees
+from jaxcal.runtime import devices
 from jaxcal.runtime.programs import run
 from jaxcal.runtime.tracing import precision
+from jaxcal.simulation.contrasts.protocol import Quantity
 from jaxcal.simulation.contrasts.scales import (
     centre_and_scale,
     finest_scale,
@@ -28,11 +30,14 @@ from jaxcal.simulation.contrasts.scales import (
 from jaxcal.simulation.draws.blocks import Draws, unmade_draws
 from jaxcal.simulation.draws.inputs import Inputs
 from jaxcal.simulation.draws.sources import INDEPENDENT
+from jaxcal.simulation.planning import plan_draws, with_draws
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Simulation
 
 _DENSITY_DRAWS = 2**20
-_FRESH = 2**32 - 1  # a stream that no calibration or study uses
+# Streams that no calibration or study uses.
+_FRESH = 2**32 - 1
+_MORE = 2**32 - 2
 
 
 def read_overrides(at: object, simulation: Simulation) -> dict[str, np.ndarray]:
@@ -57,6 +62,15 @@ def read_overrides(at: object, simulation: Simulation) -> dict[str, np.ndarray]:
             )
         overrides[name] = np.broadcast_to(row, (1, *shape)).copy()
     return overrides
+
+
+def more_draws(simulation: Simulation, inputs: Inputs, m: int, quantity: Quantity) -> Draws:
+    """`m` new draws to predict from, which are independent of those that made the estimate."""
+    inputs.check_size(m)
+    plan = plan_draws(simulation.model, inputs, m, 0, quantity)
+    seed = int(devices.on_host(simulation.draws.stream)[0])
+    unmade = Simulation(simulation.model, unmade_draws(inputs, plan, seed, _MORE))
+    return with_draws(unmade, inputs, divide=False).draws
 
 
 def simulate(

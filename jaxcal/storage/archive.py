@@ -16,7 +16,7 @@ from jaxcal.storage.drafts import FilePath, replacing
 
 Record = dict[str, Any]
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _HEADER = "header.json"
 
 

@@ -11,7 +11,7 @@ from jaxcal.storage.problems import FIT_SOLUTION
 
 
 def migrated(header: dict[str, Any], record: Record) -> Record:
-    for step in (_to_version_2, _to_version_3)[header["version"] - 1 :]:
+    for step in (_to_version_2, _to_version_3, _to_version_4)[header["version"] - 1 :]:
         record = step(header["kind"], record)
     return record
 
@@ -34,6 +34,12 @@ def _to_version_3(kind: str, record: Record) -> Record:
         if record["contrast"]["kind"] != "regression":
             return {**record, "problem": {**record["problem"], "resolution": None, "warp": "asinh"}}
     return {**record, "problem": _without_labels(record["problem"])}
+
+
+def _to_version_4(kind: str, record: Record) -> Record:
+    if kind == "prediction":
+        return {**record, "gradient": None, "parameters": None}
+    return record
 
 
 def _without_labels(owner: Record) -> Record:

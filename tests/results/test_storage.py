@@ -414,6 +414,11 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(results, path, monk
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 class TestFilesOfEveryFormat:
+    @pytest.fixture(autouse=True)
+    def _released(self, version):
+        if version == FORMAT_VERSION and not (make.FOLDER / f"format-{version}").exists():
+            pytest.skip("this format's files are made when it is final")
+
     @pytest.mark.parametrize("kind", KINDS)
     def test_results_load_with_their_figures(self, version, kind):
         folder = make.FOLDER / f"format-{version}"

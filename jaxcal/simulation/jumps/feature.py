@@ -5,10 +5,10 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcal.core.solution import Solution, standard_errors
+from jaxcal.core.solution import Solution
 from jaxcal.simulation.contrasts.protocol import Summary
 from jaxcal.simulation.contrasts.quantile import Quantile
-from jaxcal.simulation.features import Feature
+from jaxcal.simulation.features import Feature, Measured
 from jaxcal.simulation.jumps import differences
 from jaxcal.simulation.jumps.atoms import on_atoms
 from jaxcal.simulation.jumps.stencil import steps_of_estimate
@@ -19,23 +19,25 @@ from jaxcal.solve.problem import Problem
 class JumpFeature(Feature):
     """A feature of a simulator that jumps, or one that jumps itself."""
 
-    def measure(self, problem: Problem, solution: Solution) -> tuple[Array, Array]:
-        value, stderr = super().measure(problem, solution)
+    def elements(self, problem: Problem, solution: Solution) -> Measured:
+        smooth = super().elements(problem, solution)
         if not isinstance(self.quantity.code, Quantile):
-            return value, stderr
+            return smooth
         simulation, pilot = self.setting(problem, solution)
         m = simulation.draws.m
 
         def with_errors(summary: Summary) -> tuple[Array, Array]:
             totals = self.totals(simulation, summary, None, problem, solution)
             shares = totals.summaries[0]
-            errors = standard_errors(solution, totals.tangents.reshape(len(solution.theta), -1).T)
+            gradients = totals.tangents.reshape(len(solution.theta), -1).T
+            errors = self.parameter_errors(solution, gradients)
             return shares, jnp.sqrt(errors.reshape(shares.shape) ** 2 + shares * (1 - shares) / m)
 
         found = on_atoms(with_errors, pilot[0], self.quantity.code.pilot_levels(pilot[0]), m)
-        is_atom, atom, error = (part.reshape(value.shape) for part in found)
-        is_atom &= jnp.isfinite(value)
-        return jnp.where(is_atom, atom, value), jnp.where(is_atom, error, stderr)
+        is_atom, atom, error = (part.ravel() for part in found)
+        is_atom &= jnp.isfinite(smooth.value)
+        value = jnp.where(is_atom, atom, smooth.value)
+        return smooth._replace(value=value, stderr=jnp.where(is_atom, error, smooth.stderr))
 
     def totals(
         self,
@@ -45,6 +47,6 @@ class JumpFeature(Feature):
         problem: Problem,
         solution: Solution,
     ) -> Totals:
-        vector = simulation.model.merged(problem.start, solution.theta)
+        vector = self.point(problem, solution)
         steps = steps_of_estimate(solution, len(problem.y))
         return differences.summarise(simulation, exact or smooth, vector, steps)[0]

@@ -1,0 +1,85 @@
+"""Predictions at other parameters and from more draws, and their gradients."""
+
+import functools
+import pickle
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
+
+import jaxcal as jc
+from jaxcal.contrasts import Exceedance, Mean, Quantile
+from tests.simulation import base
+
+calibration = functools.cache(base.calibrate)
+
+
+def differences(function, theta, step):
+    moves = step * np.eye(len(theta))
+    slopes = [(function(theta + move) - function(theta - move)) / (2 * step) for move in moves]
+    return np.stack(slopes, axis=-1)
+
+
+@pytest.mark.parametrize("quantity", [Exceedance([0.0, 3.0]), Quantile(0.9)], ids=repr)
+def test_the_gradient_follows_predictions_at_other_parameters(quantity):
+    cal = calibration()
+    at_estimate = cal.predict(quantity, theta=cal.theta)
+    slopes = differences(lambda theta: cal.predict(quantity, theta=theta).value, cal.theta, 0.1)
+    assert_allclose(at_estimate.gradient, slopes, rtol=0.05)
+
+
+def test_given_parameters_leave_only_the_noise_of_the_draws():
+    cal = calibration()
+    usual = cal.predict(Quantile(0.9))
+    given = cal.predict(Quantile(0.9), theta=cal.theta)
+    assert_allclose([given.value, *given.gradient], [usual.value, *usual.gradient])
+    assert_allclose(usual.stderr, np.sqrt(usual.gradient @ cal.cov @ usual.gradient), rtol=0.02)
+    assert 0 < given.stderr < usual.stderr / 5
+    other = cal.predict(Quantile(0.9), theta=[5, 3])
+    assert abs(other.value - stats.norm(5, 3).ppf(0.9)) < 4 * other.stderr + 1e-3
+
+
+def test_more_draws_lower_the_noise():
+    cal = calibration()
+    few, many = (cal.predict(Mean(), m=m, theta=[5, 3]) for m in (500, 500_000))
+    assert many.stderr < few.stderr / 20
+    assert abs(many.value - 5) < 4 * many.stderr
+
+
+def test_simulate_takes_other_parameters():
+    cal = calibration()
+    standard = (cal.simulate(50) - cal.theta[0]) / cal.theta[1]
+    assert_allclose(cal.simulate(50, theta=(5, 3)), 5 + 3 * standard)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"theta": [1, 2, 3]}, "theta has the parameters"),
+        ({"theta": [1, np.nan]}, "theta is not finite"),
+        ({"theta": [1, 2], "method": "bootstrap"}, "bootstrap.*theta="),
+        ({"m": 0}, "m must"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        calibration().predict(Mean(), **options)
+
+
+def test_the_gradient_of_a_fit_is_shaped_like_start_and_is_saved(tmp_path):
+    t = np.linspace(0, 3, 12)
+    y = 2 * np.exp(-0.5 * t) + 0.01 * np.cos(9 * t)
+    start = {"k": 1.0, "a": 1.0, "c": 0.0}
+    fit = jc.fit(lambda t, a, k, c: a * jnp.exp(-k * t) + c, t, y, start, fixed=["c"])
+    a, k = fit.theta["a"], fit.theta["k"]
+    band = fit.predict(t)
+    band.save(tmp_path / "band")
+    for found in (band, jc.load(tmp_path / "band"), pickle.loads(pickle.dumps(band))):
+        assert list(found.gradient) == ["k", "a", "c"]
+        assert_allclose(found.gradient["a"], np.exp(-k * t))
+        assert_allclose(found.gradient["k"], -a * t * np.exp(-k * t))
+        assert_array_equal(found.gradient["c"], np.zeros(12))
+    complex_ratio = fit.derive(lambda a, k: a / k + 1j * k)
+    assert_allclose(complex_ratio.gradient["k"], -a / k**2 + 1j)
