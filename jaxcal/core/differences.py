@@ -21,7 +21,7 @@ _CENTRAL = math.exp(-5)  # likewise for about seven digits. It is not a round nu
 _STEP_RATIO = (
     math.sqrt(5) - 1
 ) / 2  # the second step over the first: no period or grid divides both
-_SATURATED = 0.3  # a nonlinearity beyond this means only that the step is far too long
+_SATURATED = 0.3  # a curvature beyond this means only that the step is far too long
 _COARSE = 5e-5  # rounding over the output's spread, beyond which three points give a poor slope
 
 
@@ -48,7 +48,7 @@ class _Probe(NamedTuple):
     slope: np.ndarray
     change: float
     # The two slopes' relative difference, from 0 to 1. The error in `slope` is about its square.
-    nonlinearity: float
+    curvature: float
 
 
 def axes_of(
@@ -211,29 +211,25 @@ class Differences:
         shortest, longest = self._limits(row, _CENTRAL)
         spread = self._spread
         rounding = self._noise
-        # The ideal nonlinearity, which is also the ideal change as a share of the spread.
+        # The ideal `curvature`, which is also the ideal change as a share of the spread.
         target = max(_CENTRAL, (rounding / spread) ** (1 / 3))
         least = rounding / max(1e-3, 4 * target**2)
 
         def is_acceptable(probe: _Probe) -> bool:
             # Noise that the digits do not show could explain a small, nonlinear change.
-            clear = probe.nonlinearity < 1e-3 or probe.change > 1e-3 * spread
-            return probe.nonlinearity < min(4 * target, 0.15) and clear and probe.change > least
+            clear = probe.curvature < 1e-3 or probe.change > 1e-3 * spread
+            return probe.curvature < min(4 * target, 0.15) and clear and probe.change > least
 
         def next_step(probe: _Probe, longer: bool) -> float:
             if longer:
                 times = target * spread / probe.change if probe.change else np.inf
                 return min(probe.step * min(max(times, 3), 100), longest)
-            share = (
-                1 / 30
-                if probe.nonlinearity > _SATURATED
-                else min(target / probe.nonlinearity, 1 / 3)
-            )
+            share = 1 / 30 if probe.curvature > _SATURATED else min(target / probe.curvature, 1 / 3)
             return max(probe.step * share, shortest)
 
         first = self._probe(row, min(max(target * self.axes[row].scale, shortest), longest))
         probes = [first]
-        too_short = first.change < max(1e-3 * spread, 10 * rounding / first.nonlinearity)
+        too_short = first.change < max(1e-3 * spread, 10 * rounding / first.curvature)
         for longer in (too_short, not too_short):
             last = first
             for _ in range(12):
@@ -244,7 +240,7 @@ class Differences:
                 if exhausted or 0.7 < step / last.step < 1.4:
                     break
                 probes.append(self._probe(row, step))
-                past_the_best = last.nonlinearity < min(probes[-1].nonlinearity, _SATURATED)
+                past_the_best = last.curvature < min(probes[-1].curvature, _SATURATED)
                 last = probes[-1]
                 # A long step may land near a whole period, and look straight by chance.
                 if (
@@ -256,8 +252,8 @@ class Differences:
         moved = [probe for probe in probes if 0 < probe.change < np.inf]
         if not moved:
             return min(probes, key=lambda probe: probe.change)
-        noise = min(probe.nonlinearity * probe.change for probe in moved)  # or less
-        return min(moved, key=lambda p: p.nonlinearity**2 + max(noise, rounding) / p.change)
+        noise = min(probe.curvature * probe.change for probe in moved)  # or less
+        return min(moved, key=lambda p: p.curvature**2 + max(noise, rounding) / p.change)
 
     def _by_regression(self, row: int, central: _Probe) -> np.ndarray:
         """The slope of a polynomial through ever longer steps, to one side and the other in turn."""
@@ -299,13 +295,13 @@ class Differences:
         sizes = self._norm(one * step) + self._norm(other * step)
         if not 0 < sizes < np.inf:
             return _Probe(step, slope, np.inf if sizes else 0.0, 1.0)
-        nonlinearity = max(self._norm((one - other) * step) / sizes, EXACT)
-        if self.coarse and nonlinearity < _SATURATED:
+        curvature = max(self._norm((one - other) * step) / sizes, EXACT)
+        if self.coarse and curvature < _SATURATED:
             # A step over many periods can pass so loose a test by chance, so check a third point.
             move = self._feasible(row, moves[0] / math.sqrt(5))
             miss = self._at({row: move}) - self.value - move * slope
-            nonlinearity = nonlinearity if self._norm(miss) < self._norm(move * slope) else 1.0
-        return _Probe(step, slope, sizes / 2, nonlinearity)
+            curvature = curvature if self._norm(miss) < self._norm(move * slope) else 1.0
+        return _Probe(step, slope, sizes / 2, curvature)
 
 
 def _polynomial_slope(values: dict[float, np.ndarray]) -> tuple[float, np.ndarray]:

@@ -103,9 +103,8 @@ class Model:
         """As `linearised`, with differences in place of derivatives that are not finite."""
         value, columns = self.linearised(x, vector, bounds)
         broken = jnp.any(jnp.isfinite(value) & ~jnp.isfinite(columns))
-        return value, replace_if(
-            broken, lambda: self.patch_nonfinite_jacobian(x, vector, columns, value), columns
-        )
+        patched = functools.partial(self.patch_nonfinite_jacobian, x, vector, columns, value)
+        return value, replace_if(broken, patched, columns)
 
     def patch_nonfinite_jacobian(
         self, x: PyTree, vector: Array, columns: Array, value: Array | None = None

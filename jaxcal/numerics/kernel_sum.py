@@ -9,8 +9,6 @@ from jaxcal.numerics.cells import GRID, MOMENTS, Grid, accumulate, extremes, sor
 from jaxcal.numerics.dense_sum import dense_log_kernel_sum, log_sum, normalise, split
 from jaxcal.numerics.sizes import ceil_div
 
-__all__ = ["dense_log_kernel_sum", "log_kernel_sum"]
-
 # Each method takes longer to compile than the one before, so it starts where it clearly pays.
 DENSE_SAMPLES, DENSE_PAIRS = 512, 2**18  # up to either, every pair is summed
 SORT_UP_TO = 2**14  # samples; of more, only those that miss the grid are sorted

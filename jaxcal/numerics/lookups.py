@@ -6,7 +6,9 @@ the user asked for that with `mode=`, nor whether a library relies on it, so the
 
 from __future__ import annotations
 
+import itertools
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
@@ -25,18 +27,7 @@ WRITES = frozenset(
     | {f"scatter-{way}" for way in ("add", "sub", "mul", "min", "max")}
 )
 # JAX's functions that index as they are told to, by how their names begin. `op` is `a[i]`.
-_INDEXERS = (
-    "op",
-    "get",
-    "set",
-    "add",
-    "subtract",
-    "multiply",
-    "min",
-    "max",
-    "segment_",
-    "dynamic_",
-)
+_INDEXERS = re.compile("op|get|set|add|subtract|multiply|min|max|segment_|dynamic_")
 _JITTED_INDEXERS = ("_take", "take_along_axis", "dynamic_")
 _LIBRARIES = ("diffrax", "equinox", "lineax", "optimistix", "jaxcal.numerics")
 
@@ -74,12 +65,8 @@ def unchecked_lookups(
 def programs_of(equation: Equation) -> list[Program]:
     """The programs that `equation` calls, with their constants."""
     values = (value if type(value) is tuple else [value] for value in equation.params.values())
-    return [
-        part
-        for value in values
-        for part in value
-        if isinstance(part, core.Jaxpr | core.ClosedJaxpr)
-    ]
+    parts = itertools.chain.from_iterable(values)
+    return [part for part in parts if isinstance(part, core.Jaxpr | core.ClosedJaxpr)]
 
 
 def starts_and_limits(
@@ -124,7 +111,7 @@ def _has_no_chosen_mode(equation: Equation) -> bool:
     if equation.primitive.name == "jit":
         is_indexer = equation.params["name"].lstrip("_") in caller.co_names
     else:
-        is_indexer = entry.co_name.startswith(_INDEXERS)
+        is_indexer = bool(_INDEXERS.match(entry.co_name))
     keywords = {name for names in caller.co_consts if type(names) is tuple for name in names}
     return is_indexer and not keywords & {"mode", "fill_value"}
 

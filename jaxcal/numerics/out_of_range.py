@@ -29,6 +29,9 @@ class OutOfRange(NamedTuple):
     length: AnyArray  # of the axis
 
 
+_Results = tuple[list[Array], OutOfRange]
+
+
 def track_out_of_range(
     function: Callable[..., Array], arguments: Sequence[PyTree], lookup: Array | int, factor: Array
 ) -> tuple[Array, OutOfRange]:
@@ -51,9 +54,7 @@ class _Interpreter(NamedTuple):
     lookup: Array | int
     factor: Array
 
-    def program(
-        self, program: Program, arguments: Sequence[PyTree], found: OutOfRange
-    ) -> tuple[list[Array], OutOfRange]:
+    def program(self, program: Program, arguments: Sequence[PyTree], found: OutOfRange) -> _Results:
         jaxpr: Program = getattr(program, "jaxpr", program)
         values = dict(zip(jaxpr.invars, arguments, strict=True))
         values.update(zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True))
@@ -66,9 +67,7 @@ class _Interpreter(NamedTuple):
             values.update(zip(equation.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars)), found
 
-    def equation(
-        self, equation: Equation, operands: list[Array], found: OutOfRange
-    ) -> tuple[list[Array], OutOfRange]:
+    def equation(self, equation: Equation, operands: list[Array], found: OutOfRange) -> _Results:
         name = equation.primitive.name
         if id(equation) in self.numbers:
             return self.indexed(equation, operands, found)
@@ -80,9 +79,7 @@ class _Interpreter(NamedTuple):
         results = _bind(equation, operands)
         return results if equation.primitive.multiple_results else [results], found
 
-    def indexed(
-        self, equation: Equation, operands: list[Array], found: OutOfRange
-    ) -> tuple[list[Array], OutOfRange]:
+    def indexed(self, equation: Equation, operands: list[Array], found: OutOfRange) -> _Results:
         number = self.numbers[id(equation)]
         result = _bind(equation, operands)
         starts, limits, lengths = starts_and_limits(equation, operands)
@@ -110,9 +107,7 @@ class _Interpreter(NamedTuple):
         disturbed = affected & chosen & (self.factor != 1)
         return [jnp.where(disturbed, _scaled(result, self.factor), result)], found
 
-    def scan_(
-        self, equation: Equation, operands: list[Array], found: OutOfRange
-    ) -> tuple[list[Array], OutOfRange]:
+    def scan_(self, equation: Equation, operands: list[Array], found: OutOfRange) -> _Results:
         params = equation.params
         body = params["jaxpr"]
 
@@ -135,9 +130,7 @@ class _Interpreter(NamedTuple):
         )
         return [*last, *stacked], found
 
-    def while_(
-        self, equation: Equation, operands: list[Array], found: OutOfRange
-    ) -> tuple[list[Array], OutOfRange]:
+    def while_(self, equation: Equation, operands: list[Array], found: OutOfRange) -> _Results:
         params = equation.params
         middle = params["cond_nconsts"]
         end = middle + params["body_nconsts"]
@@ -156,13 +149,10 @@ class _Interpreter(NamedTuple):
             ]
             return tested(new, found)
 
-        return lax.while_loop(lambda carry: jnp.any(carry[0]), step, tested(operands[end:], found))[
-            1:
-        ]
+        first = tested(operands[end:], found)
+        return lax.while_loop(lambda carry: jnp.any(carry[0]), step, first)[1:]
 
-    def cond_(
-        self, equation: Equation, operands: list[Array], found: OutOfRange
-    ) -> tuple[list[Array], OutOfRange]:
+    def cond_(self, equation: Equation, operands: list[Array], found: OutOfRange) -> _Results:
         branches = [
             lambda branch=branch: self.program(branch, operands[1:], found)
             for branch in equation.params["branches"]

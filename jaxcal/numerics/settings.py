@@ -32,12 +32,10 @@ _GUARDS: list[Any] = [
 
 def are_usual() -> bool:
     """Whether `usual` would change nothing. To ask is much quicker than to enter it."""
-    for setting, value in _NEEDED:
-        if setting.value != value:
-            return False
-    for guard in _GUARDS:
-        if guard.value not in (None, "allow"):
-            return False
+    if any(setting.value != value for setting, value in _NEEDED):
+        return False
+    if any(guard.value not in (None, "allow") for guard in _GUARDS):
+        return False
     return not _has_mesh() and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
 
 

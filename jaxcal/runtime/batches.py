@@ -192,9 +192,8 @@ class _Runner:
     def _solve_call(self, member: Member, shape: Shape, part: PyTree, steps: int | None) -> Call:
         """On the fast path for so many `steps`, or if that is None, with fallbacks."""
         program = chunks.Solve(member, self.batch.marked, shape, with_fallbacks=steps is None)
-        limits = np.array(
-            [self.batch.max_steps if steps is None else steps, self.batch.max_steps], np.int32
-        )
+        most = self.batch.max_steps
+        limits = np.array([most if steps is None else steps, most], np.int32)
         return self._call(program, (self.common, limits), part)
 
     @property

@@ -166,12 +166,8 @@ def memory_errors() -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        raise_if_out_of_memory(error)
-        raise
-
-
-def raise_if_out_of_memory(error: Exception) -> None:
-    if "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
+        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+            raise
         raise MemoryError(
             "The device ran out of memory. Free other arrays or processes on it, pass "
             'dtype="float32", or use fewer observations or parameters.'

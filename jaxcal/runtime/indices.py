@@ -12,7 +12,8 @@ from jaxcal.numerics.namespace import AnyArray, PyTree, namespace
 from jaxcal.numerics.out_of_range import EVERY_LOOKUP, OutOfRange, track_out_of_range
 from jaxcal.runtime.programs import run
 
-_FACTORS = (1.0, 8.0, 0.125)  # by which to scale the values at such indices, to see their effect
+# The values at indices out of range are scaled by these, to see whether the output depends on them.
+_FACTORS = (1.0, 8.0, 0.125)
 
 
 def check_indices(

@@ -168,7 +168,7 @@ class Call:
 
     def launch(self) -> PyTree:
         program = self._program()
-        with precision(self.dtype):
+        with precision(self.dtype), devices.memory_errors():
             try:
                 results = program.launch(self.leaves)
             except (jax.errors.JaxRuntimeError, ValueError) as error:
@@ -259,7 +259,6 @@ def _store(key: Hashable, program: _Program) -> None:
 
 def _explain(error: Exception) -> None:
     """Raise a clearer error for a failure in compiled code, where its cause is known."""
-    devices.raise_if_out_of_memory(error)
     if "Incorrect output dtype" in str(error):
         error.add_note(
             "A callback in the model runs on a thread that does not share jaxcal's double "

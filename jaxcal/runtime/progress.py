@@ -17,16 +17,6 @@ _DELAY = 2  # seconds
 _PARTS = 4  # of the work, after each of which a log gets a line
 
 
-class _Hidden(contextlib.AbstractContextManager[Any]):
-    """In place of a bar, which takes as long to make as a small batch does to run."""
-
-    def update(self, count: int) -> None:
-        pass
-
-    def __exit__(self, *_: object) -> None:
-        pass
-
-
 class _Lines(contextlib.AbstractContextManager[Any]):
     """In place of a bar, for a file or a pipe, where no line can be written over."""
 
@@ -57,13 +47,12 @@ class _Lines(contextlib.AbstractContextManager[Any]):
 
 def progress_bar(
     count: int | None, progress: bool | None, label: str, **style: str
-) -> _Hidden | _Lines | tqdm:
+) -> _Lines | tqdm:
     stream = sys.stderr
     delay = 0 if progress else _DELAY
-    if progress is False or os.environ.get("TQDM_DISABLE") or jax.process_index() > 0:
-        return _Hidden()
-    if stream is None or getattr(stream, "closed", False):
-        return _Hidden()
+    is_unwanted = progress is False or os.environ.get("TQDM_DISABLE") or jax.process_index() > 0
+    if is_unwanted or stream is None or getattr(stream, "closed", False):
+        return tqdm(disable=True)
     # A notebook's stream is no terminal, but writes over a line as one does.
     in_notebook = type(stream).__module__.startswith("ipykernel")
     if in_notebook or (hasattr(stream, "isatty") and stream.isatty()):

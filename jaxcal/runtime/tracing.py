@@ -77,11 +77,7 @@ def with_trace(
     """
 
     def attempt(check_precision: bool) -> tuple[T, list[weakref.ref[np.ndarray]]]:
-        with (
-            precision(dtype),
-            _epoch(next(_epochs)),
-            jax.default_matmul_precision("highest"),
-        ):
+        with precision(dtype), _epoch(next(_epochs)), jax.default_matmul_precision("highest"):
             traced = jax.jit(lambda *leaves: function(*leaves)).trace(*arguments)
             captured = [
                 array
