@@ -1,5 +1,6 @@
 """Work that the tests run in other processes: `python -m tests.runtime.jobs JOB FOLDER ...`."""
 
+import gc
 import os
 import signal
 import sys
@@ -133,6 +134,7 @@ def killed(folder):
 
 
 if __name__ == "__main__":
+    gc.set_threshold(100_000)  # as in the tests' own process: tracing makes little garbage
     job, folder, *cluster = sys.argv[1:]
     if job in ("each_kind", "everything"):  # these run little, so compiling is all their cost
         jax.config.update("jax_disable_most_optimizations", True)
