@@ -33,7 +33,7 @@ def contrast_replication(problem: ContrastProblem, shared: Any, item: Any, effor
         y = _simulated_sample(problem, design, x)
     elif made.x is not None and problem.simulation.conditions:
         problem, recorded = _with_conditions(problem, made.x)
-        targets = [target._replace(overrides=recorded) for target in targets]
+        targets = [target.under(recorded) for target in targets]
     problem = dataclasses.replace(problem, y=y.reshape(problem.y.shape))
     return estimate(problem, cube, effort, targets)
 

@@ -38,7 +38,7 @@ from jaxcal.simulation.build import (
 )
 from jaxcal.simulation.draws.blocks import make_draws
 from jaxcal.simulation.draws.inputs import Inputs, read_inputs
-from jaxcal.simulation.features import check_reach, pin_quantity, recorded_in_turn
+from jaxcal.simulation.features import Scenario, pin_quantity, recorded_in_turn
 from jaxcal.simulation.jumps.detection import feature_kind, study_allowing_for_jumps, study_places
 from jaxcal.simulation.misfit import (
     follows_quantiles,
@@ -46,8 +46,10 @@ from jaxcal.simulation.misfit import (
 )
 from jaxcal.simulation.planning import for_any_m
 from jaxcal.simulation.problem import ContrastProblem
+from jaxcal.simulation.rare.planning import for_study
 from jaxcal.simulation.resolution import given_steps, read_steps
 from jaxcal.simulation.simulation import Simulation
+from jaxcal.solve.problem import Target
 
 
 class _Arguments(NamedTuple):
@@ -144,9 +146,7 @@ def _by_contrast(run: Run, given: _Arguments) -> Prepared:
     problem = study_allowing_for_jumps(problem, inputs, design.truth, first_y)
 
     overrides = recorded_in_turn(problem) if given.conditions else None
-    places = study_places(problem.start, design.truth)
-    kinds = [feature_kind(problem, problem.simulation, inputs, own, places) for own in quantities]
-    targets = [kind(own, overrides) for kind, own in zip(kinds, quantities, strict=True)]
+    targets = _targets(given, problem, inputs, overrides, quantities, predictions)
     drawn = _host_part(problem.simulation, inputs, options.seed, 0 if generator else given.n)
     problem = dataclasses.replace(problem, detailed=False)
     if options.optimizer is None:
@@ -166,9 +166,7 @@ def _by_regression(run: Run, given: _Arguments) -> Prepared:
     if not quantities:
         return run.prepared(fit_replication, problem.least_squares, design)
 
-    places = study_places(problem.start, design.truth)
-    kinds = [feature_kind(problem, problem.simulation, inputs, own, places) for own in quantities]
-    targets = [kind(own, None) for kind, own in zip(kinds, quantities, strict=True)]
+    targets = _targets(given, problem, inputs, None, quantities, predictions)
     if not inputs.ready:
         drawn = _host_part(problem.simulation, inputs, options.seed, 0)
         return run.prepared(regression_replication, problem, design, targets, predictions, drawn)
@@ -176,6 +174,27 @@ def _by_regression(run: Run, given: _Arguments) -> Prepared:
     rows = Inputs(None, np.flatnonzero(complete))
     problem = problem.with_draws(make_draws(rows, problem.simulation.draws.plan, options.seed))
     return run.prepared(recorded_replication, problem, design, targets, predictions)
+
+
+def _targets(
+    given: _Arguments,
+    problem: Any,
+    inputs: Inputs,
+    overrides: Any,
+    quantities: list[Any],
+    predictions: tuple[Predicted, ...],
+) -> list[Target]:
+    """What each replication measures, with differences or a search for rare events if need be."""
+    simulation, truth = problem.simulation, given.design(problem.model.parameters).truth
+    places = study_places(problem.start, truth)
+    targets: list[Target] = []
+    for quantity, predicted in zip(quantities, predictions, strict=True):
+        kind = feature_kind(problem, simulation, inputs, quantity, places)
+        feature = kind(quantity, Scenario(overrides))
+        sample = given.generator.first.y if given.generator and truth is None else None
+        vector = places[-1].vector
+        targets.append(for_study(feature, simulation, inputs, vector, predicted.truth, sample))
+    return targets
 
 
 def _check_data(made: Generated, conditions: Any, n: int) -> None:
@@ -234,7 +253,6 @@ def _read_predict(predict: Any, simulation: Simulation) -> tuple[list[Any], tupl
             )
         quantity, truth = entry
         quantities.append(pin_quantity(quantity, simulation.model))
-        check_reach(quantity, m)
         if truth is not None:
             truth = as_array(truth, f"predict[{name!r}]")
             shape = quantity.shape(simulation.model.traits.shape)

@@ -140,7 +140,8 @@ class Calibration(Estimate):
             simulation = self._simulation_at(at, problem.simulation, given)
             request = Request(problem, self._solution, self._inputs, simulation, given)
             target, measured, m = request.measure(quantity, m)
-            value, stderr = target.shaped(measured, simulation.model)
+            shape = quantity.shape(simulation.model.traits.shape)
+            value, stderr = measured.value.reshape(shape), measured.stderr.reshape(shape)
             if method == "wald":
                 limits = wald_interval(value, stderr, level, request.dof)
             else:

@@ -21,7 +21,6 @@ from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.simulation.build import pin_contrast
 from jaxcal.simulation.contrasts.exceedance import Exceedance
 from jaxcal.simulation.contrasts.protocol import Quantity, Sample, Summary
-from jaxcal.simulation.contrasts.quantile import Quantile
 from jaxcal.simulation.draws.blocks import Block, Draws
 from jaxcal.simulation.influence import Cotangents, cotangents_of
 from jaxcal.simulation.problem import ContrastProblem
@@ -39,67 +38,12 @@ class Measured(NamedTuple):
     gradient: AnyArray  # (elements, free parameters)
 
 
-class Feature(NamedTuple):
-    """A mean, probability or quantile of the output."""
+class Scenario(NamedTuple):
+    """What to predict under."""
 
-    quantity: KeyedCode
-    overrides: PyTree  # the conditions to predict under, and any inputs that `at=` sets
+    overrides: PyTree  # the recorded conditions, and any inputs that `at=` sets
     draws: Draws | None = None  # other draws than those that made the estimate
     vector: AnyArray | None = None  # parameters that are given, in place of the estimate
-
-    def measure(self, problem: Any, solution: Solution) -> tuple[Array, Array]:
-        return self.shaped(self.elements(problem, solution), problem.simulation.model)
-
-    def shaped(self, measured: Measured, model: Model) -> tuple[AnyArray, AnyArray]:
-        shape = self.quantity.code.shape(model.traits.shape)
-        return measured.value.reshape(shape), measured.stderr.reshape(shape)
-
-    def elements(self, problem: Any, solution: Solution) -> Measured:
-        """The feature and its error: the delta method for the data, plus the draws' own variance."""
-        plain, pilot = self.setting(problem, solution)
-        vector = self.point(problem, solution)
-        shape = plain.model.traits.shape
-        sample = Sample(pilot[0], jnp.zeros(0, int), pilot, plain.draws.m, 0, False, not shape)
-        summary = self.quantity.code.feature_summary(sample)
-        frame = trees.take(summary.frames, 0)
-        finer = summary.refocused(frame, plain.summarise(summary, vector, False).summaries[0])
-        if finer is not None:
-            frame = finer
-            summary.frames = trees.take(finer, None)
-
-        exact = summary.exact()
-        totals = self.totals(plain, summary, exact, problem, solution)
-        value, pullback = jax.vjp(functools.partial(summary.estimate, frame), totals.summaries[0])
-        (cotangents,) = jax.vmap(pullback)(jnp.eye(len(value), dtype=value.dtype))
-        tangents = totals.tangents.reshape(len(solution.theta), -1)
-        gradients = cotangents.reshape(len(value), -1) @ tangents.T
-        if exact is not None:
-            value = plain.summarise(exact, vector, False).summaries[0]
-
-        # The same draws made the estimate, so their two effects are correlated, and may cancel.
-        moves = None
-        if problem.draws_move_estimate and self.draws is None and self.vector is None:
-            moves = _moves_of_estimate(problem, solution)
-
-        def moments(block: Block) -> tuple[Array, ...]:
-            outputs = plain.outputs(plain.inputs(block.x, block.numbers), vector)
-            influence = summary.parts(frame, cotangents, outputs).T / totals.weight[0]
-            if moves is not None:
-                influence += moves(block) @ gradients.T
-            return plain.draws.influence_moments(influence, block)
-
-        covariance = plain.draws.influence_covariance(plain.draws.total(moments))
-        variance = jnp.maximum(jnp.diag(covariance), 0)
-        if moves is not None:
-            solution = solution._replace(cov_factor=solution.details.data_basis)
-        stderr = jnp.sqrt(self.parameter_errors(solution, gradients) ** 2 + variance)
-        value = value + totals.failed
-        if isinstance(self.quantity.code, Exceedance):
-            value = jnp.clip(value, 0, 1)
-            stderr = stderr / (value * (1 - value))
-            gradients = gradients / (value * (1 - value))[:, None]
-            value = jnp.log(value / (1 - value))
-        return Measured(value, stderr, gradients)
 
     def point(self, problem: Any, solution: Solution) -> Array:
         """All the parameters at which to predict."""
@@ -121,11 +65,80 @@ class Feature(NamedTuple):
         model = problem.simulation.model
         return Simulation(model, draws, None, self.overrides, bounds=problem.bounds)
 
+    @property
+    def follows_estimate(self) -> bool:
+        """Whether these are the estimate's own parameters and draws."""
+        return self.draws is None and self.vector is None
+
+
+class Feature(NamedTuple):
+    """A mean, probability or quantile of the output."""
+
+    quantity: KeyedCode
+    scenario: Scenario
+
+    def measure(self, problem: Any, solution: Solution) -> tuple[Array, Array]:
+        return self.shaped(self.elements(problem, solution), problem.simulation.model)
+
+    def shaped(self, measured: Measured, model: Model) -> tuple[AnyArray, AnyArray]:
+        shape = self.quantity.code.shape(model.traits.shape)
+        return measured.value.reshape(shape), measured.stderr.reshape(shape)
+
+    def elements(self, problem: Any, solution: Solution) -> Measured:
+        """The feature and its error: the delta method for the data, plus the draws' own variance."""
+        plain, pilot = self.setting(problem, solution)
+        vector = self.scenario.point(problem, solution)
+        shape = plain.model.traits.shape
+        sample = Sample(pilot[0], jnp.zeros(0, int), pilot, plain.draws.m, 0, False, not shape)
+        summary = self.quantity.code.feature_summary(sample)
+        frame = trees.take(summary.frames, 0)
+        finer = summary.refocused(frame, plain.summarise(summary, vector, False).summaries[0])
+        if finer is not None:
+            frame = finer
+            summary.frames = trees.take(finer, None)
+
+        exact = summary.exact()
+        totals = self.totals(plain, summary, exact, problem, solution)
+        value, pullback = jax.vjp(functools.partial(summary.estimate, frame), totals.summaries[0])
+        (cotangents,) = jax.vmap(pullback)(jnp.eye(len(value), dtype=value.dtype))
+        tangents = totals.tangents.reshape(len(solution.theta), -1)
+        gradients = cotangents.reshape(len(value), -1) @ tangents.T
+        if exact is not None:
+            value = plain.summarise(exact, vector, False).summaries[0]
+
+        # The same draws made the estimate, so their two effects are correlated, and may cancel.
+        moves = None
+        if problem.draws_move_estimate and self.scenario.follows_estimate:
+            moves = _moves_of_estimate(problem, solution)
+
+        def moments(block: Block) -> tuple[Array, ...]:
+            outputs = plain.outputs(plain.inputs(block.x, block.numbers), vector)
+            influence = summary.parts(frame, cotangents, outputs).T / totals.weight[0]
+            if moves is not None:
+                influence += moves(block) @ gradients.T
+            return plain.draws.influence_moments(influence, block)
+
+        covariance = plain.draws.influence_covariance(plain.draws.total(moments))
+        variance = jnp.maximum(jnp.diag(covariance), 0)
+        if moves is not None:
+            solution = solution._replace(cov_factor=solution.details.data_basis)
+        stderr = jnp.sqrt(self.scenario.parameter_errors(solution, gradients) ** 2 + variance)
+        value = value + totals.failed
+        if isinstance(self.quantity.code, Exceedance):
+            value = jnp.clip(value, 0, 1)
+            stderr = stderr / (value * (1 - value))
+            gradients = gradients / (value * (1 - value))[:, None]
+            value = jnp.log(value / (1 - value))
+        return Measured(value, stderr, gradients)
+
+    def under(self, overrides: PyTree) -> Feature:
+        return self._replace(scenario=self.scenario._replace(overrides=overrides))
+
     def setting(self, problem: Any, solution: Solution) -> tuple[Simulation, Array]:
         """That simulation, and a few of its outputs."""
-        plain = self.simulation(problem)
+        plain = self.scenario.simulation(problem)
         size = max(PILOT_DRAWS, plain.draws.plan.m // 256)
-        return plain, plain.probe_outputs(self.point(problem, solution), size)
+        return plain, plain.probe_outputs(self.scenario.point(problem, solution), size)
 
     def totals(
         self,
@@ -136,7 +149,9 @@ class Feature(NamedTuple):
         solution: Solution,
     ) -> Totals:
         """Summaries at the estimate, with their derivatives. Only differences can use `exact`."""
-        return simulation.summarise(smooth, self.point(problem, solution), derivatives=True)
+        return simulation.summarise(
+            smooth, self.scenario.point(problem, solution), derivatives=True
+        )
 
 
 def elements(feature: Feature, problem: Any, solution: Solution) -> Measured:
@@ -151,11 +166,6 @@ def pin_quantity(quantity: object, model: Model) -> KeyedCode:
         )
     quantity.shape(model.traits.shape)
     return pin_contrast(quantity, model.traits.shape, model.dtype)
-
-
-def check_reach(quantity: object, m: int) -> None:
-    if isinstance(quantity, Quantile) and m * quantity.tail < 0.5:
-        raise ValueError(f"{quantity!r} lies beyond the {m:,} draws. Pass a larger m.")
 
 
 def from_logits(

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 
 from jaxcal.core.bounds import Box
 from jaxcal.core.parameters import Parameters, read_values
@@ -14,10 +15,14 @@ from jaxcal.core.solution import Solution
 from jaxcal.numerics.namespace import PyTree
 from jaxcal.runtime.programs import run
 from jaxcal.simulation import features, outputs
+from jaxcal.simulation.contrasts.exceedance import Exceedance
+from jaxcal.simulation.contrasts.quantile import Quantile
 from jaxcal.simulation.draws.inputs import Inputs
-from jaxcal.simulation.features import Feature, Measured, check_reach, pin_quantity
+from jaxcal.simulation.features import Feature, Measured, Scenario, pin_quantity
 from jaxcal.simulation.jumps.detection import feature_kind
-from jaxcal.simulation.jumps.probing import near_estimate
+from jaxcal.simulation.jumps.probing import Near, near_estimate
+from jaxcal.simulation.rare.feature import RareFeature, Search, events_of, is_rare
+from jaxcal.simulation.rare.planning import plan_search
 from jaxcal.simulation.simulation import Simulation
 
 
@@ -35,6 +40,12 @@ def read_theta(
     return vector
 
 
+class Answer(NamedTuple):
+    target: Feature | RareFeature  # for a bootstrap
+    measured: Measured
+    m: int  # the plain draws, which bound a probability that nothing reached
+
+
 @dataclasses.dataclass(frozen=True)
 class Request:
     """A calibration, and the setting in which it is to predict."""
@@ -50,21 +61,47 @@ class Request:
         """Those of Student's t. Given parameters leave only the noise of many draws."""
         return self.solution.dof if self.vector is None else np.inf
 
-    def measure(self, quantity: Any, m: int | None) -> tuple[Feature, Measured, int]:
-        """The feature, its elements, and the number of plain draws behind them."""
-        simulation = self.simulation
-        pinned = pin_quantity(quantity, simulation.model)
-        size = simulation.draws.plan.m if m is None else self.inputs.count(m, 0)
-        check_reach(quantity, size)
+    def measure(self, quantity: Any, m: int | None) -> Answer:
+        """From plain draws, and by a search for each element that too few of them reach."""
+        feature = self._feature(quantity)
+        own = self.simulation.draws.plan.m
+        size = own if m is None else self.inputs.count(m, 0)
+        # The calibration's own draws tell whether more of them would do.
+        plain = self._plain(feature) if isinstance(quantity, Exceedance) else None
+        wanted = is_rare(self._tails(quantity, plain), size)
+        if wanted.all() and (search := self._search(feature, m and size)):
+            return self._searched(search, feature, plain, wanted)
+        if size != own:
+            draws = outputs.more_draws(self.simulation, self.inputs, size, quantity)
+            feature = feature._replace(scenario=feature.scenario._replace(draws=draws))
+        if size != own or plain is None:
+            plain = self._plain(feature)
+        wanted = is_rare(self._tails(quantity, plain), size)
+        if wanted.any() and (search := self._search(feature, m and size)):
+            return self._searched(search, feature, plain, wanted)
+        return Answer(feature, plain, size)
+
+    def _tails(self, quantity: Any, plain: Measured | None) -> np.ndarray:
+        """The probability on the less likely side of each element. A mean has no such side."""
+        if isinstance(quantity, Quantile):
+            events = events_of(quantity, self.simulation.model)
+            return np.minimum(events.upper, events.lower)
+        if isinstance(quantity, Exceedance) and plain is not None:
+            return scipy.special.expit(-np.abs(plain.value))
+        return np.ones(1)
+
+    @property
+    def _near(self) -> Near:
         near = near_estimate(self.problem, self.solution)
-        if self.vector is not None:
-            near = near._replace(vector=self.vector)
-        kind = feature_kind(self.problem, simulation, self.inputs, pinned, [near])
-        feature = kind(pinned, simulation.overrides, None, self.vector)
-        if size != simulation.draws.plan.m:
-            draws = outputs.more_draws(simulation, self.inputs, size, quantity)
-            feature = feature._replace(draws=draws)
-        return feature, self._plain(feature), size
+        return near if self.vector is None else near._replace(vector=self.vector)
+
+    def _feature(self, quantity: Any) -> Feature:
+        pinned = pin_quantity(quantity, self.simulation.model)
+        kind = feature_kind(self.problem, self.simulation, self.inputs, pinned, [self._near])
+        return kind(pinned, Scenario(self.simulation.overrides, None, self.vector))
+
+    def _search(self, feature: Feature, m: int | None) -> Search | None:
+        return plan_search(feature, self.simulation, self.inputs, self._near.vector, m)
 
     def _plain(self, feature: Feature) -> Measured:
         dtype = self.simulation.model.dtype
@@ -75,3 +112,21 @@ class Request:
                 "Draws are never dropped: make it finite for every possible input."
             )
         return measured
+
+    def _searched(
+        self, search: Search, feature: Feature, plain: Measured | None, wanted: np.ndarray
+    ) -> Answer:
+        if plain is None:
+            blank = np.zeros(len(wanted))
+            plain = Measured(blank, blank, np.zeros((len(wanted), len(self.solution.theta))))
+        scenario = feature.scenario._replace(draws=None)
+        arguments = search, scenario, plain, wanted, self.problem, self.solution
+        measured = run(Search.refine, self.simulation.model.dtype, *arguments)
+        if np.isnan(measured.value).any():
+            raise ValueError(
+                f"The simulator gives NaN for rare inputs, which are too likely to ignore beside "
+                f"{feature.quantity.code!r}. Make it finite for every possible input, or truncate "
+                "the inputs' laws, as with scipy.stats.truncnorm."
+            )
+        draws = feature.scenario.draws or self.simulation.draws
+        return Answer(RareFeature(feature, search), measured, draws.plan.m)

@@ -30,7 +30,7 @@ class JumpFeature(Feature):
             totals = self.totals(simulation, summary, None, problem, solution)
             shares = totals.summaries[0]
             gradients = totals.tangents.reshape(len(solution.theta), -1).T
-            errors = self.parameter_errors(solution, gradients)
+            errors = self.scenario.parameter_errors(solution, gradients)
             return shares, jnp.sqrt(errors.reshape(shares.shape) ** 2 + shares * (1 - shares) / m)
 
         found = on_atoms(with_errors, pilot[0], self.quantity.code.pilot_levels(pilot[0]), m)
@@ -47,6 +47,6 @@ class JumpFeature(Feature):
         problem: Problem,
         solution: Solution,
     ) -> Totals:
-        vector = self.point(problem, solution)
+        vector = self.scenario.point(problem, solution)
         steps = steps_of_estimate(solution, len(problem.y))
         return differences.summarise(simulation, exact or smooth, vector, steps)[0]

@@ -1,0 +1,1 @@
+"""Probabilities and quantiles that too few plain draws reach."""
