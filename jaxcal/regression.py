@@ -21,9 +21,12 @@ from jaxcal.simulation.build import (
     pin_optimizer,
     simulate_under,
 )
+from jaxcal.simulation.contrasts.protocol import Caps
 from jaxcal.simulation.draws.blocks import Draws
 from jaxcal.simulation.draws.inputs import Inputs, read_inputs
 from jaxcal.simulation.resolution import given_steps
+from jaxcal.simulation.sampling.design import SIMPLE, Sampling
+from jaxcal.simulation.sampling.read import OF_OBSERVATIONS
 from jaxcal.simulation.simulation import Simulation
 
 
@@ -33,6 +36,7 @@ class RegressionProblem(LeastSquares):
     """Least squares that can also simulate, as a `ContrastProblem` can. Its draws only predict."""
 
     simulation: Simulation
+    sampling: ClassVar[Sampling] = SIMPLE
 
     resolution: ClassVar[None] = None  # the observations are taken as exact
     draws_move_estimate: ClassVar[bool] = False
@@ -62,6 +66,9 @@ def build_regression(
     """The problem, and the law of its inputs. It has no draws yet."""
     if options.conditions is not None:
         raise ValueError("Regression(x) has every input recorded, so put the conditions in its x.")
+    for name in (*OF_OBSERVATIONS, "errors"):
+        if getattr(options, name) is not None:
+            raise ValueError(f"Regression takes no {name}. Use jc.fit, or another contrast.")
     shared = {
         name: getattr(options, name) for name in FitOptions._fields if name in options._fields
     }
@@ -85,8 +92,16 @@ def build_regression(
 
 
 def regression_risk(
-    model: Model, x: Any, y: Array, vector: Array, used: Array | None = None
+    model: Model,
+    x: Any,
+    y: Array,
+    vector: Array,
+    weights: Array | None = None,
+    caps: Caps | None = None,
 ) -> Array:
-    """The mean over the observations of `‖y − h(x, θ)‖²`, from the elements of `y` that are `used`."""
-    squares = (model(x, vector).reshape(y.shape) - y) ** 2
-    return jnp.mean(squares, where=used) * (y.size // len(y))
+    """The mean over the observations of `‖y − h(x, θ)‖²`, for `y` (n, d) that is NaN where omitted."""
+    fitted = model(x, vector).reshape(y.shape)
+    used = ~jnp.isnan(y)
+    gaps = jnp.where(used, (fitted if caps is None else caps.clip(fitted)) - y, 0)
+    shares = used if weights is None else used * weights[:, None]
+    return jnp.sum(shares * gaps**2) / shares.sum() * y.shape[1]

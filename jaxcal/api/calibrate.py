@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxcal.api.fit import solve_least_squares
 from jaxcal.contrasts import LogDensity, Regression
@@ -24,14 +25,15 @@ from jaxcal.simulation.build import (
     CalibrateOptions,
     build_calibration,
     read_contrast,
-    read_sample,
 )
 from jaxcal.simulation.check import FitCheck, check_fit
 from jaxcal.simulation.contrasts.density import Density
+from jaxcal.simulation.contrasts.protocol import raise_first
 from jaxcal.simulation.misfit import is_clear_misfit, solve_and_check
 from jaxcal.simulation.planning import with_draws
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.resolution import read_steps
+from jaxcal.simulation.sampling.read import read_sample
 from jaxcal.simulation.simulation import Simulation
 from jaxcal.solve.starts import extra_starts
 
@@ -53,6 +55,11 @@ def calibrate(
     contrast: Any = LogDensity(),  # noqa: B008 (it is immutable)
     conditions: Any = None,
     resolution: Any = None,
+    weights: ArrayLike | None = None,
+    left_censored: ArrayLike | None = None,
+    right_censored: ArrayLike | None = None,
+    clusters: ArrayLike | None = None,
+    errors: str | None = None,
     optimizer: Any = None,
     bounds: Any = None,
     fixed: Any = (),
@@ -83,6 +90,12 @@ def calibrate(
         resolution: The step to which `y` was rounded, or one for each output; 0 means exact. The
             simulation is then matched as if rounded alike. By default, a density contrast reads it
             from data that lie on a coarse lattice.
+        weights: Sampling weights: how many units each observation stands for. Their scale does not
+            matter, and a zero drops its observation.
+        left_censored: True where `y` holds a limit, and the value lay below it.
+        right_censored: True where `y` holds a limit, and the value lay above it.
+        clusters: A label for each observation. The errors then allow any dependence within a label.
+        errors: `"serial"` allows dependence along the series, in the order of `y`.
         optimizer: An optax optimizer to use in place of Gauss–Newton, for very many parameters.
         bounds: As in `fit`.
         fixed: As in `fit`.
@@ -113,6 +126,11 @@ def calibrate(
         contrast=contrast,
         conditions=conditions,
         resolution=resolution,
+        weights=weights,
+        left_censored=left_censored,
+        right_censored=right_censored,
+        clusters=clusters,
+        errors=errors,
         optimizer=optimizer,
         bounds=bounds,
         fixed=fixed,
@@ -153,13 +171,18 @@ def _warn_of_misfit(check: FitCheck) -> None:
 def _by_contrast(
     simulator: Callable[..., Any], y: Any, start: Any, options: CalibrateOptions, max_steps: int
 ) -> Calibration:
-    data, recorded = read_sample(y, options.conditions, options.nan_policy)
+    data, recorded, sampling = read_sample(y, options)
     if len(data) > 1:
-        read_contrast(options.contrast).check(data.reshape(len(data), -1))  # type: ignore[union-attr]
+        table = data.reshape(len(data), -1)
+        raise_first(sampling.faults(table))
+        read_contrast(options.contrast).check(table)  # type: ignore[union-attr]
     problem, inputs = build_calibration(simulator, data, recorded, start, options)
-    steps = read_steps(options.resolution, options.contrast, problem.y, problem.group)
-    simulation = with_draws(problem.simulation, inputs)
-    problem = dataclasses.replace(problem, simulation=simulation, resolution=steps)
+    exact_values = sampling.is_exact(problem.y)
+    steps = read_steps(options.resolution, options.contrast, problem.y, problem.group, exact_values)
+    problem = dataclasses.replace(problem, resolution=steps, sampling=sampling)
+    if sampling.is_censored:
+        raise_first(problem.weighed_on_host().faults())
+    problem = dataclasses.replace(problem, simulation=with_draws(problem.simulation, inputs))
     cube = extra_starts(options.starts, len(problem.model.parameters.free), options.seed)
     found = solve_and_check(problem, inputs, cube, max_steps)
     if options.resolution is None and steps is not None and found.is_hidden_by_rounding:

@@ -16,8 +16,11 @@ from jaxcal.regression import RegressionProblem
 from jaxcal.runtime.columns import Span
 from jaxcal.simulation.draws.blocks import Draws, Plan, make_draws
 from jaxcal.simulation.draws.inputs import Inputs
+from jaxcal.simulation.features import recorded_in_turn
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.resolution import rounded
+from jaxcal.simulation.sampling.design import Weighted
+from jaxcal.simulation.sampling.generated import with_generated
 from jaxcal.solve.problem import Effort
 
 
@@ -34,7 +37,13 @@ def contrast_replication(problem: ContrastProblem, shared: Any, item: Any, effor
     elif made.x is not None and problem.simulation.conditions:
         problem, recorded = _with_conditions(problem, made.x)
         targets = [target.under(recorded) for target in targets]
-    problem = dataclasses.replace(problem, y=y.reshape(problem.y.shape))
+    y = y.reshape(problem.y.shape)
+    sampling = with_generated(problem.sampling, made)
+    if sampling.weights is not None:  # an observation without weight may be missing
+        y = Weighted(y, sampling.weights).counted_y
+    problem = dataclasses.replace(problem, y=y, sampling=sampling)
+    if sampling.weights is not None and problem.simulation.conditions:
+        targets = [target.under(recorded_in_turn(problem)) for target in targets]
     return estimate(problem, cube, effort, targets)
 
 

@@ -25,6 +25,7 @@ from jaxcal.core.arrays import as_array, as_count
 from jaxcal.core.model import in_use
 from jaxcal.core.options import check_common, read_options
 from jaxcal.core.parameters import Parameters, read_start
+from jaxcal.numerics import trees
 from jaxcal.regression import build_regression
 from jaxcal.results.study import Predicted
 from jaxcal.runtime.columns import Span
@@ -33,7 +34,6 @@ from jaxcal.simulation.build import (
     CalibrateOptions,
     bind_simulator,
     build_calibration,
-    read_conditions,
     read_contrast,
 )
 from jaxcal.simulation.draws.blocks import make_draws
@@ -48,6 +48,8 @@ from jaxcal.simulation.planning import for_any_m
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.rare.planning import for_study
 from jaxcal.simulation.resolution import given_steps, read_steps
+from jaxcal.simulation.sampling.generated import first_sampling
+from jaxcal.simulation.sampling.read import read_conditions, with_strata
 from jaxcal.simulation.simulation import Simulation
 from jaxcal.solve.problem import Target
 
@@ -135,13 +137,13 @@ def _by_contrast(run: Run, given: _Arguments) -> Prepared:
     problem, inputs = build_calibration(
         given.simulator, given.y, given.conditions, given.start, options, apart=given.x is not None
     )
-    problem = dataclasses.replace(problem, resolution=_resolution(problem, generator, options))
+    problem = _like_first_sample(problem, given)
     design = given.design(problem.model.parameters)
     quantities, predictions = _read_predict(given.predict, problem.simulation)
     if generator and follows_quantiles(contrast):
         guess = problem.start if design.truth is None else design.truth
-        sample = _first_sample(problem, generator)
-        problem = warped_for_study(problem, sample, inputs, guess, run.max_steps)
+        first = _with_first_sample(problem, generator)
+        problem = warped_for_study(problem, first, inputs, guess, run.max_steps)
     first_y = (lambda: generator.first.y) if generator else None
     problem = study_allowing_for_jumps(problem, inputs, design.truth, first_y)
 
@@ -200,8 +202,6 @@ def _targets(
 def _check_data(made: Generated, conditions: Any, n: int) -> None:
     if made.y.shape[:1] != (n,):
         raise ValueError(f"generate returns y of shape {made.y.shape}, but n is {n}.")
-    if made.weights is not None:
-        raise ValueError("generate returns weights, but a calibration takes none.")
     if made.x is None and not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(conditions)):
         raise ValueError("conditions has values that are not finite. Drop those rows, and lower n.")
 
@@ -214,8 +214,8 @@ def _host_part(
     return functools.partial(host_draws, inputs, simulation.draws.plan, seed, n)
 
 
-def _first_sample(problem: ContrastProblem, generator: Generator) -> tuple[np.ndarray, Any]:
-    """The observations of replication 0, and the conditions of their groups."""
+def _with_first_sample(problem: ContrastProblem, generator: Generator) -> ContrastProblem:
+    """With the observations of replication 0, and the conditions of their groups."""
     made, conditions = generator.first, problem.simulation.conditions
     if made.x is not None and conditions:
         conditions = jax.tree.map(np.array, conditions)
@@ -224,21 +224,22 @@ def _first_sample(problem: ContrastProblem, generator: Generator) -> tuple[np.nd
                 jax.tree.leaves(conditions[name]), jax.tree.leaves(made.x[name]), strict=True
             ):
                 rows[problem.group] = new
-    return made.y.reshape(problem.y.shape), conditions
+    simulation = dataclasses.replace(problem.simulation, conditions=conditions)
+    return dataclasses.replace(problem, simulation=simulation, y=made.y.reshape(problem.y.shape))
 
 
-def _resolution(
-    problem: ContrastProblem, generator: Generator | None, settings: CalibrateOptions
-) -> np.ndarray | None:
-    """The rounding of every replication's data. If they are generated, the first stands for all."""
-    steps = given_steps(settings.resolution, settings.contrast, problem.y.shape[1])
-    if generator is None:
-        return steps
-    y = generator.first.y.reshape(problem.y.shape)
-    kept = np.isfinite(y).all(axis=1)
-    if kept.sum() < 2:
-        return steps
-    return read_steps(settings.resolution, settings.contrast, y[kept], problem.group[kept])
+def _like_first_sample(problem: ContrastProblem, given: _Arguments) -> ContrastProblem:
+    """With the sampling and rounding of the data. If they are generated, the first stands for all."""
+    options, generator = given.options, given.generator
+    sampling = first_sampling(options, generator.first if generator else Generated(given.y))
+    steps = given_steps(options.resolution, options.contrast, problem.y.shape[1])
+    if generator is not None:
+        first = _with_first_sample(problem, generator)
+        exact = sampling.is_exact(first.y) & np.isfinite(first.y).all(axis=1, keepdims=True)
+        steps = read_steps(options.resolution, options.contrast, first.y, first.group, exact)
+        conditions = trees.take(first.simulation.conditions, first.group)
+        sampling = with_strata(sampling, first.y, conditions)
+    return dataclasses.replace(problem, resolution=steps, sampling=sampling)
 
 
 def _read_predict(predict: Any, simulation: Simulation) -> tuple[list[Any], tuple[Predicted, ...]]:

@@ -50,8 +50,7 @@ def _check_same(observations: list[np.ndarray]) -> None:
 def _of_calibrations(
     every: list[Calibration], last_labels: tuple[str, ...]
 ) -> CalibrationComparison:
-    observations = [calibration._observations() for calibration in every]
-    _check_same(observations)
+    _check_same([calibration._observations() for calibration in every])
     contrasts = tuple(repr(read_contrast(e.contrast)) for e in every)
     labels = [
         name if contrasts.count(name) == 1 else f"{name} {i + 1}"
@@ -60,7 +59,7 @@ def _of_calibrations(
     risks = np.array([[row.risk(column.contrast) for column in every] for row in every])
     outputs = tuple(e.check.outputs for e in every)
     return CalibrationComparison(
-        (*labels, *last_labels), contrasts, risks, observations[0], outputs
+        (*labels, *last_labels), contrasts, risks, every[0]._plotted(), outputs
     )
 
 

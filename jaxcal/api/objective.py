@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxcal.contrasts import LogDensity, Regression
 from jaxcal.core.arrays import as_count, as_tree, inexact, one_row
@@ -21,14 +24,16 @@ from jaxcal.runtime.binding import bind_traced
 from jaxcal.runtime.devices import on_new_thread
 from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.runtime.indices import nan_if_out_of_range
-from jaxcal.simulation.build import read_contrast, read_sample, ungrouped_problem
-from jaxcal.simulation.contrasts import rounding
+from jaxcal.simulation.build import CalibrateOptions, read_contrast, ungrouped_problem
+from jaxcal.simulation.contrasts import capping
+from jaxcal.simulation.contrasts.protocol import raise_first
 from jaxcal.simulation.draws.blocks import Draws, Plan, unmade_draws
 from jaxcal.simulation.draws.inputs import read_inputs
 from jaxcal.simulation.draws.keys import check_sampler
 from jaxcal.simulation.jumps.gradient import differentiable_totals
 from jaxcal.simulation.planning import plan_draws, with_draws
 from jaxcal.simulation.resolution import given_steps, read_steps
+from jaxcal.simulation.sampling.read import read_sample, read_traced_sampling
 from jaxcal.simulation.simulation import Simulation
 
 
@@ -40,6 +45,9 @@ def objective(
     m: int | None = None,
     contrast: Any = LogDensity(),  # noqa: B008 (it is immutable)
     resolution: Any = None,
+    weights: ArrayLike | None = None,
+    left_censored: ArrayLike | None = None,
+    right_censored: ArrayLike | None = None,
     seed: int = 0,
 ) -> Callable[[Any], Array]:
     """Make `risk(theta)`, the number that `calibrate` minimises, for `jit`, `vmap` and `grad`.
@@ -57,17 +65,22 @@ def objective(
         1.0 0.0
     """
     chosen = read_contrast(contrast)
-    traced = isinstance(y, jax.core.Tracer)
-    data: Any = y if traced else read_sample(y, None, "raise")[0]
-    table = data.reshape(len(data), -1)
-    if traced:
+    options = CalibrateOptions(
+        weights=weights, left_censored=left_censored, right_censored=right_censored
+    )
+    if isinstance(chosen, Regression):
+        given_steps(resolution, chosen, math.prod(np.shape(y)[1:]))
+        return _by_regression(simulator, y, chosen.x, options)
+    data: Any
+    if _is_traced(y, *options):
+        data, sampling = read_traced_sampling(y, options)
+        table = data.reshape(len(data), -1)
         steps = given_steps(resolution, chosen, table.shape[1])
     else:
-        steps = read_steps(resolution, chosen, table)
-    if isinstance(chosen, Regression):
-        check_row_labels(x=chosen.x, y=y)
-        return _by_regression(simulator, table, as_tree(chosen.x, "Regression's x"))
-    if not traced:
+        data, _, sampling = read_sample(y, options)
+        table = data.reshape(len(data), -1)
+        steps = read_steps(resolution, chosen, table, exact=sampling.is_exact(table))
+        raise_first(sampling.faults(table))
         chosen.check(table)
     law = read_inputs(inputs)
     size = law.count(m, len(table))
@@ -96,17 +109,37 @@ def objective(
             vector = nan_if_out_of_range(model, simulation.draws.probe(), vector)
         observed = jnp.array(table, vector.dtype)
         problem = ungrouped_problem(simulation, KeyedCode(chosen, id(chosen)), observed, vector)
+        problem = dataclasses.replace(problem, sampling=jax.tree.map(jnp.array, sampling))
         if steps is not None:
             problem = dataclasses.replace(problem, resolution=jnp.array(steps, vector.dtype))
         # The data stand in for the simulator in setting widths, which must not depend on theta.
-        matcher = rounding.match(chosen, problem.sample_with(observed[None]))
+        problem = problem.weighed()
+        matcher = capping.match(chosen, problem.sample_with(problem.weighted.counted_y[None]))
         totals = differentiable_totals(problem, matcher)
-        return matcher.minimised(totals.summaries) + totals.failed
+        value = matcher.minimised(totals.summaries) + totals.failed
+        if not sampling.is_weighted:
+            return value
+        return jnp.where(jnp.array([found for found, _ in problem.faults()]).any(), jnp.nan, value)
 
     return risk
 
 
-def _by_regression(simulator: Callable[..., Any], y: Any, x: Any) -> Callable[[Any], Array]:
+def _is_traced(*values: object) -> bool:
+    return any(isinstance(value, jax.core.Tracer) for value in values)
+
+
+def _by_regression(
+    simulator: Callable[..., Any], y: Any, x: Any, options: CalibrateOptions
+) -> Callable[[Any], Array]:
+    if options.left_censored is not None or options.right_censored is not None:
+        raise ValueError(
+            "Under Regression, left_censored and right_censored need a noise level, which this risk "
+            "does not have. Use jc.solver, which estimates it, or another contrast."
+        )
+    check_row_labels(x=x, y=y, weights=options.weights)
+    y, sampling = read_traced_sampling(y, options)
+    y = y.reshape(len(y), -1)
+    x = as_tree(x, "Regression's x")
     example = one_row(x, len(y), "Regression's x")
 
     @in_users_trace()
@@ -116,6 +149,8 @@ def _by_regression(simulator: Callable[..., Any], y: Any, x: Any) -> Callable[[A
         model = bind_traced(simulator, parameters, row, vector, True, y.shape[1:])
         check_output(model, y.shape[1:], is_complex=False)
         vector = nan_if_out_of_range(model, x, vector)
-        return regression_risk(model, jax.tree.map(jnp.array, x), jnp.array(y), vector)
+        return regression_risk(
+            model, jax.tree.map(jnp.array, x), jnp.array(y), vector, sampling.weights
+        )
 
     return risk

@@ -49,6 +49,9 @@ class Generated(NamedTuple):
     y: Any
     x: Any = None
     weights: Any = None
+    left_censored: Any = None
+    right_censored: Any = None
+    clusters: Any = None
 
 
 class Generator:
@@ -117,7 +120,7 @@ def _generated(generate: Callable[[Array], Any], key: Array) -> Generated:
         if "y" not in made or not made.keys() <= set(Generated._fields):
             raise ValueError(
                 f"generate returns a dict of {', '.join(map(str, made))}. It needs y, and may have "
-                "x and weights."
+                "x, weights, left_censored, right_censored and clusters."
             )
     elif isinstance(made, tuple) and len(made) == 2:
         made = {"x": made[0], "y": made[1]}
@@ -128,4 +131,9 @@ def _generated(generate: Callable[[Array], Any], key: Array) -> Generated:
         y=inexact(made["y"]),
         x=jax.tree.map(inexact, made.get("x")),
         weights=None if weights is None else jnp.array(weights, float),
+        **{
+            name: jnp.asarray(made[name])
+            for name in made.keys() - {"y", "x", "weights"}
+            if made[name] is not None
+        },
     )

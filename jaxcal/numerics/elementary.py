@@ -119,3 +119,9 @@ def polynomial(x: Array, coefficients: Sequence[Any]) -> Array:
     for coefficient in coefficients[-2::-1]:
         value = value * x + coefficient
     return value
+
+
+def smoothstep(t: Array) -> Array:
+    """The quintic that rises from 0 to 1 as `t` does, with two continuous derivatives."""
+    t = jnp.clip(t, 0, 1)
+    return t**3 * (10 + t * (6 * t - 15))

@@ -17,16 +17,25 @@ from jaxcal.core.model import Model, in_use
 from jaxcal.core.solution import standard_errors
 from jaxcal.inference.bootstrap import studentised_interval
 from jaxcal.inference.wald import check_level, critical_value, wald_interval
+from jaxcal.numerics import trees
 from jaxcal.regression import regression_risk
 from jaxcal.results.estimate import Bootstrap, Estimate
 from jaxcal.results.prediction import Prediction, prediction
+from jaxcal.results.sampling import (
+    as_equal_weights,
+    dependence_notes,
+    kish_size,
+    plotted_sample,
+    sampling_facts,
+)
 from jaxcal.results.unchanged import CHANGED, check_outputs, may_differ, same_values
 from jaxcal.runtime.binding import bind
 from jaxcal.runtime.programs import run
 from jaxcal.simulation import outputs
 from jaxcal.simulation.build import bind_simulator, pin_contrast, read_contrast
-from jaxcal.simulation.check import FitCheck
+from jaxcal.simulation.check import FitCheck, effective_size
 from jaxcal.simulation.contrasts.density import Density
+from jaxcal.simulation.contrasts.protocol import raise_first
 from jaxcal.simulation.draws.inputs import Inputs, read_inputs
 from jaxcal.simulation.features import from_logits, gradient_from_logits, recorded_in_turn
 from jaxcal.simulation.indices import check_simulator
@@ -35,6 +44,7 @@ from jaxcal.simulation.jumps.probing import Near, near_estimate
 from jaxcal.simulation.planning import repin_sampler, with_draws
 from jaxcal.simulation.predicting import Request, read_theta
 from jaxcal.simulation.problem import ContrastProblem
+from jaxcal.simulation.sampling.design import Weighted
 from jaxcal.simulation.simulation import Simulation
 from jaxcal.storage import laws, problems
 from jaxcal.storage.archive import Record
@@ -204,6 +214,8 @@ class Calibration(Estimate):
             problem = dataclasses.replace(
                 problem, simulation=simulation, contrast=pinned, start=self._theta, optimizer=None
             )
+            if problem.sampling.is_censored:
+                raise_first(dataclasses.replace(problem, known_weighted=self._weighted).faults())
             return run(outputs.published_risk, model.dtype, problem)
 
     @property
@@ -215,6 +227,11 @@ class Calibration(Estimate):
         """The observations (n, d), without those that were omitted."""
         y = self._problem.y.reshape(len(self._problem.y), -1)
         return y[np.isfinite(y).all(axis=1)]
+
+    @cached_property
+    def _weighted(self) -> Weighted:
+        """`_y`, with its Kaplan–Meier weights and caps."""
+        return self._contrast_problem().weighed_on_host().weighted
 
     @cached_property
     def _share(self) -> np.ndarray:
@@ -300,7 +317,11 @@ class Calibration(Estimate):
         x, y = as_tree(contrast.x, "Regression's x"), self._problem.y
         row, dtype = one_row(x, len(y), "Regression's x"), self._problem.model.dtype
         model = bind(self._function(), self._parameters, row, self._theta, dtype, each_draw=True)
-        return np.float64(run(regression_risk, dtype, model, x, y, self._theta, np.isfinite(y)))
+        y, weights, caps = y.reshape(len(y), -1), None, None
+        if self._problem.sampling.is_weighted:
+            x = trees.take(x, np.isfinite(y).all(axis=1))
+            y, weights, caps = self._weighted
+        return np.float64(run(regression_risk, dtype, model, x, y, self._theta, weights, caps))
 
     def _beyond_the_draws(
         self, quantity: Exceedance, simulation: Simulation, parts: tuple[Any, ...], level: float
@@ -321,8 +342,14 @@ class Calibration(Estimate):
         return value, stderr, low, high
 
     def _observations(self) -> np.ndarray:
-        """For `compare`."""
-        return self._y
+        """For `compare`: the values, beside their masks and weights."""
+        sampling = self._problem.sampling
+        weights = np.ones(self.n) if sampling.weights is None else sampling.weights
+        shares = (weights / weights.max()).astype(np.float32)  # equal for any scale
+        return np.column_stack([self._y, *sampling.masks(self._y), shares])
+
+    def _plotted(self) -> np.ndarray:
+        return plotted_sample(self._weighted)
 
     def _report(self) -> Report:
         share = self._share
@@ -337,10 +364,11 @@ class Calibration(Estimate):
             steps = ", ".join(f"{step:g}" for step in np.ravel(self.resolution))
             remark = "matched as rounded data; resolution=0 takes them as exact"
             facts.append(("resolution", f"{steps} ({remark})"))
+        facts += sampling_facts(self._problem.sampling, self._weighted, self._solution.dof)
         facts += strong_correlations(self.corr, self.names)
         facts.append(("check of fit", f"{self._verdict()} ({evidence})"))
         alerts = self._alerts()
-        notes = []
+        notes = dependence_notes(self._problem.sampling, check.ranks)
         if not check.passed and isinstance(self.contrast, Density):
             alerts.append(
                 "THE SIMULATOR DOES NOT REPRODUCE THE DATA. These are the parameters that bring it "
@@ -377,9 +405,14 @@ class Calibration(Estimate):
         title = [f"{literal(self._contrast_name())}: {self._verdict()}"]
         if not self.converged:
             title.append(f"Not converged ({self.status})")
-        ranks = self.check.ranks if self._simulation.conditions else None
+        sampling, ranks = self._problem.sampling, None
+        if self._simulation.conditions:
+            ranks = as_equal_weights(self.check.ranks, sampling.weights)
+        size = effective_size(self.check.ranks, sampling)
+        if sampling.is_censored and ranks is None:
+            size = min(size, kish_size(self._weighted.weights))
         is_alert = not (self.check.passed and self.converged)
-        return draw_calibration(self._y, self.check.outputs, ranks, title, is_alert)
+        return draw_calibration(self._plotted(), self.check.outputs, ranks, size, title, is_alert)
 
     def _record(self) -> Record:
         return {

@@ -11,13 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxcal.core.arrays import as_array, as_tree, one_row, squeezed
+from jaxcal.core.arrays import squeezed
 from jaxcal.core.black_box import BlackBox
 from jaxcal.core.bounds import constrain
 from jaxcal.core.caching import BoundedCache
-from jaxcal.core.labels import check_row_labels
 from jaxcal.core.model import Model
-from jaxcal.core.observations import missing_inputs, missing_values
 from jaxcal.core.parameters import Parameters, read_start
 from jaxcal.numerics import trees
 from jaxcal.numerics.namespace import PyTree, namespace
@@ -49,6 +47,11 @@ class CalibrateOptions(NamedTuple):
     contrast: Any = LogDensity()
     conditions: PyTree = None
     resolution: ArrayLike | None = None
+    weights: ArrayLike | None = None
+    left_censored: ArrayLike | None = None
+    right_censored: ArrayLike | None = None
+    clusters: ArrayLike | None = None
+    errors: str | None = None
     optimizer: Any = None
     bounds: PyTree = None
     fixed: PyTree = ()
@@ -106,36 +109,6 @@ def pin_optimizer(optimizer: object, dtype: str) -> KeyedCode | None:
             f"optimizer must come from optax, such as optax.lbfgs(), not {optimizer!r}."
         )
     return fingerprint(optimizer, None, None, dtype)
-
-
-def read_sample(y: ArrayLike, conditions: PyTree, nan_policy: str) -> tuple[np.ndarray, PyTree]:
-    """The observations, and their conditions, without the rows that are to be omitted."""
-    check_row_labels(y=y, conditions=conditions)
-    data = as_array(y, "y")
-    if data.ndim not in (1, 2) or not data.size:
-        raise ValueError(f"y has shape {data.shape}, but must be (n,), or (n, d) for d outputs.")
-    gaps = missing_values(data, y, "y", nan_policy)
-    kept = np.ones(len(data), bool) if gaps is None else ~gaps.reshape(len(data), -1).any(axis=1)
-    recorded = read_conditions(conditions, len(data))
-    if recorded is not None:
-        reads = [True] * len(jax.tree.leaves(recorded))
-        _, lost = missing_inputs(recorded, conditions, reads, kept.shape, nan_policy, "conditions")
-        if lost is not None:
-            kept &= ~lost
-    return data[kept], trees.take(recorded, kept)
-
-
-def read_conditions(conditions: PyTree, n: int) -> PyTree:
-    check_row_labels(conditions=conditions)
-    recorded = as_tree(conditions, "conditions")
-    if recorded is None:
-        return None
-    if not isinstance(recorded, dict):
-        raise TypeError(
-            "conditions must be a dict (or DataFrame) of the inputs that were recorded."
-        )
-    one_row(recorded, n, "conditions")
-    return recorded
 
 
 def build_calibration(

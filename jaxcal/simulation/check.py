@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 import scipy
 
+from jaxcal.simulation.contrasts.protocol import Caps
 from jaxcal.simulation.resolution import rounded
+from jaxcal.simulation.sampling.design import SIMPLE, Sampling, representative_rows
 
 _KEPT = 2**14
+_LEVELS = np.array([0.1, 0.3, 0.5, 0.7, 0.9])  # at which a distribution function's noise is taken
+_TAIL = 0.005  # at which Student's t widens the test
+_CLEAR = 3.5  # standard errors of a correlation
+_SLIGHT = 0.05  # a correlation that changes an error by 5%
+_SORTED = 0.3  # how far from a half the share of rises must be, to show that the data were sorted
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,7 +30,8 @@ class FitCheck:
             these data, so a small value is firm evidence of a misfit.
         out_of_reach: How many observations lie far beyond anything that the simulator produces.
         ranks: For each observation and output, the share of simulated values below it, under its
-            own conditions. They are uniform if the simulator is right.
+            own conditions. A censored one gets a random share beyond its limit. With any weights,
+            they are uniform if the simulator is right.
         outputs: A sample of the simulator's outputs over the recorded conditions, `(size, d)`.
     """
 
@@ -44,6 +53,8 @@ def check_fit(
     probe: np.ndarray,
     extremes: np.ndarray | None = None,
     steps: np.ndarray | None = None,
+    sampling: Sampling = SIMPLE,
+    caps: Caps | None = None,
 ) -> FitCheck:
     """From the observations (n, d), and outputs (groups, draws, d) with their extremes over all.
 
@@ -52,27 +63,130 @@ def check_fit(
     n, d = y.shape
     draws = probe.shape[1]
     random = np.random.default_rng(0)
-    ordered = np.sort(probe, axis=1)
-    y = y.astype(probe.dtype)  # or a point mass would miss its own ties
+    y = recorded = y.astype(probe.dtype)  # or a point mass would miss its own ties
+    ordered = unrounded = np.sort(probe, axis=1)
+    exact = sampling.is_exact(y)
     if steps is not None:
-        y, ordered, extremes = (rounded(part, steps, y[0]) for part in (y, ordered, extremes))
-    ordered = _onto_point_masses(ordered, y)
-    ranks = np.empty((n, d))
-    order = np.argsort(group, kind="stable")
-    for rows in np.split(order, np.flatnonzero(np.diff(group[order])) + 1):
-        for k in range(d):
-            outputs = ordered[group[rows[0]], :, k]
-            below = np.searchsorted(outputs, y[rows, k], "left")
-            upto = np.searchsorted(outputs, y[rows, k], "right")
-            # Ties are broken at random, so that a discrete output can be uniform too.
-            shares = _tie_breaks(y[rows, k], random)
-            ranks[rows, k] = (below + shares * (upto - below + 1)) / (draws + 1)
-    gaps = np.abs(np.sort(ranks, axis=0) - (np.arange(n)[:, None] + 0.5) / n)
-    distance = float(gaps.max() + 0.5 / n)
+        origin = y[exact.argmax(axis=0), np.arange(d)]
+        y, ordered = rounded(y, steps, origin), rounded(ordered, steps, origin)
+        extremes = None if extremes is None else rounded(extremes, steps, origin)
+        caps = caps and Caps(*(rounded(cap, steps, origin) for cap in caps))
+    ordered = _onto_point_masses(ordered, np.where(exact, y, np.nan))
+
+    if caps is None:
+        spans = _spans(ordered, y, group)
+    else:
+        spans = _within_caps(_spans(ordered, caps.clip(y), group), y, sampling, caps)
+        spans = _beyond_limits(spans, _spans(unrounded, recorded, group), y, sampling, caps)
+    ranks = _ranks(spans, group, random)
+    weights = np.ones(n) if sampling.weights is None else sampling.weights
+    distance = max(_distance(column, weights) for column in ranks.T)
     # Kolmogorov's law for two samples, with the corrections of Stephens (1970) and Bonferroni.
-    root = (1 / n + 1 / draws) ** -0.5
+    root = (1 / effective_size(ranks, sampling) + 1 / draws) ** -0.5
     pvalue = min(1.0, d * float(scipy.special.kolmogorov((root + 0.12 + 0.11 / root) * distance)))
 
+    least, most = _reach(ordered, extremes)
+    left, right = sampling.masks(y)
+    beyond = ((y < least[group]) & ~right) | ((y > most[group]) & ~left)
+    size = min(_KEPT, draws * len(probe))
+    rows = random.integers(n, size=size)
+    if sampling.weights is not None:
+        rows = representative_rows(weights, n)[rows]
+    outputs = probe[group[rows], np.arange(size) % draws]
+    return FitCheck(distance, pvalue, int(beyond.any(axis=1).sum()), ranks, outputs)
+
+
+def clear_correlation(ranks: np.ndarray) -> float | None:
+    """The strongest correlation of consecutive ranks, if it is clear, and not the work of sorting."""
+    rises = np.diff(ranks, axis=0) > 0
+    if len(ranks) < 4 or (np.abs(rises.mean(axis=0) - 0.5) > _SORTED).any():
+        return None
+    centred = ranks - ranks.mean(axis=0)
+    correlations = np.sum(centred[1:] * centred[:-1], axis=0) / np.sum(centred**2, axis=0)
+    strongest = float(correlations[np.abs(correlations).argmax()])
+    return strongest if abs(strongest) > max(_CLEAR / len(ranks) ** 0.5, _SLIGHT) else None
+
+
+class _Spans(NamedTuple):
+    """For each observation (n, d), the outputs that it may stand for, by their places in order."""
+
+    first: np.ndarray
+    end: np.ndarray
+    ties: np.ndarray  # equal for the observations that share their span evenly
+    draws: int
+
+
+def _by_group(group: np.ndarray) -> list[np.ndarray]:
+    order = np.argsort(group, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(group[order])) + 1)
+
+
+def _spans(ordered: np.ndarray, y: np.ndarray, group: np.ndarray) -> _Spans:
+    first, end = np.empty((2, *y.shape), int)
+    for rows in _by_group(group):
+        for k, outputs in enumerate(ordered[group[rows[0]]].T):
+            first[rows, k] = np.searchsorted(outputs, y[rows, k], "left")
+            end[rows, k] = np.searchsorted(outputs, y[rows, k], "right")
+    return _Spans(first, end, y, ordered.shape[1])
+
+
+def _within_caps(spans: _Spans, y: np.ndarray, sampling: Sampling, caps: Caps) -> _Spans:
+    """A value that is censored, or reaches a cap, may be any output on that side."""
+    left, right = sampling.masks(y)
+    lower = left | ((y <= caps.low) & ~right)
+    upper = right | ((y >= caps.high) & ~left)
+    ties = np.select([lower, upper], [-np.inf, np.inf], y)
+    first, end = np.where(lower, 0, spans.first), np.where(upper, spans.draws, spans.end)
+    return _Spans(first, end, ties, spans.draws)
+
+
+def _beyond_limits(
+    spans: _Spans, unrounded: _Spans, y: np.ndarray, sampling: Sampling, caps: Caps
+) -> _Spans:
+    """Inside the caps, a limit is exact even where values are rounded, and is itself left out."""
+    left, right = sampling.masks(y)
+    return spans._replace(
+        first=np.where(right & (y < caps.high), unrounded.end, spans.first),
+        end=np.where(left & (y > caps.low), unrounded.first, spans.end),
+    )
+
+
+def _ranks(spans: _Spans, group: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """A random place in each span, so that discrete and censored values can be uniform too."""
+    shares = np.empty(spans.ties.shape)
+    for rows in _by_group(group):
+        for k, ties in enumerate(spans.ties[rows].T):
+            shares[rows, k] = _tie_breaks(ties, random)
+    return (spans.first + shares * (spans.end - spans.first + 1)) / (spans.draws + 1)
+
+
+def _distance(ranks: np.ndarray, weights: np.ndarray) -> float:
+    """The largest gap between the ranks' distribution function and the uniform one."""
+    order = np.argsort(ranks)
+    shares = weights[order] / weights.sum()
+    gaps = np.cumsum(shares) - ranks[order]
+    return float(max(gaps.max(), (shares - gaps).max()))
+
+
+def effective_size(ranks: np.ndarray, sampling: Sampling) -> float:
+    """The number of independent, equal observations whose distribution function is as noisy."""
+    n = len(ranks)
+    if sampling.is_simple:
+        return n
+    weights = np.ones(n) if sampling.weights is None else sampling.weights
+    weights = weights / weights.sum()
+    size = float(n)
+    for below in (ranks.T[:, None] < _LEVELS[:, None]).reshape(-1, n):
+        variance, dof = sampling.variance((weights * (below - weights @ below))[None], 1)
+        # The variance is an estimate, so its own noise widens the test as it would a t test.
+        widening = scipy.special.stdtrit(max(dof, 1), _TAIL) / scipy.special.ndtri(_TAIL)
+        size = min(size, 0.25 / max(variance[0, 0] * widening**2, 0.25 / n))
+    return size
+
+
+def _reach(ordered: np.ndarray, extremes: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """For each group, the values beyond which the simulator cannot be expected to go."""
+    draws = ordered.shape[1]
     least, most = (ordered[:, 0], ordered[:, -1]) if extremes is None else extremes.swapaxes(0, 1)
     low, high = ordered[:, draws // 10], ordered[:, -1 - draws // 10]
 
@@ -81,10 +195,7 @@ def check_fit(
         with np.errstate(all="ignore"):
             return high - low + tail * np.clip(np.nan_to_num(tail / (high - low)), 1, 20)
 
-    beyond = (y < (least - margin(low - least))[group]) | (y > (most + margin(most - high))[group])
-    size = min(_KEPT, draws * len(probe))
-    outputs = probe[group[random.integers(n, size=size)], np.arange(size) % draws]
-    return FitCheck(distance, pvalue, int(beyond.any(axis=1).sum()), ranks, outputs)
+    return least - margin(low - least), most + margin(most - high)
 
 
 def _tie_breaks(values: np.ndarray, random: np.random.Generator) -> np.ndarray:
@@ -105,7 +216,7 @@ def _onto_point_masses(ordered: np.ndarray, y: np.ndarray) -> np.ndarray:
     """
     ordered = ordered.copy()
     for column, outputs in zip(y.T, np.moveaxis(ordered, -1, 0), strict=True):
-        values, counts = np.unique(column, return_counts=True)
+        values, counts = np.unique(column[~np.isnan(column)], return_counts=True)
         masses = values[counts > max(1, 0.01 * len(y))]
         if not len(masses):
             continue

@@ -24,6 +24,7 @@ from jaxcal.simulation.contrasts.protocol import Quantity, Sample, Summary
 from jaxcal.simulation.draws.blocks import Block, Draws
 from jaxcal.simulation.influence import Cotangents, cotangents_of
 from jaxcal.simulation.problem import ContrastProblem
+from jaxcal.simulation.sampling.design import representative_rows
 from jaxcal.simulation.simulation import Simulation, Totals
 from jaxcal.solve.problem import Problem
 
@@ -191,6 +192,10 @@ def gradient_from_logits(logits: np.ndarray, gradient: np.ndarray) -> np.ndarray
 def recorded_in_turn(problem: ContrastProblem) -> PyTree:
     """Each observation's conditions, shuffled, for the draws to take in turn."""
     rows = np.random.default_rng(0).permutation(len(problem.y))
+    if problem.sampling.weights is not None:
+        # Taken in the order of the groups, each group's share is right to one row.
+        order = problem.group.argsort()
+        rows = order[representative_rows(problem.sampling.weights[order], len(rows))][rows]
     return trees.take(problem.simulation.conditions, problem.group[rows])
 
 

@@ -23,12 +23,12 @@ _SECOND_ORDER = 16  # up to this many parameters, the simulator's own curvature 
 
 
 class Influences(NamedTuple):
-    """The parts of the sandwich covariance. Each is p × p, but for the last two."""
+    """The parts of the sandwich covariance. Each is p × p, unless it says otherwise."""
 
     hessian: Array
-    data: Array  # the covariance of the gradient over data sets, estimated from the observations
+    scores: Array  # (p, n): each observation's effect on the gradient
     expected_hessian: Array  # for a right simulator
-    expected_data: Array  # as `data`, estimated from the draws
+    expected_data: Array  # the covariance of the scores' sum, estimated from the draws
     simulation: Array  # the covariance of the gradient over sets of draws
     mc_noise_curvature: Array  # the curvature that Monte Carlo noise alone would give
     extremes: Array  # (groups, 2, d): the least and greatest outputs
@@ -114,13 +114,14 @@ def measure_influences(
     `J`, estimated from one projection on random signs (Hutchinson, 1989).
     """
     summaries, tangents = totals.summaries, totals.tangents
-    p, n = len(tangents), len(sample.y)
+    p = len(tangents)
+    n = len(sample.y)
 
     def gradient(weights: Array, change: Array) -> Array:
         return jax.jvp(lambda at: matcher.risk(at, weights), (summaries,), (change,))[1]
 
-    scores = jax.vmap(jax.grad(gradient), (None, 0))(jnp.ones(n, tangents.dtype), tangents)
-    scores = scores - scores.mean(axis=1, keepdims=True)
+    scores = jax.vmap(jax.grad(gradient), (None, 0))(sample.own_weights, tangents)
+    scores = scores - sample.mean(scores.T)[:, None]
 
     rows = functools.partial(matcher.rows, summaries, expected=True)
     expected_rows = jax.vmap(rows)(tangents)
@@ -161,7 +162,7 @@ def measure_influences(
         hessian = outer + sums.hessian.sum(axis=0)
     return Influences(
         hessian=hessian,
-        data=scores @ scores.T,
+        scores=scores,
         expected_hessian=expected_hessian,
         expected_data=jnp.sum(within * weight / counts, axis=0),
         simulation=simulation.draws.influence_covariance(sums.moments),

@@ -13,7 +13,6 @@ import numpy as np
 
 from jaxcal.core.solution import Solution
 from jaxcal.core.status import Status
-from jaxcal.numerics.namespace import PyTree
 from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.runtime.programs import run
 from jaxcal.simulation.check import FitCheck, check_fit
@@ -73,31 +72,38 @@ def solve_and_check(
 
 def warped_for_study(
     problem: ContrastProblem,
-    sample: tuple[np.ndarray, PyTree],
+    first: ContrastProblem,
     inputs: Inputs,
     guess: np.ndarray,
     max_steps: int,
 ) -> ContrastProblem:
-    """Under the plain warp, if the simulator misfits this `y` under these conditions.
+    """Under the plain warp, if the simulator misfits the `first` replication's data.
 
     A wrong simulator's best fit differs between the warps, so all replications must share one. One
     sample that settles under the default does not show that the others will.
     """
-    y, conditions = sample
-    if not np.isfinite(y).all():
+    if not np.isfinite(first.y).all():
         return problem
-    simulation = dataclasses.replace(with_draws(problem.simulation, inputs), conditions=conditions)
+    simulation = with_draws(first.simulation, inputs)
     # A simulator that fits at the guess is not clearly wrong, which saves compiling a solve.
     probe = run(Simulation.probe_outputs, problem.model.dtype, simulation, guess)
-    check = check_fit(y, problem.group, probe, None, problem.resolution)
-    if not is_clear_misfit(check, _STUDY_PVALUE):
+    if not is_clear_misfit(check_problem(first, probe), _STUDY_PVALUE):
         return problem
-    trial = dataclasses.replace(problem, simulation=simulation, y=y)
-    first = _checked(trial, inputs, None, max_steps)
-    if not (first.check and is_clear_misfit(first.check, _STUDY_PVALUE)):
+    trial = dataclasses.replace(first, simulation=simulation)
+    own = _checked(trial, inputs, None, max_steps)
+    if not (own.check and is_clear_misfit(own.check, _STUDY_PVALUE)):
         return problem
-    second = _checked(_under_asinh(trial), inputs, None, max_steps)
-    return _under_asinh(problem) if _is_preferable(second, first) else problem
+    plain = _checked(_under_asinh(trial), inputs, None, max_steps)
+    return _under_asinh(problem) if _is_preferable(plain, own) else problem
+
+
+def check_problem(
+    problem: ContrastProblem, probe: np.ndarray, extremes: np.ndarray | None = None
+) -> FitCheck:
+    caps = problem.weighed_on_host().weighted.caps
+    return check_fit(
+        problem.y, problem.group, probe, extremes, problem.resolution, problem.sampling, caps
+    )
 
 
 def _is_preferable(second: Checked, first: Checked) -> bool:
@@ -119,6 +125,6 @@ def _checked(
     if solution.status == Status.NOT_FINITE:
         return Checked(problem, solution, None)
     details = solution.details
-    check = check_fit(problem.y, problem.group, details.probe, details.extremes, problem.resolution)
+    check = check_problem(problem, details.probe, details.extremes)
     solution = solution._replace(details=details._replace(probe=None, extremes=None))
     return Checked(problem, solution, check)

@@ -18,10 +18,11 @@ from jaxcal.numerics import trees
 from jaxcal.numerics.curvature import curvature_of
 from jaxcal.numerics.namespace import AnyArray
 from jaxcal.runtime.fingerprint import KeyedCode
-from jaxcal.simulation.contrasts import rounding
-from jaxcal.simulation.contrasts.protocol import Matcher, Sample
+from jaxcal.simulation.contrasts import capping
+from jaxcal.simulation.contrasts.protocol import Fault, Matcher, Sample
 from jaxcal.simulation.influence import Respond, measure_influences
 from jaxcal.simulation.pilot import quantile_pilot
+from jaxcal.simulation.sampling.design import Records, Sampling
 from jaxcal.simulation.sandwich import sandwich
 from jaxcal.simulation.simulation import Simulation, Totals
 from jaxcal.solve.local import (
@@ -74,6 +75,11 @@ class Matched(Protocol):
     def detailed(self) -> bool: ...
     @property
     def pilot_size(self) -> int: ...
+    @property
+    def sampling(self) -> Sampling: ...
+    @property
+    def records(self) -> Records: ...
+    def faults(self) -> list[Fault]: ...
     def vector(self, theta: Array) -> Array: ...
     def sample(self, theta: Array) -> Sample: ...
     def sample_with(self, pilot: Array) -> Sample: ...
@@ -199,8 +205,12 @@ class ContrastObjective(Objective):
         patching = dataclasses.replace(problem, simulation=self.simulation)  # type: ignore[type-var]
         respond = patching.response(matcher, theta, totals)
         influences = measure_influences(self.simulation, matcher, sample, totals, respond)
-        m = self.simulation.draws.m
-        cov = sandwich(influences, slopes.rows, slopes.scale, self.accuracy.cutoff, matcher, m)
+        sampling = problem.sampling
+        m = self.simulation.draws.m * sample.seen_share  # the others have no derivatives
+        influences = influences._replace(scores=sampling.scores(problem.records, influences.scores))
+        cov = sandwich(
+            influences, slopes.rows, slopes.scale, self.accuracy.cutoff, matcher, m, sampling
+        )
         extremes = probe = None
         if problem.detailed:
             extremes = influences.extremes
@@ -216,7 +226,7 @@ class ContrastObjective(Objective):
             scale=slopes.scale,
             null_space_tolerance=cov.null_space_tolerance,
             noise=jnp.ones_like(value),
-            dof=len(problem.y) - cov.determined.sum().astype(value.dtype),
+            dof=cov.dof,
             profile_scale=cov.profile_scale,
             details=ContrastDetails(
                 stage.anchor, cov.data_basis, cov.inverse_hessian, failed, extremes, probe
@@ -235,7 +245,7 @@ class ContrastObjective(Objective):
         return self.problem.contrast.code.pilot_levels(self.problem.y) is not None
 
     def _matcher(self, sample: Sample) -> Matcher:
-        return self.fixed_matcher or rounding.match(self.problem.contrast.code, sample)
+        return self.fixed_matcher or capping.match(self.problem.contrast.code, sample)
 
     def _blanks(self) -> tuple[Array, Totals]:
         """Zeros shaped like the pilot's outputs, and like the totals."""
@@ -290,7 +300,7 @@ class ContrastObjective(Objective):
     def _status(self, status: Array) -> Array:
         y = self.problem.y
         status = jnp.where(self.failures > 0, jnp.int32(Status.NOT_FINITE), status)
-        faults = [found for found, _ in self.problem.contrast.code.faults(y)]
+        faults = [found for found, _ in self.problem.faults()]
         for found in (*faults, ~jnp.isfinite(y).all()):
             status = jnp.where(found, jnp.int32(Status.BAD_DATA), status)
         return status
@@ -342,7 +352,7 @@ class ContrastObjective(Objective):
         outputs, columns = simulation.on_probe(
             lambda x: simulation.linearised(x, vector), problem.pilot_size
         )
-        pilot = quantile_pilot(sample, problem.contrast.code.pilot_levels(problem.y))
+        pilot = quantile_pilot(sample, problem.contrast.code)
         value, gradient, rows = pilot(outputs, columns)
         scale = _scale_by_effect(rows, jnp.abs(columns).sum(axis=(0, 2)), sample)
         rows = jnp.concatenate([rows, jnp.diag(_PILOT_DAMPING * scale)], axis=1)

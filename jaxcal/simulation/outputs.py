@@ -20,6 +20,7 @@ from jaxcal.numerics import trees
 from jaxcal.runtime import devices
 from jaxcal.runtime.programs import run
 from jaxcal.runtime.tracing import precision
+from jaxcal.simulation.contrasts.capping import capped
 from jaxcal.simulation.contrasts.protocol import Quantity
 from jaxcal.simulation.contrasts.scales import (
     centre_and_scale,
@@ -119,9 +120,8 @@ def density(
 
 
 def published_risk(problem: ContrastProblem) -> Array:
-    matcher = problem.contrast.code.published_risk(
-        problem.sample(problem.model.free_part(problem.start))
-    )
+    sample = problem.sample(problem.model.free_part(problem.start))
+    matcher = capped(problem.contrast.code.published_risk(sample), sample)
     return matcher.mean_risk(problem.simulation.summarise(matcher, problem.start, False).summaries)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcal.simulation.contrasts.protocol import Sample
+from jaxcal.simulation.contrasts.protocol import Builtin, Caps, Sample
 from jaxcal.simulation.contrasts.scales import centre_and_scale, quantile, spans_decades
 
 # From outputs (groups, draws, d) and their derivatives (groups, p, draws, d): the objective, its
@@ -15,10 +15,22 @@ from jaxcal.simulation.contrasts.scales import centre_and_scale, quantile, spans
 Pilot = Callable[[Array, Array], tuple[Array, Array, Array]]
 
 
-def quantile_pilot(sample: Sample, levels: Array) -> Pilot:
+LEAK = 0.02  # the slope that is left beyond a cap, so that a start there finds its way back
+
+
+def leaky_clip(caps: Caps, values: Array) -> Array:
+    clipped = caps.clip(values)
+    return clipped + LEAK * (values - clipped)
+
+
+def quantile_pilot(sample: Sample, contrast: Builtin) -> Pilot:
     """Least squares on quantiles or, where each observation has its own, quantile regression."""
     y, draws = sample.y, sample.pilot.shape[1]
-    ordered = jnp.sort(y, axis=0)
+    ordered = sample.sorted(y)
+    levels: Array = contrast.pilot_levels(ordered)  # type: ignore[assignment]
+    if sample.caps is not None and contrast.reads_tails:
+        lowest, highest = sample.seen_levels
+        levels = lowest + levels * (highest - lowest)
     if not sample.conditional:
         # Over many decades, only the logs of quantiles have a useful slope from far below.
         logged = spans_decades(ordered)
@@ -28,7 +40,7 @@ def quantile_pilot(sample: Sample, levels: Array) -> Pilot:
             return jnp.where(logged, jnp.arcsinh(values / least), values)
 
         ordered = scaled(ordered)
-    noise = jnp.sqrt(levels * (1 - levels) * (1 / len(y) + 1 / draws))
+    noise = jnp.sqrt(levels * (1 - levels) * (1 / sample.size + 1 / draws))
     # Averaging over nearby ranks steadies the derivatives.
     ranks = (jnp.arange(draws, dtype=y.dtype)[:, None, None] + 0.5) / draws
     width = jnp.sqrt(levels * (1 - levels) / draws) + 1 / draws
@@ -61,11 +73,15 @@ def quantile_pilot(sample: Sample, levels: Array) -> Pilot:
 
     def regression(outputs: Array, columns: Array) -> tuple[Array, Array, Array]:
         values, slopes = quantiles(outputs, columns)
+        if sample.caps is not None:  # as in Powell's (1986) censored quantile regression
+            caps = Caps(*(cap[:, None] for cap in sample.caps))
+            slopes = slopes * jnp.where(caps.holds(values), 1, LEAK)
+            values = leaky_clip(caps, values)
         u = (y[:, None] - values[sample.group]) / scale
         size = jnp.sqrt(u**2 + 0.1)  # the pinball loss, with its kink rounded
-        score = sample.by_group(levels - 0.5 + u / size / 2) / scale
+        score = sample.by_group(sample.weigh(levels - 0.5 + u / size / 2)) / scale
         gradient = -jnp.einsum("pgld,gld->p", slopes, score)
-        rows = slopes * jnp.sqrt(sample.by_group(1 / size / 2)) / scale
-        return jnp.sum((levels - 0.5) * u + size / 2), gradient, rows.reshape(len(rows), -1)
+        rows = slopes * jnp.sqrt(sample.by_group(sample.weigh(1 / size / 2))) / scale
+        return sample.total((levels - 0.5) * u + size / 2), gradient, rows.reshape(len(rows), -1)
 
     return regression

@@ -7,6 +7,7 @@ from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxcal.core.bounds import Box
@@ -15,12 +16,13 @@ from jaxcal.core.solution import Solution
 from jaxcal.core.status import Status
 from jaxcal.numerics.namespace import AnyArray
 from jaxcal.runtime.fingerprint import KeyedCode
-from jaxcal.simulation.contrasts import rounding
+from jaxcal.simulation.contrasts import capping
 from jaxcal.simulation.contrasts.density import Density
-from jaxcal.simulation.contrasts.protocol import Matcher, Sample
+from jaxcal.simulation.contrasts.protocol import Caps, Fault, Matcher, Sample
 from jaxcal.simulation.draws.blocks import Draws
 from jaxcal.simulation.influence import Respond, exact_response
 from jaxcal.simulation.objective import ContrastObjective, on_pilot
+from jaxcal.simulation.sampling.design import SIMPLE, Records, Sampling, Weighted, weighted_on_host
 from jaxcal.simulation.simulation import Simulation, Totals
 from jaxcal.solve.problem import Effort
 
@@ -40,6 +42,10 @@ class ContrastProblem:
     largest_group: int = dataclasses.field(metadata={"static": True})
     detailed: bool = dataclasses.field(metadata={"static": True})
     resolution: AnyArray | None = None  # as in `Sample`
+    sampling: Sampling = SIMPLE
+    known_weighted: Weighted | None = (
+        None  # during a solve, so that its loops do not repeat the work
+    )
 
     takes_differences: ClassVar[bool] = False
     pilot_draws: ClassVar[int] = PILOT_DRAWS
@@ -52,6 +58,16 @@ class ContrastProblem:
     @property
     def bounded(self) -> Simulation:
         return dataclasses.replace(self.simulation, bounds=self.bounds)
+
+    @property
+    def records(self) -> Records:
+        conditions = None if self.sampling.strata is None else self.simulation.conditions
+        is_discrete = np.bool_(self.takes_differences)
+        return Records(self.y, self.group, conditions, self.resolution, is_discrete)
+
+    @property
+    def weighted(self) -> Weighted:
+        return self.known_weighted or self.sampling.weighted(self.records)
 
     @property
     def work(self) -> int:
@@ -83,23 +99,43 @@ class ContrastProblem:
         return dataclasses.replace(self, simulation=simulation)
 
     def objective(self, effort: Effort) -> ContrastObjective:
-        return ContrastObjective(self, effort)
+        return ContrastObjective(self.weighed(), effort)
+
+    def weighed(self) -> Self:
+        return dataclasses.replace(self, known_weighted=self.weighted)
+
+    def weighed_on_host(self) -> Self:
+        weighted = weighted_on_host(self.sampling, self.records, self.model.dtype)
+        return dataclasses.replace(self, known_weighted=weighted)
+
+    def faults(self) -> list[Fault]:
+        """What makes the data unfit. In NumPy, if the problem was weighed there."""
+        contrast, weighted = self.contrast.code, self.weighted
+        faults = self.sampling.faults(self.y, weighted.caps)
+        if weighted.caps is not None:
+            faults += contrast.censoring_faults(*weighted, bool(self.simulation.conditions))
+        return faults + contrast.faults(weighted.counted_y)
 
     def resample(self, solution: Solution, key: Array) -> Self:
         """Resample both the observations and the draws. Warp and bandwidth follow afresh."""
         for_data, for_draws = jax.random.split(key)
-        rows = jax.random.randint(for_data, (len(self.y),), 0, len(self.y))
-        largest = min(len(self.y), 2 * self.largest_group + 16)
         stream = jax.random.bits(for_draws, (2,), jnp.uint32)
         draws = dataclasses.replace(self.simulation.draws, resampled=stream)
+        problem = dataclasses.replace(
+            self.with_draws(draws), start=self.vector(solution.theta), detailed=False
+        )
+        n = len(self.y)
+        if self.sampling.errors is not None:
+            repeats, errors = self.sampling.errors.resample(for_data, n)
+            sampling = dataclasses.replace(self.sampling, repeats=repeats, errors=errors)
+            return dataclasses.replace(problem, sampling=sampling)
+        rows = jax.random.randint(for_data, (n,), 0, n)
         return dataclasses.replace(
-            self,
-            simulation=dataclasses.replace(self.simulation, draws=draws),
+            problem,
             y=self.y[rows],
             group=self.group[rows],
-            start=self.vector(solution.theta),
-            largest_group=largest,
-            detailed=False,
+            sampling=self.sampling.take(rows),
+            largest_group=min(n, 2 * self.largest_group + 16),
         )
 
     def multistart_criterion(self, solution: Solution) -> Array:
@@ -116,7 +152,7 @@ class ContrastProblem:
 
         def features() -> Array:
             sample = self.sample(solution.theta)
-            matcher = rounding.match(self.contrast.code, sample)
+            matcher = capping.match(self.contrast.code, sample)
             summaries = on_pilot(matcher, sample.pilot)
             return matcher.rows(summaries, summaries, expected=True)
 
@@ -137,19 +173,26 @@ class ContrastProblem:
         return self.sample_with(lax.stop_gradient(pilot))
 
     def sample_with(self, pilot: Array) -> Sample:
+        weighted, conditional = self.weighted, bool(self.simulation.conditions)
         return Sample(
-            self.y,
+            weighted.y if conditional else weighted.counted_y,
             self.group,
             pilot,
             m=self.simulation.draws.m / self.simulation.draw_shards,
             largest_group=self.largest_group,
-            conditional=bool(self.simulation.conditions),
+            conditional=conditional,
             scalar=not self.model.traits.shape,
             resolution=self.resolution,
+            weights=weighted.weights,
+            caps=weighted.caps and self._by_group(weighted.caps, len(pilot)),
         )
 
+    def _by_group(self, caps: Caps, groups: int) -> Caps:
+        none = jnp.full((groups, self.y.shape[1]), jnp.inf, caps.low.dtype)
+        return Caps((-none).at[self.group].set(caps.low), none.at[self.group].set(caps.high))
+
     def matcher(self, theta: Array) -> Matcher:
-        return rounding.match(self.contrast.code, self.sample(theta))
+        return capping.match(self.contrast.code, self.sample(theta))
 
     def risk(self, matcher: Matcher, theta: Array) -> Array:
         """The risk, which is NaN if any draw fails."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxcal.numerics.namespace import AnyArray
+from jaxcal.numerics.namespace import AnyArray, namespace
 from jaxcal.simulation.contrasts.density import Density
 from jaxcal.simulation.contrasts.protocol import as_numbers
 from jaxcal.simulation.contrasts.regression import Regression
@@ -36,15 +36,26 @@ def given_steps(resolution: ArrayLike | None, contrast: object, d: int) -> np.nd
 
 
 def read_steps(
-    resolution: ArrayLike | None, contrast: object, y: np.ndarray, group: np.ndarray | None = None
+    resolution: ArrayLike | None,
+    contrast: object,
+    y: np.ndarray,
+    group: np.ndarray | None = None,
+    exact: np.ndarray | None = None,
 ) -> np.ndarray | None:
-    """As `given_steps`, for observations (n, d) that must agree, or that tell it by default."""
+    """As `given_steps`, for observations (n, d) that must agree, or that tell it by default.
+
+    Only the `exact` ones count, since a limit of censoring may lie anywhere.
+    """
+    exact = np.ones(y.shape, bool) if exact is None else exact
+    group = np.zeros(len(y), int) if group is None else group
+    columns = [column[rows] for column, rows in zip(y.T, exact.T, strict=True)]
     if resolution is None and isinstance(contrast, Density):
-        order = None if group is None or not group.any() else np.argsort(group, kind="stable")
-        resolution = [_step_of(column, order) for column in y.T]
+        resolution = [
+            _step_of(own, group[rows]) for own, rows in zip(columns, exact.T, strict=True)
+        ]
     steps = given_steps(resolution, contrast, y.shape[1])
-    for column, step in zip(y.T, () if steps is None else steps, strict=False):
-        if step and (misses := _misses(column, step)).max() > _MISS_IF_GIVEN:
+    for column, step in zip(columns, () if steps is None else steps, strict=False):
+        if step and len(column) and (misses := _misses(column, step)).max() > _MISS_IF_GIVEN:
             raise ValueError(
                 f"resolution is {step:g}, but y holds {column[0]:g} and {column[misses.argmax()]:g}, "
                 "which are not a whole number of such steps apart. Give the step to which y was "
@@ -56,16 +67,19 @@ def read_steps(
 def rounded(values: AnyArray, steps: AnyArray, origin: AnyArray = 0) -> AnyArray:
     """`values` (..., d) at the nearest points of the lattice. An output whose step is 0 is kept."""
     exact = steps == 0
-    nearest = origin + steps * ((values - origin) / (steps + exact)).round()
-    return values * exact + nearest * ~exact
+    places = ((values - origin) / (steps + exact)).round()
+    return namespace(values, steps).where(exact, values, origin + (steps + exact) * places)
 
 
-def _step_of(values: np.ndarray, order: np.ndarray | None) -> float:
-    """The step of a coarse lattice with ties, or 0. `order` puts like conditions together."""
+def _step_of(values: np.ndarray, group: np.ndarray) -> float:
+    """The step of a coarse lattice with ties, or 0."""
+    if len(values) < 2:
+        return 0.0
     ordered = np.sort(values)
     spread = centre_and_scale(ordered[:, None])[1][0]
-    if order is not None:
+    if group.any():
         # Rounding is coarse or fine beside the noise, and not beside the conditions' own effect.
+        order = np.argsort(group, kind="stable")
         spread = min(spread, 0.886 * np.abs(np.diff(values[order])).mean())
     gaps = np.diff(ordered)
     gaps = gaps[gaps > 1e-5 * spread]  # the others are ties, to within arithmetic's own rounding

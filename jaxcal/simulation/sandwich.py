@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxcal.simulation.contrasts.protocol import Matcher
 from jaxcal.simulation.influence import Influences
+from jaxcal.simulation.sampling.design import Sampling
 
 _LEAST_CURVATURE = 0.05  # the floor on the Hessian's eigenvalues, relative to Gauss–Newton's
 
@@ -20,10 +21,17 @@ class SandwichCovariance(NamedTuple):
     null_space_tolerance: Array
     profile_scale: Array
     inverse_hessian: Array
+    dof: Array
 
 
 def sandwich(
-    parts: Influences, rows: Array, scale: Array, cutoff: float, matcher: Matcher, m: Array | float
+    parts: Influences,
+    rows: Array,
+    scale: Array,
+    cutoff: float,
+    matcher: Matcher,
+    m: Array | float,
+    sampling: Sampling,
 ) -> SandwichCovariance:
     """The covariance within the identifiable directions, which an SVD of the Jacobian gives.
 
@@ -56,19 +64,21 @@ def sandwich(
         return jnp.where(determined, frame @ _power(covariance, 0.5), directions)
 
     inverse = _power(whitened(parts.hessian), -1, _LEAST_CURVATURE)
-    dof = jnp.maximum(parts.n - determined.sum(), 1)
-    data = inverse @ whitened(parts.data) @ inverse * parts.n / dof
-    if not matcher.logarithmic:
+    observed = sampling.variance(jnp.nan_to_num(frame.T @ parts.scores), determined.sum())
+    data = inverse @ (observed.matrix + jnp.diag(~determined)) @ inverse
+    # The simulator's draws are independent and alike, and say nothing of other samples' noise.
+    if not matcher.logarithmic and sampling.is_simple is not False:
         expected = _power(whitened(parts.expected_hessian), -1, _LEAST_CURVATURE)
         # With a parameter unidentified, the simulator's spread is only what the start gave it.
         trust = jnp.inf if matcher.sees_whole_law else 4 * parts.n ** (-1 / 3) * determined.all()
-        data = _larger(data, expected @ whitened(parts.expected_data) @ expected, trust)
+        larger = _larger(data, expected @ whitened(parts.expected_data) @ expected, trust)
+        data = jnp.where(sampling.is_simple, larger, data)
     cov_factor = root(data + inverse @ whitened(parts.simulation) @ inverse)
     inverse_hessian = frame @ inverse @ frame.T
     variance = jnp.sum(jnp.where(determined, cov_factor, 0) ** 2, axis=1)
     profile_scale = variance / jnp.diag(inverse_hessian)
     return SandwichCovariance(
-        cov_factor, root(data), determined, tolerance, profile_scale, inverse_hessian
+        cov_factor, root(data), determined, tolerance, profile_scale, inverse_hessian, observed.dof
     )
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from jaxcal.core.new_inputs import NO_LABELS
 from jaxcal.core.solution import standard_errors
+from jaxcal.simulation.sampling.design import SIMPLE
 from jaxcal.storage.archive import Record
-from jaxcal.storage.problems import FIT_SOLUTION
+from jaxcal.storage.problems import FIT_SOLUTION, write_sampling
 
 
 def migrated(header: dict[str, Any], record: Record) -> Record:
@@ -39,6 +40,8 @@ def _to_version_3(kind: str, record: Record) -> Record:
 def _to_version_4(kind: str, record: Record) -> Record:
     if kind == "prediction":
         return {**record, "gradient": None, "parameters": None}
+    if kind == "calibration" and record["contrast"]["kind"] != "regression":
+        return {**record, "problem": {**record["problem"], "sampling": write_sampling(SIMPLE)}}
     return record
 
 

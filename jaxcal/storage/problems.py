@@ -14,6 +14,7 @@ from jaxcal.core.solution import Components, Solution
 from jaxcal.fitting.linear import linear_model
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.fitting.terms import Curve, FitDetails, Weighting
+from jaxcal.inference.errors import read as errors
 from jaxcal.runtime.devices import on_host
 from jaxcal.runtime.fingerprint import ABSENT, KeyedCode, fingerprint
 from jaxcal.simulation.build import read_contrast as as_builtin
@@ -22,6 +23,8 @@ from jaxcal.simulation.contrasts.protocol import Builtin, Sample
 from jaxcal.simulation.draws.blocks import Draws, Plan
 from jaxcal.simulation.objective import ContrastDetails
 from jaxcal.simulation.problem import ContrastProblem
+from jaxcal.simulation.sampling.design import Sampling
+from jaxcal.simulation.sampling.strata import Strata
 from jaxcal.simulation.simulation import Simulation
 from jaxcal.storage.archive import Record
 from jaxcal.storage.families import read_family, write_family
@@ -142,8 +145,29 @@ def write_contrast_problem(problem: ContrastProblem) -> Record:
         "start": problem.start,
         "bounds": problem.bounds,
         "resolution": problem.resolution,
+        "sampling": write_sampling(problem.sampling),
         "warp": "asinh" if is_asinh else "quantiles",
     }
+
+
+def write_sampling(sampling: Sampling) -> Record:
+    return {
+        "weights": sampling.weights,
+        "left_censored": sampling.left,
+        "right_censored": sampling.right,
+        "errors": errors.write_record(sampling.errors),
+        "strata": sampling.strata and [int(part) for part in sampling.strata],
+    }
+
+
+def read_sampling(record: Record) -> Sampling:
+    return Sampling(
+        weights=record["weights"],
+        left=record["left_censored"],
+        right=record["right_censored"],
+        errors=errors.read_record(record["errors"]),
+        strata=record["strata"] and Strata(*map(np.int32, record["strata"])),
+    )
 
 
 def read_contrast_problem(
@@ -163,6 +187,7 @@ def read_contrast_problem(
         largest_group=int(np.bincount(record["group"]).max()),
         detailed=True,
         resolution=record["resolution"],
+        sampling=read_sampling(record["sampling"]),
     )
 
 

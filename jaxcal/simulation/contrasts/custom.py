@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxcal.simulation.contrasts.matching import FeatureMatcher
 from jaxcal.simulation.contrasts.moments import Average, feature_shape
-from jaxcal.simulation.contrasts.protocol import Builtin, Features, Matcher, Sample, total
+from jaxcal.simulation.contrasts.protocol import Builtin, Features, Matcher, Sample
 
 
 @runtime_checkable
@@ -50,20 +50,23 @@ class _Losses(FeatureMatcher):
         super().__init__(sample, average, lambda features: jax.vmap(psi)(features, y))
         self.hessians = lambda features: jax.vmap(jax.hessian(psi))(features, y)
         # Ψ has any units. Scale it as a log-likelihood, whose scores' variance equals its Hessian.
-        usual = jnp.tile(average.of(sample.y).mean(axis=0), (len(y), 1))
+        usual = jnp.tile(sample.mean(average.of(sample.y)), (len(y), 1))
         scores = jax.vmap(jax.grad(psi))(usual, y)
-        curvature = jnp.abs(jnp.diag(self.hessians(usual).mean(axis=0)))
-        self.unit = jnp.mean(scores.var(axis=0) / curvature, where=curvature > 0)
+        curvature = jnp.abs(jnp.diag(sample.mean(self.hessians(usual))))
+        variance = sample.mean((scores - sample.mean(scores)) ** 2)
+        self.unit = jnp.mean(variance / curvature, where=curvature > 0)
         self.unit = jnp.where(self.unit > 0, self.unit, 1)
 
     def risk(self, summaries: Array, weights: Array | None = None) -> Array:
-        return total(self.psi(self.features(summaries)[self.sample.group]), weights) / self.unit
+        losses = self.psi(self.features(summaries)[self.sample.group])
+        return self.sample.total(losses, weights) / self.unit
 
     def minimised(self, summaries: Array) -> Array:
         return self.mean_risk(summaries)
 
     def rows(self, summaries: Array, change: Array, expected: bool) -> Array:
-        hessians = self.sample.by_group(self.hessians(self.features(summaries)[self.sample.group]))
+        hessians = self.hessians(self.features(summaries)[self.sample.group])
+        hessians = self.sample.by_group(self.sample.weigh(hessians))
         size = jnp.sqrt(jnp.abs(jnp.diagonal(hessians, axis1=1, axis2=2)))
         size = jnp.where(size > 0, size, 1)
         values, vectors = jnp.linalg.eigh(hessians / size[:, None] / size[:, :, None])

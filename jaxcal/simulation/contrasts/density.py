@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxcal.numerics.namespace import AnyArray
+from jaxcal.simulation.contrasts.censored_density import CensoredLogOnGrid
 from jaxcal.simulation.contrasts.density_matchers import (
     L2OnGrid,
     LogAtPoints,
@@ -81,9 +82,11 @@ class LogDensity(Density):
     kind = "log_density"
 
     def match(self, sample: Sample) -> Matcher:
-        if self.smoothing == "both":
-            return LogOnGrid(sample, self.bandwidth, False, self.by_quantiles)
-        return LogAtPoints(sample, self.bandwidth)
+        if self.smoothing == "simulation":
+            return LogAtPoints(sample, self.bandwidth)
+        if sample.caps is not None and sample.y.shape[1] == 1:
+            return CensoredLogOnGrid(sample, self.bandwidth, self.by_quantiles)
+        return LogOnGrid(sample, self.bandwidth, False, self.by_quantiles)
 
     def summary_size(self, n: int, d: int) -> int:
         # The sum at each observation goes over a window of cells, with their moments.

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jaxcal.numerics import grid
 from jaxcal.numerics.kernel_sum import log_kernel_sum
 from jaxcal.numerics.namespace import PyTree
-from jaxcal.simulation.contrasts.protocol import Matcher, Numbers, Sample, total
+from jaxcal.simulation.contrasts.protocol import Matcher, Numbers, Sample
 from jaxcal.simulation.contrasts.scales import (
     centre_and_scale,
     finest_scale,
@@ -34,7 +34,7 @@ from jaxcal.simulation.contrasts.warps import (
 _FARTHEST = 30.0  # in warped scales: a million scales from the centre
 
 
-class _Frame(NamedTuple):
+class Frame(NamedTuple):
     warp: Warp
     origin: Array  # of the grid, after warping
     step: Array
@@ -49,12 +49,15 @@ def _centres_and_scales(sample: Sample) -> tuple[Array, Array]:
         # A group may hold one observation, so the simulator says where each lies.
         centre, scale = jax.vmap(centre_and_scale)(jnp.sort(sample.pilot, axis=1))
         scale = jnp.where(scale > 0, scale, jnp.where(scale.max(0) > 0, scale.max(0), y.std(0)))
-    shift, stretch = centre_and_scale(jnp.sort((y - centre[group]) / scale[group], axis=0))
+    shift, stretch = centre_and_scale(sample.sorted((y - centre[group]) / scale[group]))
     return centre + shift * scale, scale * stretch
 
 
-def _through_quantiles(sample: Sample, width: float) -> Spline:
-    """Through the data's quantiles or, since a group may hold one observation, the simulator's."""
+def _through_quantiles(sample: Sample, width: Array | float) -> Spline:
+    """Through the data's quantiles or, since a group may hold one observation, the simulator's.
+
+    The data count without their weights, so that each kernel holds about as many observations.
+    """
     ordered = jnp.sort(lax.stop_gradient(sample.y), axis=0)
     guides = jnp.sort(sample.pilot, axis=1) if sample.conditional else ordered[None]
     step = rounding_step(ordered)
@@ -76,7 +79,14 @@ class _OnGrid(Matcher):
     def __init__(
         self, sample: Sample, bandwidth: Numbers | None, published: bool, by_quantiles: bool
     ) -> None:
-        n, d = sample.y.shape
+        self._set_grids(sample, bandwidth, published, by_quantiles)
+        self.frames = self.grids
+        self.data = self._observed(sample.own_weights)
+
+    def _set_grids(
+        self, sample: Sample, bandwidth: Numbers | None, published: bool, by_quantiles: bool
+    ) -> None:
+        d = sample.y.shape[1]
         if published and d > 2:
             raise ValueError(f"The published L² risk takes two outputs at most, but y has {d}.")
         self.sample, self.published = sample, published
@@ -84,45 +94,50 @@ class _OnGrid(Matcher):
         self.cells = _cell_count(d, len(sample.pilot), published)
         warp: Warp
         if by_quantiles and bandwidth is None and not published:
-            warp = _through_quantiles(sample, silverman(1.0, n, min(d, 2)))
+            warp = _through_quantiles(sample, silverman(1.0, self._kernel_count(sample), min(d, 2)))
         else:
             warp = (Linear if published else Asinh)(*_centres_and_scales(sample))
         z, scale = by_group(warp, sample.y, sample.group), warp.scale
         self.mix = None
         if d > 1 and bandwidth is None and not published:
             # A round kernel would blur a strong correlation away.
-            values, vectors = jnp.linalg.eigh(jnp.corrcoef(z.T))
+            centred = z - sample.mean(z)
+            standard = centred / jnp.sqrt(sample.mean(centred**2))
+            values, vectors = jnp.linalg.eigh(standard.T @ sample.weigh(standard) / len(z))
             self.mix = vectors / jnp.sqrt(jnp.maximum(values, 1e-3)) @ vectors.T
             z = z @ self.mix
 
         width = self._kernel_width(bandwidth, warp, z)
-        self.frames = self._lay_grid(warp, z, width, may_widen=bandwidth is None and not published)
-        step = self.frames.step
+        self.grids = self._lay_grid(warp, z, width, may_widen=bandwidth is None and not published)
+        step = self.grids.step
         reach = 16 if d == 1 else 8  # of the kernel, in cells
         blurring = jax.vmap(jax.vmap(lambda cells: grid.blurring(cells, reach)))
-        self.bands = blurring(self.frames.blur)[:, self.axes]
+        self.bands = blurring(self.grids.blur)[:, self.axes]
         self.area = jnp.prod(step[:, self.axes], axis=-1)  # of a cell, in standard units
         self.units = jnp.prod(scale[:, self.axes], axis=-1)
-        self.positions = (z - self.frames.origin[sample.group]) / step[sample.group]
-        self.data = self._observed(jnp.ones(n, scale.dtype))
+        self.positions = (z - self.grids.origin[sample.group]) / step[sample.group]
+
+    @staticmethod
+    def _kernel_count(sample: Sample) -> Array | float:
+        """The number of observations that sets the bandwidth."""
+        return sample.size
 
     def _kernel_width(self, bandwidth: Numbers | None, warp: Warp, z: Array) -> Array:
         """The bandwidth on the warped scale: by default Silverman's, less for narrow modes."""
-        n, d = z.shape
+        d = z.shape[1]
         scale = warp.scale
         if bandwidth is not None:
             return jnp.array(bandwidth, scale.dtype) / scale
         if self.published:
             return jnp.full_like(scale, silverman(1.0, self.sample.m, d))
-        usual = silverman(1.0, n, min(d, 2))
+        usual = silverman(1.0, self._kernel_count(self.sample), min(d, 2))
         if d == 1 and isinstance(warp, Spline):
             # Nothing lies between the points of a lattice, so a narrower kernel adds no noise.
             return jnp.full_like(scale, usual if self.sample.resolution is None else usual / 2)
-        ordered = jnp.sort(z, axis=0)
-        width = usual * jnp.minimum(1, 4 * finest_scale(ordered))
-        return jnp.maximum(width, jnp.minimum(rounding_step(ordered), 1)) + 0 * scale
+        width = usual * jnp.minimum(1, 4 * finest_scale(self.sample.sorted(z)))
+        return jnp.maximum(width, jnp.minimum(rounding_step(jnp.sort(z, axis=0)), 1)) + 0 * scale
 
-    def _lay_grid(self, warp: Warp, z: Array, width: Array, may_widen: bool) -> _Frame:
+    def _lay_grid(self, warp: Warp, z: Array, width: Array, may_widen: bool) -> Frame:
         """Cover the data `z`. If the kernel may not widen, the farthest tails are left out."""
         margin = jnp.minimum(2, 8 * width) + 5 * width
         farthest = jnp.inf if self.published else _FARTHEST
@@ -136,15 +151,15 @@ class _OnGrid(Matcher):
         half = step * (self.cells - 6) / 2
         nearest_zero = jnp.clip(0, low + half, high - half)
         middle = jnp.where(high - low > 2 * half, nearest_zero, (low + high) / 2)
-        return _Frame(warp, middle - step * self.cells / 2, step, width / step)
+        return Frame(warp, middle - step * self.cells / 2, step, width / step)
 
-    def summarise(self, frame: _Frame, outputs: Array, weights: Array) -> Array:
+    def summarise(self, frame: Frame, outputs: Array, weights: Array) -> Array:
         return self._by_pair(
             lambda pair: grid.spread(pair, weights, self.cells)[0], self._positions(frame, outputs)
         )
 
     def linearise(
-        self, frame: _Frame, outputs: Array, columns: Array, weights: Array
+        self, frame: Frame, outputs: Array, columns: Array, weights: Array
     ) -> tuple[Array, Array]:
         positions, along = jax.linearize(lambda outputs: self._positions(frame, outputs), outputs)
         both = self._by_pair(
@@ -154,7 +169,7 @@ class _OnGrid(Matcher):
         )
         return both[:, 0], both[:, 1:].swapaxes(0, 1)
 
-    def parts(self, frame: _Frame, cotangents: Array, outputs: Array) -> Array:
+    def parts(self, frame: Frame, cotangents: Array, outputs: Array) -> Array:
         positions = self._positions(frame, outputs)
         if len(self.axes) == 1:
             return grid.interpolate(cotangents[:, 0], positions)
@@ -168,7 +183,9 @@ class _OnGrid(Matcher):
 
     def smooth(self, summaries: Array) -> Array:
         """The kernel density's mass in each cell: (groups, pairs, cells)."""
+        return self._blurred(summaries)
 
+    def _blurred(self, summaries: Array) -> Array:
         def one(masses: Array, bands: Array) -> Array:
             return grid.convolve(grid.without_overflow(masses), bands).ravel()
 
@@ -186,11 +203,11 @@ class _OnGrid(Matcher):
 
         masses = self._by_pair(pair, self.positions).swapaxes(0, 1)
         if not self.published:
-            return self.smooth(masses)
+            return self._blurred(masses)
         sharpened = jax.vmap(jax.vmap(lambda own: grid.sharpen(grid.without_overflow(own)).ravel()))
         return sharpened(masses)
 
-    def _positions(self, frame: _Frame, outputs: Array) -> Array:
+    def _positions(self, frame: Frame, outputs: Array) -> Array:
         z = frame.warp(outputs)
         return ((z if self.mix is None else z @ self.mix) - frame.origin) / frame.step
 
@@ -227,18 +244,18 @@ class LogOnGrid(_OnGrid):
         own = jnp.maximum(own, 0) * self.sample.counts[:, None, None]
         weight = own if expected else jnp.maximum(own + self.data, 0) / 2
         # Floor the density at one draw's mass, so that sparse cells do not inflate the curvature.
-        kernel_area = jnp.prod(2.5 * (self.frames.blur * self.frames.step)[:, self.axes], -1)
+        kernel_area = jnp.prod(2.5 * (self.grids.blur * self.grids.step)[:, self.axes], -1)
         one_draw = self.area / kernel_area / self.sample.m
         floor = jnp.where(self.data > pooled, 0, one_draw[..., None])
         return (self.smooth(change) * jnp.sqrt(weight) * share / (pooled + floor)).ravel()
 
     def mean_risk(self, summaries: Array) -> Array:
-        y, group, warp = self.sample.y, self.sample.group, self.frames.warp
+        y, group, warp = self.sample.y, self.sample.group, self.grids.warp
         slopes = 1 / warp.scale[group]
         if isinstance(warp, Spline):
             slopes = jax.jvp(lambda y: by_group(warp, y, group), (y,), (jnp.ones_like(y),))[1]
         logs = jnp.log(jnp.maximum(slopes, jnp.finfo(y.dtype).tiny))
-        return (self.risk(summaries) - logs[:, self.axes].sum()) / len(y)
+        return (self.risk(summaries) - self.sample.total(logs[:, self.axes])) / len(y)
 
 
 class L2OnGrid(_OnGrid):
@@ -260,7 +277,7 @@ class L2OnGrid(_OnGrid):
     def mean_risk(self, summaries: Array) -> Array:
         risks = self._risks(summaries, None)
         if not self.published:
-            counts = jnp.maximum(self.sample.counts, 1)[:, None]
+            counts = jnp.where(self.sample.counts > 0, self.sample.counts, 1)[:, None]
             risks = risks + jnp.sum(self.data**2, axis=-1) / counts / self.area
         return jnp.sum(risks / self.units) / len(self.sample.y)
 
@@ -279,7 +296,7 @@ class LogAtPoints(Matcher):
             width = jnp.array(bandwidth, scale.dtype) + 0 * scale
         # Each group's observations, as a row that is padded with the first of all.
         order = jnp.argsort(sample.group)
-        counts = sample.counts.astype(jnp.int32)
+        counts = sample.by_group(jnp.ones(n, jnp.int32))
         rank = jnp.arange(n) - (jnp.cumsum(counts) - counts)[sample.group[order]]
         self.slot = sample.group, jnp.zeros_like(rank).at[order].set(rank)
         points = jnp.broadcast_to(sample.y[0], (len(counts), sample.largest_group, d))
@@ -290,10 +307,10 @@ class LogAtPoints(Matcher):
         return log_kernel_sum(points, outputs, weights, width)
 
     def risk(self, summaries: Array, weights: Array | None = None) -> Array:
-        return -total(summaries[self.slot], weights)
+        return -self.sample.total(summaries[self.slot], weights)
 
     def rows(self, summaries: Array, change: Array, expected: bool) -> Array:
-        return change[self.slot]
+        return change[self.slot] * jnp.sqrt(self.sample.own_weights)
 
     def mean_risk(self, summaries: Array) -> Array:
         return self.risk(summaries) / len(self.sample.y)

@@ -13,6 +13,7 @@ from jax import Array
 from jaxcal.numerics.namespace import AnyArray
 from jaxcal.simulation.contrasts.matching import Matching
 from jaxcal.simulation.contrasts.protocol import (
+    Caps,
     Fault,
     FeatureSummary,
     Matcher,
@@ -24,6 +25,10 @@ from jaxcal.simulation.contrasts.protocol import (
 from jaxcal.simulation.contrasts.scales import smoothing_width
 
 EMPTY_TAIL = "Calibrate with LogDensity, then use predict for this quantity."
+CENSORED_TAIL = (
+    "lies beyond the values that left_censored or right_censored leave visible, so the data do not "
+    f"tell it. {EMPTY_TAIL}"
+)
 
 
 class Tail(FeatureSummary):
@@ -73,6 +78,7 @@ class Exceedance(Quantity):
 
     threshold: Any
     kind = "exceedance"
+    reads_tails = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "threshold", as_numbers(self.threshold, "threshold"))
@@ -111,3 +117,10 @@ class Exceedance(Quantity):
             f"of its probability. {EMPTY_TAIL}"
         )
         return [((above.all(axis=0) | ~above.any(axis=0)).any(), message)]
+
+    def censoring_faults(
+        self, y: AnyArray, weights: AnyArray, caps: Caps, conditional: bool
+    ) -> list[Fault]:
+        table = self.table(y.shape[1])
+        hidden = (table <= caps.low.max(axis=0)) | (table > caps.high.min(axis=0))
+        return [(hidden.any(), f"{self!r}: the threshold {CENSORED_TAIL}")]

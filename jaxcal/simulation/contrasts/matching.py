@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcal.numerics.namespace import PyTree
-from jaxcal.simulation.contrasts.protocol import FeatureSummary, Matcher, Sample, total
+from jaxcal.simulation.contrasts.protocol import FeatureSummary, Matcher, Sample
 
 _BY_GROUP = 20  # up to this many features, each group has weights of its own
 
@@ -42,7 +42,8 @@ class FeatureMatcher(Matcher):
         return jax.jvp(self.features, (summaries,), (change,))[1]
 
     def mean_risk(self, summaries: Array) -> Array:
-        return self.psi(self.features(summaries)[self.sample.group]).sum() / len(self.sample.y)
+        losses = self.psi(self.features(summaries)[self.sample.group])
+        return self.sample.total(losses) / len(self.sample.y)
 
     def minimised(self, summaries: Array) -> Array:
         # Several features are weighted, and then the published sum has another minimum.
@@ -66,11 +67,11 @@ class Matching(FeatureMatcher):
         observed = self.observed = features(sample.y)
         super().__init__(sample, summary, psi or (lambda simulated: (observed - simulated) ** 2))
         n, k = observed.shape
-        centres = observed.mean(axis=0)
+        centres = sample.mean(observed)
         if sample.conditional:
             simulated = jax.vmap(features)(sample.pilot)
             centres = simulated.mean(axis=1)[sample.group]
-        covariance = ((observed - centres).T @ (observed - centres) / n)[None]
+        covariance = ((observed - centres).T @ sample.weigh(observed - centres) / n)[None]
         if sample.conditional and k <= _BY_GROUP:
             # Groups may be too small to have a covariance, so the simulator's is used.
             centred = simulated - simulated.mean(axis=1, keepdims=True)
@@ -79,14 +80,15 @@ class Matching(FeatureMatcher):
         spread = jnp.where(spread > 0, spread, 1)
         # Shrinking the correlations keeps few observations from making any feature look exact.
         # Indicators need more of it: a chance gap in the data makes two of them equal.
-        shrinkage = (4 * k / n if counted else (k / n) ** 2) + 1e3 * jnp.finfo(spread.dtype).eps
+        crowding = k / sample.size
+        shrinkage = (4 * crowding if counted else crowding**2) + 1e3 * jnp.finfo(spread.dtype).eps
         correlation = covariance / spread / spread.mT + shrinkage * jnp.eye(k)
         self.whiten = jnp.linalg.inv(jnp.linalg.cholesky(correlation)).mT / spread
 
     def risk(self, summaries: Array, weights: Array | None = None) -> Array:
         group = self.sample.group
         gaps = self._whitened(self.features(summaries)[group] - self.observed, group)
-        return total(jnp.sum(gaps**2, axis=1), weights) / 2
+        return self.sample.total(jnp.sum(gaps**2, axis=1), weights) / 2
 
     def rows(self, summaries: Array, change: Array, expected: bool) -> Array:
         changes = self._whitened(self.change(summaries, change), slice(None))

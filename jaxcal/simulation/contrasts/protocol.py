@@ -19,13 +19,29 @@ import numpy as np
 from jax import Array
 
 from jaxcal.core.units import check_unitless
-from jaxcal.numerics.namespace import AnyArray, PyTree
+from jaxcal.numerics.namespace import AnyArray, PyTree, namespace
+from jaxcal.simulation.contrasts.scales import evenly_weighted
 
 Fault = tuple[AnyArray, str]  # whether the data have it, and what to say
 Features = Callable[[Array], Any]  # the user's function of one output
 Numbers = float | tuple["Numbers", ...]
 
 PILOT_LEVELS = (0.1, 0.25, 0.5, 0.75, 0.9)
+
+
+class Caps(NamedTuple):
+    """The values beyond which censored data say nothing more. Infinite where there is none."""
+
+    low: AnyArray
+    high: AnyArray
+
+    def holds(self, values: AnyArray) -> AnyArray:
+        return (values > self.low) & (values < self.high)
+
+    def clip(self, values: AnyArray) -> AnyArray:
+        xp = namespace(values, self.low)
+        below = xp.where(values >= self.high, self.high, values)
+        return xp.where(values <= self.low, self.low, below)
 
 
 class Sample(NamedTuple):
@@ -36,16 +52,58 @@ class Sample(NamedTuple):
     largest_group: int
     conditional: bool
     scalar: bool  # whether the user's outputs are numbers, and not vectors
-    resolution: AnyArray = (
-        None  # (d,): the steps to which y was rounded, or None if it is all exact
-    )
+    resolution: AnyArray = None  # (d,): the steps to which y was rounded, if any
+    weights: AnyArray = None  # (n,), with a mean of one; None if they are equal
+    caps: Caps | None = None  # (groups, d), which y is within but the pilot is not
 
     def by_group(self, values: Array) -> Array:
         return jax.ops.segment_sum(values, self.group, len(self.pilot))
 
     @property
     def counts(self) -> Array:
-        return self.by_group(jnp.ones(len(self.y), self.y.dtype))
+        """The weight of each group."""
+        return self.by_group(self.own_weights)
+
+    @property
+    def own_weights(self) -> Array:
+        return jnp.ones(len(self.y), self.y.dtype) if self.weights is None else self.weights
+
+    @property
+    def size(self) -> AnyArray:
+        """The effective number of observations, `(Σw)² / Σw²` (Kish, 1965)."""
+        n = len(self.y)
+        return n if self.weights is None else n / jnp.mean(self.weights**2)
+
+    def weigh(self, values: Array) -> Array:
+        """`values`, with a row for each observation, times the weights."""
+        return values if self.weights is None else (values.T * self.weights).T
+
+    def mean(self, values: Array) -> Array:
+        return self.weigh(values.astype(self.y.dtype)).mean(axis=0)
+
+    def total(self, losses: Array, weights: Array | None = None) -> Array:
+        """Their sum, under these weights or else the sample's own."""
+        return self.weigh(losses).sum() if weights is None else weights @ losses
+
+    def sorted(self, values: Array) -> Array:
+        """Each column of `values` (n, d) in order, as a sample of equal weights would have it."""
+        if self.weights is None:
+            return jnp.sort(values, axis=0)
+        return jax.vmap(evenly_weighted, (1, None), 1)(values, self.weights)
+
+    @property
+    def seen_levels(self) -> tuple[AnyArray, AnyArray]:
+        """The levels (d,) between which the quantiles lie inside the caps."""
+        if self.caps is None:
+            return 0, 1
+        low, high = (cap[self.group] for cap in self.caps)
+        return self.mean(self.y <= low), self.mean(self.y < high)
+
+    @property
+    def seen_share(self) -> AnyArray:
+        """The share of the most censored output that lies inside its caps."""
+        lowest, highest = self.seen_levels
+        return 1 if self.caps is None else jnp.maximum(jnp.min(highest - lowest), 1 / len(self.y))
 
 
 class Summary(abc.ABC):
@@ -77,7 +135,7 @@ class Matcher(Summary):
 
     @abc.abstractmethod
     def risk(self, summaries: Array, weights: Array | None = None) -> Array:
-        """The objective, with any weights on the observations. On the scale of a log-likelihood."""
+        """The objective, on the scale of a log-likelihood. `weights` replace the sample's own."""
 
     @abc.abstractmethod
     def rows(self, summaries: Array, change: Array, expected: bool) -> Array:
@@ -90,6 +148,28 @@ class Matcher(Summary):
     def minimised(self, summaries: Array) -> Array:
         """`risk` for one observation, on the scale of `mean_risk` where the two agree."""
         return self.mean_risk(summaries)
+
+
+class Adapter(Matcher):
+    """Another matcher's risk, from outputs that are first changed as the observations were."""
+
+    def __init__(self, inner: Matcher) -> None:
+        self.inner = inner
+        self.frames = inner.frames
+        self.logarithmic = inner.logarithmic
+        self.sees_whole_law = inner.sees_whole_law
+
+    def risk(self, summaries: Array, weights: Array | None = None) -> Array:
+        return self.inner.risk(summaries, weights)
+
+    def rows(self, summaries: Array, change: Array, expected: bool) -> Array:
+        return self.inner.rows(summaries, change, expected)
+
+    def mean_risk(self, summaries: Array) -> Array:
+        return self.inner.mean_risk(summaries)
+
+    def minimised(self, summaries: Array) -> Array:
+        return self.inner.minimised(summaries)
 
 
 class FeatureSummary(Summary):
@@ -114,6 +194,7 @@ class Builtin(abc.ABC):
     # Its name in saved files. It must keep each argument of `__init__` as an attribute.
     kind: ClassVar[str | None] = None
     set_by_data = False  # whether, without conditions, `match` uses only the pilot's shape
+    reads_tails = True  # whether it depends on how far an output lies beyond a cap
 
     @property
     def user_features(self) -> Features | None:
@@ -142,12 +223,16 @@ class Builtin(abc.ABC):
         """What would make the data (n, d), in NumPy or JAX, unfit for this contrast."""
         return []
 
+    def censoring_faults(
+        self, y: AnyArray, weights: AnyArray, caps: Caps, conditional: bool
+    ) -> list[Fault]:
+        """As `faults`, for weighted data within their caps (n, d)."""
+        return []
+
     def check(self, y: np.ndarray) -> None:
         """Raise for data that this contrast cannot use."""
         self.check_shape(*y.shape)
-        for found, message in self.faults(y):
-            if found:
-                raise ValueError(message)
+        raise_first(self.faults(y))
 
     def check_shape(self, n: int, d: int) -> None:  # noqa: B027 (most contrasts take any)
         """Raise if this contrast cannot use `n` observations of `d` outputs."""
@@ -176,8 +261,10 @@ class Quantity(Builtin):
         """The feature's shape, for outputs of the given one."""
 
 
-def total(losses: Array, weights: Array | None) -> Array:
-    return losses.sum() if weights is None else weights @ losses
+def raise_first(faults: list[Fault]) -> None:
+    for found, message in faults:
+        if found:
+            raise ValueError(message)
 
 
 def as_numbers(value: object, name: str) -> Numbers:

@@ -15,17 +15,17 @@ from jax import Array, lax
 from jaxcal.numerics import grid
 from jaxcal.numerics.elementary import asinh
 from jaxcal.numerics.namespace import AnyArray, PyTree
-from jaxcal.simulation.contrasts.exceedance import EMPTY_TAIL
+from jaxcal.simulation.contrasts.exceedance import CENSORED_TAIL, EMPTY_TAIL
 from jaxcal.simulation.contrasts.matching import FeatureMatcher, Matching
 from jaxcal.simulation.contrasts.moments import no_spread
 from jaxcal.simulation.contrasts.protocol import (
+    Caps,
     Fault,
     FeatureSummary,
     Matcher,
     Quantity,
     Sample,
     as_numbers,
-    total,
 )
 from jaxcal.simulation.contrasts.scales import quantile, scale_at, smoothing_width, sparsity
 
@@ -110,16 +110,25 @@ class _Pinball(FeatureMatcher):
         # A wrong simulator may be narrower than the data, which would leave the loss a kink.
         misses = jnp.abs(self.y - anchors[sample.group]) / self.slopes[sample.group]
         tail = jnp.minimum(self.levels, 1 - self.levels)
-        near = quantile(jnp.sort(misses, axis=0), tail) / tail * 2
+        near = quantile(sample.sorted(misses), tail) / tail * 2
         self.slopes = self.slopes * jnp.maximum(near, 1)
-        self.width = 0.5 * jnp.sqrt(tail) * len(self.y) ** (-1 / 3)
-        self.weight = 1 / (self.levels * (1 - self.levels))
+        self.width = 0.5 * jnp.sqrt(tail) * sample.size ** (-1 / 3)
+        self.weight = jnp.broadcast_to(1 / (self.levels * (1 - self.levels)), anchors.shape)
+        if sample.caps is not None:
+            self._within(Caps(*(jnp.tile(cap, len(levels)) for cap in sample.caps)), anchors)
+
+    def _within(self, caps: Caps, anchors: Array) -> None:
+        """Use only the groups whose quantile is inside the caps. For them, a limit's side is all."""
+        group = self.sample.group
+        self.weight = jnp.where(caps.holds(anchors), self.weight, 0)
+        side = (self.y >= caps.high[group]).astype(self.y.dtype) - (self.y <= caps.low[group])
+        self.y = self.y + side * self.slopes[group]
 
     def risk(self, summaries: Array, weights: Array | None = None) -> Array:
         group = self.sample.group
         u = (self.y - self.features(summaries)[group]) / self.slopes[group]
         losses = (self.levels - 1) * u + self.width * jax.nn.softplus(2 * u / self.width) / 2
-        return total(losses @ self.weight, weights)
+        return self.sample.total(jnp.sum(losses * self.weight[group], axis=1), weights)
 
     def rows(self, summaries: Array, change: Array, expected: bool) -> Array:
         weight = jnp.sqrt(self.sample.counts[:, None] * self.weight)
@@ -136,6 +145,7 @@ class Quantile(Quantity):
 
     level: Any
     kind = "quantile"
+    reads_tails = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "level", as_numbers(self.level, "level"))
@@ -158,13 +168,14 @@ class Quantile(Quantity):
         if sample.conditional:
             return _Pinball(sample, inverse, levels, psi)
         # Each observation counts as the quantile plus its influence function (Bahadur, 1966).
-        ordered = jnp.sort(y, axis=0)
+        ordered = sample.sorted(y)
         quantiles = quantile(ordered, levels)
-        slopes = jnp.maximum(sparsity(ordered, levels), 1e-3 * scale_at(ordered, levels))
+        seen = None if sample.caps is None else sample.seen_levels
+        slopes = jnp.maximum(sparsity(ordered, levels, seen), 1e-3 * scale_at(ordered, levels))
 
         def features(y: Array) -> Array:
             below = (y[:, None] <= quantiles).astype(y.dtype)
-            return (quantiles + slopes * (below.mean(axis=0) - below)).reshape(len(y), -1)
+            return (quantiles + slopes * (sample.mean(below) - below)).reshape(len(y), -1)
 
         return Matching(sample, inverse, features, psi, counted=True)
 
@@ -183,6 +194,16 @@ class Quantile(Quantity):
 
     def faults(self, y: AnyArray) -> list[Fault]:
         return [no_spread((y == y[0]).all(axis=0).any())]
+
+    def censoring_faults(
+        self, y: AnyArray, weights: AnyArray, caps: Caps, conditional: bool
+    ) -> list[Fault]:
+        if conditional:  # it is enough that some groups show the quantile
+            return []
+        under = weights @ (y <= caps.low) / len(y)
+        over = weights @ (y >= caps.high) / len(y)
+        hidden = (under >= np.min(self.level)) | (1 - over <= np.max(self.level))
+        return [(hidden.any(), f"{self!r}: the quantile {CENSORED_TAIL}")]
 
     @property
     def tail(self) -> float:

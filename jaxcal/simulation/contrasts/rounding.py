@@ -5,10 +5,11 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcal.numerics.elementary import smoothstep
 from jaxcal.numerics.namespace import PyTree
 from jaxcal.simulation.contrasts.exceedance import Exceedance, Tail
 from jaxcal.simulation.contrasts.matching import Matching
-from jaxcal.simulation.contrasts.protocol import Builtin, Matcher, Sample
+from jaxcal.simulation.contrasts.protocol import Adapter, Builtin, Matcher, Sample
 from jaxcal.simulation.contrasts.quantile import Quantile
 from jaxcal.simulation.contrasts.scales import quantile
 
@@ -25,12 +26,11 @@ def match(contrast: Builtin, sample: Sample) -> Matcher:
     return _Rounded(contrast.match(sample), sample)
 
 
-class _Rounded(Matcher):
+class _Rounded(Adapter):
     """Each draw counts at its nearest lattice point. Near a boundary, the two classes share it."""
 
     def __init__(self, inner: Matcher, sample: Sample) -> None:
-        self.inner, self.frames = inner, inner.frames
-        self.logarithmic, self.sees_whole_law = inner.logarithmic, inner.sees_whole_law
+        super().__init__(inner)
         self.origin, self.steps = lax.stop_gradient(sample.y[0]), sample.resolution
         self.blend = _blend(sample)
 
@@ -43,18 +43,6 @@ class _Rounded(Matcher):
         parts = self.inner.parts(frame, cotangents, lax.collapse(points, 0, 2))
         return jnp.sum(parts.reshape(-1, *shares.shape) * shares, axis=1)
 
-    def risk(self, summaries: Array, weights: Array | None = None) -> Array:
-        return self.inner.risk(summaries, weights)
-
-    def rows(self, summaries: Array, change: Array, expected: bool) -> Array:
-        return self.inner.rows(summaries, change, expected)
-
-    def mean_risk(self, summaries: Array) -> Array:
-        return self.inner.mean_risk(summaries)
-
-    def minimised(self, summaries: Array) -> Array:
-        return self.inner.minimised(summaries)
-
     def _shared(self, outputs: Array) -> tuple[Array, Array]:
         """Lattice points (d + 1, draws, d) round each draw, with their shares of it.
 
@@ -64,8 +52,7 @@ class _Rounded(Matcher):
         rounded = self.steps > 0
         places = (outputs - self.origin) / jnp.where(rounded, self.steps, 1)
         below = jnp.floor(lax.stop_gradient(places))
-        t = jnp.clip((places - below - 0.5) / self.blend + 0.5, 0, 1)
-        upper = jnp.where(rounded, t**3 * (10 + t * (6 * t - 15)), 0)
+        upper = jnp.where(rounded, smoothstep((places - below - 0.5) / self.blend + 0.5), 0)
 
         axes = jnp.arange(outputs.shape[1])
         own, other = upper[..., None], upper[:, None]
@@ -101,8 +88,11 @@ def _boundary_near(sample: Sample, levels: Array) -> Array:
     A rounded quantile is a step function of the parameters. The share beyond that boundary is not.
     """
     y = sample.y
-    lower = _boundary_below(sample, quantile(jnp.sort(y, axis=0), levels))
+    lower = _boundary_below(sample, quantile(sample.sorted(y), levels))
     upper = lower + sample.resolution
-    low, high = (jnp.mean(y[:, None] < edge, axis=0, dtype=y.dtype) for edge in (lower, upper))
+    low, high = (sample.mean(y[:, None] < edge) for edge in (lower, upper))
     takes_upper = (low == 0) | ((high < 1) & (high - levels < levels - low))
+    if sample.caps is not None:  # the far boundary of a cap's class was never seen
+        takes_upper |= lower < sample.caps.low.max(axis=0)
+        takes_upper &= upper < sample.caps.high.min(axis=0)
     return jnp.where(takes_upper, upper, lower)

@@ -20,6 +20,16 @@ def quantile(ordered: AnyArray, level: AnyArray) -> AnyArray:
     return at_rank(ordered, level * len(ordered) - 0.5)
 
 
+def evenly_weighted(values: AnyArray, weights: AnyArray) -> AnyArray:
+    """As many sorted values of equal weight, with the law of a vector whose weights average one."""
+    xp = namespace(values, weights)
+    # A value without weight becomes a tie, so that nothing is interpolated towards it.
+    values = xp.where(weights > 0, values, values[weights.argmax()])
+    order = xp.argsort(values)
+    middles = xp.cumsum(weights[order]) - weights[order] / 2
+    return xp.interp(xp.arange(len(values), dtype=values.dtype) + 0.5, middles, values[order])
+
+
 def centre_and_scale(ordered: AnyArray) -> tuple[AnyArray, AnyArray]:
     """The median, and the interquartile range over 1.349; with many ties, the mean deviation."""
     xp = namespace(ordered)
@@ -47,13 +57,18 @@ def rounding_step(ordered: AnyArray) -> AnyArray:
     return xp.where(gaps > 0, gaps, xp.inf).min(0)
 
 
-def sparsity(ordered: AnyArray, level: AnyArray) -> AnyArray:
-    """The slope of the quantile function, which is 1 / density."""
+def sparsity(
+    ordered: AnyArray, level: AnyArray, within: tuple[AnyArray, AnyArray] | None = None
+) -> AnyArray:
+    """The slope of the quantile function, which is 1 / density, from any levels `within`."""
     xp = namespace(ordered, level)
     size = len(ordered)
     level = xp.clip(level, 2 / (size + 4), 1 - 2 / (size + 4))
     tail = xp.minimum(level, 1 - level)
     reach = xp.minimum(0.9 * tail, 0.6 * xp.sqrt(tail) * size**-0.25)
+    if within is not None:
+        reach = xp.minimum(reach, (within[1] - within[0]) / 2)
+        level = xp.clip(level, within[0] + reach, within[1] - reach)
     low, high = quantile(ordered, level - reach), quantile(ordered, level + reach)
     # Over many decades, the chord of the quantiles is far steeper than that of their logs implies.
     logged = spans_decades(ordered)

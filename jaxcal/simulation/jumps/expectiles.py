@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcal.numerics.elementary import asinh
-from jaxcal.simulation.contrasts.protocol import Sample
+from jaxcal.simulation.contrasts.protocol import Caps, Sample
 from jaxcal.simulation.contrasts.scales import centre_and_scale
 from jaxcal.simulation.contrasts.warps import needs_logs
+from jaxcal.simulation.pilot import leaky_clip
 
 _LEVELS = (0.002, 0.06, 0.5, 0.94, 0.998)
 _ITERATIONS = 7
@@ -24,16 +25,16 @@ class Expectiles:
 
     def __init__(self, sample: Sample) -> None:
         self.sample = sample
-        ordered = jnp.sort(sample.y, axis=0)
+        ordered = sample.sorted(sample.y)
         self.logged = jax.vmap(needs_logs, 1)(ordered)
         self.least = jnp.where(self.logged, ordered[0], 1)
         self.centre, self.scale = centre_and_scale(self._scaled(ordered))
         self.levels = jnp.array(_LEVELS, sample.y.dtype)[:, None]
         self.observed = self._warp(sample.y)
-        variance = self.observed.var(axis=0)
+        variance = sample.mean((self.observed - sample.mean(self.observed)) ** 2)
         if sample.conditional:
-            means = self._warp(sample.pilot).mean(axis=1)
-            misses = jnp.mean((self.observed - means[sample.group]) ** 2, axis=0)
+            means = self._seen(sample.pilot).mean(axis=1)
+            misses = sample.mean((self.observed - means[sample.group]) ** 2)
             variance = jnp.where(misses > 0, jnp.minimum(variance, misses), variance)
         evened = 1 / jnp.sqrt(self.levels * (1 - self.levels))
         count = len(sample.y) * len(_LEVELS)
@@ -43,7 +44,7 @@ class Expectiles:
 
     def summarise(self, outputs: Array) -> Array:
         """From outputs (groups, draws, d)."""
-        values = self._warp(outputs).swapaxes(1, 2)[:, None]
+        values = self._seen(outputs).swapaxes(1, 2)[:, None]
 
         def newton(_: int, expectiles: Array) -> Array:
             levels = self.levels[..., None]
@@ -63,7 +64,16 @@ class Expectiles:
 
     def _gaps(self, expectiles: Array) -> tuple[Array, Array]:
         gaps = self.observed[:, None] - expectiles[self.sample.group]
-        return gaps, self.weight * jnp.where(gaps > 0, self.levels, 1 - self.levels)
+        weights = self.weight * jnp.where(gaps > 0, self.levels, 1 - self.levels)
+        return gaps, self.sample.weigh(weights)
+
+    def _seen(self, outputs: Array) -> Array:
+        """Warped outputs (groups, draws, d), nearly capped as the data are."""
+        caps, values = self.sample.caps, self._warp(outputs)
+        if caps is None:
+            return values
+        warped = Caps(*(jnp.where(jnp.isinf(cap), cap, self._warp(cap))[:, None] for cap in caps))
+        return leaky_clip(warped, values)
 
     def _scaled(self, outputs: Array) -> Array:
         """Where the data need them, logs that also take outputs of any sign."""

@@ -47,7 +47,7 @@ class JumpProblem(ContrastProblem):
         return True
 
     def objective(self, effort: Effort) -> JumpObjective:
-        return JumpObjective(self, effort)
+        return JumpObjective(self.weighed(), effort)
 
     def misfits(self, solution: Solution) -> Array:
         """Whether the law is far from the data's, as on a plateau where nothing has any effect."""
@@ -55,7 +55,7 @@ class JumpProblem(ContrastProblem):
             return jnp.bool_(False)
         sample = self.sample(solution.theta)
         pilot = Expectiles(sample)
-        least = pilot.risk(pilot.summarise(sample.y[None]))
+        least = pilot.risk(pilot.summarise(sample.sorted(sample.y)[None]))
         return pilot.risk(pilot.summarise(sample.pilot)) > least + PILOT_NOISE
 
     def totals_at(self, matcher: Matcher, solution: Solution) -> Totals:

@@ -21,10 +21,14 @@ def draw_calibration(
     y: np.ndarray,
     simulated: np.ndarray,
     ranks: np.ndarray | None,
+    size: float,
     title: Sequence[str],
     is_alert: bool,
 ) -> Figure:
-    """A row of panels for each output. `ranks` are given where the observations have conditions."""
+    """A row of panels for each output. `ranks` are given where the observations have conditions.
+
+    Censored values of `y` are infinite. `size` is the effective number of observations.
+    """
     outputs = min(y.shape[1], MOST_OUTPUTS)
     figure = canvas.new_figure(9, 1.4 + 2.9 * outputs)
     for k, (left, right) in enumerate(figure.subplots(outputs, 2, squeeze=False)):
@@ -32,10 +36,10 @@ def draw_calibration(
         left.set_xlabel(output_name(k, y.shape[1]))
         if ranks is not None:
             # Each observation has its own distribution, so only its rank there is comparable.
-            _quantiles(right, ranks[:, k], np.array([0.0, 1.0]))
+            _quantiles(right, ranks[:, k], np.array([0.0, 1.0]), size)
             right.set(xlabel="uniform quantile", ylabel="rank under own conditions")
         else:
-            _quantiles(right, y[:, k], simulated[:, k])
+            _quantiles(right, y[:, k], simulated[:, k], size)
             right.set(xlabel="simulated quantile", ylabel="observed quantile")
     if outputs < y.shape[1]:
         title = [*title, f"Outputs{canvas.first_of(outputs, y.shape[1])}"]
@@ -48,16 +52,18 @@ def output_name(k: int, count: int) -> str:
     return "y" if count == 1 else f"y[:, {k}]"
 
 
-def _quantiles(axes: Axes, observed: np.ndarray, simulated: np.ndarray) -> None:
+def _quantiles(axes: Axes, observed: np.ndarray, simulated: np.ndarray, size: float) -> None:
     """Order statistics against the simulator's, in the band where each falls 95% of the time."""
     simulated = simulated[np.isfinite(simulated)]
-    if not len(simulated):
+    ordered, n = np.sort(observed), len(observed)
+    seen = np.flatnonzero(np.isfinite(ordered))
+    if not len(simulated) or not len(seen):
         return
-    n = len(observed)
-    rank = canvas.thinned(n) + 1
-    levels = special.betaincinv(rank, n + 1 - rank, np.array([[0.025], [0.5], [0.975]]))
+    rank = seen[canvas.thinned(len(seen))] + 1
+    below, above = rank * size / n, (n + 1 - rank) * size / n
+    levels = special.betaincinv(below, above, np.array([[0.025], [0.5], [0.975]]))
     low, middle, high = np.quantile(simulated, levels)
-    shown = np.sort(observed)[rank - 1]
+    shown = ordered[rank - 1]
     axes.plot(middle, middle, color=MODEL)
     canvas.band(axes, middle, low, high, **keyed("95% pointwise band"))
     canvas.points(axes, middle, shown)

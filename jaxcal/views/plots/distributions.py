@@ -27,15 +27,23 @@ def extent(*samples: np.ndarray, margin: float = 0.05) -> tuple[float, float]:
 
 
 def histogram(axes: Axes, sample: np.ndarray, label: str, *others: np.ndarray) -> None:
-    """On the scale of a density, with a count of what is left out, and room for `others`."""
+    """On the scale of a density, with a count of what is left out, and room for `others`.
+
+    Infinite values stand for censored ones, which count in the scale.
+    """
+    size, sample = len(sample), sample[np.isfinite(sample)]
+    if not len(sample):
+        return
     bins = int(np.clip(2.5 * len(sample) ** (1 / 3), 5, 80))
     edges = np.linspace(*extent(sample, margin=0), bins + 1)
     counts, _ = np.histogram(sample, edges)
-    density = counts / (len(sample) * np.diff(edges))
+    density = counts / (size * np.diff(edges))
     axes.stairs(density, edges, fill=True, color="0.8", **keyed(label))
     if len(sample) <= 200:
         axes.plot(sample, np.zeros(len(sample)), "|", color="0.25", markersize=12)
-    if counts.sum() < len(sample):
+    if len(sample) < size:
+        remark(axes, f"{1 - counts.sum() / size:.0%} censored or not shown")
+    elif counts.sum() < size:
         remark(axes, f"{len(sample) - counts.sum():,} not shown")
     axes.set_xlim(extent(sample, *others))
 

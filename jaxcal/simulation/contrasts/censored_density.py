@@ -1,0 +1,82 @@
+"""The log-density contrast for one censored output, with a class of its own beyond each cap."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcal.numerics.elementary import smoothstep
+from jaxcal.simulation.contrasts.density_matchers import Frame, LogOnGrid
+from jaxcal.simulation.contrasts.protocol import Numbers, Sample, Summary
+
+_BLENDED = 10  # times the root of the number of draws inside the caps: how many are shared
+_WIDEST = 2  # bandwidths
+_NARROWEST = 0.02
+
+CensoredFrame = tuple[Frame, Array, Array]  # with each cap's place on the grid, and its blend
+
+
+class CensoredLogOnGrid(LogOnGrid):
+    """`LogOnGrid` with two more cells, which no kernel blurs. It tends to the censored likelihood.
+
+    Left on the grid, a cap's mass would swamp the values within three bandwidths. Those just inside
+    a cap are shared with its class, in the data and the draws alike, so the classes have slopes.
+    """
+
+    def __init__(self, sample: Sample, bandwidth: Numbers | None, by_quantiles: bool) -> None:
+        self._set_grids(sample, bandwidth, False, by_quantiles)
+        assert sample.caps is not None
+        caps = jnp.stack(sample.caps, axis=1)
+        places = jax.vmap(self._positions)(
+            self.grids, jnp.where(jnp.isinf(caps), sample.y[0], caps)
+        )
+        places = jnp.where(jnp.isinf(caps), caps, places)[..., 0]
+        blends = self._blends(places)
+        self.frames = self.grids, places, blends
+        self.shares = _shares(self.positions, places[sample.group], blends[sample.group])
+        self.data = self._observed(sample.own_weights)
+
+    @staticmethod
+    def _kernel_count(sample: Sample) -> Array:
+        return jnp.maximum(sample.size * sample.seen_share, 2)
+
+    def _blends(self, places: Array) -> Array:
+        """For each group and cap, the width in cells of the band whose values are shared."""
+        sample, blur = self.sample, self.grids.blur
+        gaps = jnp.abs(self.positions - places[sample.group]) / blur[sample.group]
+        inside = (gaps > _NARROWEST).all(axis=1) & (sample.own_weights > 0)
+        level = jnp.minimum(_BLENDED / jnp.sqrt(sample.m * sample.seen_share), 0.5)
+        ordered = jnp.sort(jnp.where(inside[:, None], gaps, jnp.inf), axis=0)
+        return jnp.minimum(ordered[(level * inside.sum()).astype(int)], _WIDEST) * blur
+
+    def summarise(self, frame: CensoredFrame, outputs: Array, weights: Array) -> Array:  # type: ignore[override]
+        inside, classes = self._shares_of(frame, outputs)
+        masses = super().summarise(frame[0], outputs, weights * inside)
+        return jnp.concatenate([masses, (weights @ classes)[None]], axis=1)
+
+    linearise = Summary.linearise  # the draws' weights move too
+
+    def parts(self, frame: CensoredFrame, cotangents: Array, outputs: Array) -> Array:  # type: ignore[override]
+        inside, classes = self._shares_of(frame, outputs)
+        on_grid = super().parts(frame[0], cotangents[..., :-2], outputs)
+        return on_grid * inside + cotangents[:, 0, -2:] @ classes.T
+
+    def smooth(self, summaries: Array) -> Array:
+        return jnp.concatenate([self._blurred(summaries[..., :-2]), summaries[..., -2:]], axis=-1)
+
+    def _observed(self, weights: Array) -> Array:
+        inside, classes = self.shares
+        counts = self.sample.by_group(weights[:, None] * classes)
+        return jnp.concatenate([super()._observed(weights * inside), counts[:, None]], axis=-1)
+
+    def _shares_of(self, frame: CensoredFrame, outputs: Array) -> tuple[Array, Array]:
+        return _shares(self._positions(frame[0], outputs), *frame[1:])
+
+
+def _shares(positions: Array, places: Array, blends: Array) -> tuple[Array, Array]:
+    """Each value's share on the grid (size,), and in the lower and upper classes (size, 2)."""
+    is_open = jnp.isinf(places)
+    gaps = (positions - jnp.where(is_open, 0, places)) * jnp.array([1, -1]) / blends
+    above_low, below_high = jnp.where(is_open, 1, smoothstep(gaps)).T
+    return above_low * below_high, jnp.stack([1 - above_low, above_low * (1 - below_high)], axis=1)

@@ -1,0 +1,1 @@
+"""How the observations were collected: their weights, their censoring and their dependence."""
