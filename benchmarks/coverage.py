@@ -23,7 +23,7 @@ def study(known, **options):
         known.simulator,
         known.truth,
         inputs=known.law,
-        **{"replications": REPLICATIONS, "progress": False, **options},
+        **{"replications": REPLICATIONS, "draws": "random", "progress": False, **options},
     )
 
 

@@ -1,6 +1,6 @@
 """Calibrate models and stochastic simulators against data, and know how sure the result is."""
 
-from jaxcal import contrasts, kde
+from jaxcal import contrasts, kde, laws
 from jaxcal.api.calibrate import calibrate
 from jaxcal.api.compare import compare
 from jaxcal.api.fit import fit, fit_linear
@@ -29,6 +29,7 @@ from jaxcal.results.loading import load
 from jaxcal.results.prediction import Prediction
 from jaxcal.results.study import Study
 from jaxcal.simulation.check import FitCheck
+from jaxcal.simulation.draws.laws import keys
 
 __version__ = "0.1.0"
 
@@ -59,6 +60,8 @@ __all__ = [
     "fit_linear",
     "fit_many",
     "kde",
+    "keys",
+    "laws",
     "load",
     "objective",
     "solver",

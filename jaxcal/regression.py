@@ -23,7 +23,7 @@ from jaxcal.simulation.build import (
 )
 from jaxcal.simulation.contrasts.protocol import Caps
 from jaxcal.simulation.draws.blocks import Draws
-from jaxcal.simulation.draws.inputs import Inputs, read_inputs
+from jaxcal.simulation.draws.inputs import Inputs, read_inputs, with_source
 from jaxcal.simulation.resolution import given_steps
 from jaxcal.simulation.sampling.design import SIMPLE, Sampling
 from jaxcal.simulation.sampling.read import OF_OBSERVATIONS
@@ -80,9 +80,10 @@ def build_regression(
     if options.inputs is None:
         rows = slice(None) if lost is None else ~lost.reshape(len(lost), -1).any(axis=1)
         inputs = Inputs(None, jax.tree.map(lambda leaf: leaf[rows], problem.x))
+        inputs = with_source(inputs, options.draws)
         m = inputs.count(None, 0)
     else:
-        inputs = read_inputs(options.inputs)
+        inputs = read_inputs(options.inputs, options.draws)
         m = inputs.count(options.m, len(problem.y))
     model = bind_simulator(
         simulator, problem.model.parameters, problem.start, inputs, None, options.dtype

@@ -52,6 +52,7 @@ def calibrate(
     *,
     inputs: Any = None,
     m: int | None = None,
+    draws: str | None = None,
     contrast: Any = LogDensity(),  # noqa: B008 (it is immutable)
     conditions: Any = None,
     resolution: Any = None,
@@ -81,9 +82,12 @@ def calibrate(
             `black_box`. It returns one number, or `d` where `y` has shape `(n, d)`.
         y: The observations.
         start: As in `fit`.
-        inputs: The law of `x`: frozen `scipy.stats` distributions or arrays of draws, alone or in
-            a pytree, or a JAX function `sampler(key, size)`.
-        m: The number of draws: by default the arrays' length, else `max(100_000, 20 * n)`.
+        inputs: The law of `x`: frozen `scipy.stats` distributions, arrays of draws or `keys()`,
+            alone or in a pytree, or a JAX function `sampler(key, size)`.
+        m: The number of draws: by default the arrays' length. Otherwise it is 16,384 for Sobol draws
+            of up to 3 inputs, 32,768 for up to 8, and else 100,000; but at least `20 * n`.
+        draws: `"sobol"` for scrambled Sobol points, or `"random"` for independent draws. By
+            default, Sobol points wherever `inputs` has distributions and no arrays.
         contrast: What to match, from `jc.contrasts`.
         conditions: A dict of the inputs that were recorded, with a row for each observation. It is
             merged into `x`.
@@ -123,6 +127,7 @@ def calibrate(
     options = CalibrateOptions(
         inputs=inputs,
         m=m,
+        draws=draws,
         contrast=contrast,
         conditions=conditions,
         resolution=resolution,

@@ -92,7 +92,7 @@ def prepare_calibration(
     start, n = start_or_truth(truth, start, generate), as_count(n, "n", least=2)
     is_regression = isinstance(read_contrast(settings.contrast), Regression)
     if settings.inputs is not None or not is_regression:
-        settings = settings._replace(inputs=read_inputs(settings.inputs))
+        settings = settings._replace(inputs=read_inputs(settings.inputs, settings.draws))
         if settings.inputs.ready:
             raise ValueError(
                 "inputs holds ready arrays, but each replication needs draws of its own. Give "

@@ -14,7 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcal.contrasts import LogDensity, Regression
-from jaxcal.core.arrays import as_count, as_tree, inexact, one_row
+from jaxcal.core.arrays import as_count, as_tree, one_row
 from jaxcal.core.labels import check_row_labels
 from jaxcal.core.parameters import read_traced
 from jaxcal.fitting.build import check_output
@@ -27,9 +27,9 @@ from jaxcal.runtime.indices import nan_if_out_of_range
 from jaxcal.simulation.build import CalibrateOptions, read_contrast, ungrouped_problem
 from jaxcal.simulation.contrasts import capping
 from jaxcal.simulation.contrasts.protocol import raise_first
-from jaxcal.simulation.draws.blocks import Draws, Plan, unmade_draws
+from jaxcal.simulation.draws.blocks import Draws, Plan, sample, unmade_draws
 from jaxcal.simulation.draws.inputs import read_inputs
-from jaxcal.simulation.draws.keys import check_sampler
+from jaxcal.simulation.draws.randomness import check_sampler
 from jaxcal.simulation.jumps.gradient import differentiable_totals
 from jaxcal.simulation.planning import plan_draws, with_draws
 from jaxcal.simulation.resolution import given_steps, read_steps
@@ -43,6 +43,7 @@ def objective(
     *,
     inputs: Any = None,
     m: int | None = None,
+    draws: str | None = None,
     contrast: Any = LogDensity(),  # noqa: B008 (it is immutable)
     resolution: Any = None,
     weights: ArrayLike | None = None,
@@ -82,8 +83,8 @@ def objective(
         steps = read_steps(resolution, chosen, table, exact=sampling.is_exact(table))
         raise_first(sampling.faults(table))
         chosen.check(table)
-    law = read_inputs(inputs)
-    size = law.count(m, len(table))
+    law = read_inputs(inputs, draws)
+    size = law.count(m, len(table), chosen.least_default_m)
     seed = as_count(seed, "seed", least=0, most=2**32 - 1)
     law.check_size(size)
     if law.sampler is not None:
@@ -93,8 +94,10 @@ def objective(
     @in_users_trace()
     def risk(theta: Any) -> Array:
         parameters, vector = read_traced(theta, simulator, "theta")
-        example = law.draw(1, (0,)) if law.sampler is None else law.sampler(jax.random.key(0), 1)
-        example = jax.tree.map(lambda leaf: inexact(leaf)[0], example)
+        example = (
+            law.draw(1, (0,)) if law.sampler is None else sample(law.sampler, jax.random.key(0), 1)
+        )
+        example = jax.tree.map(lambda leaf: jnp.array(leaf)[0], example)
         model = bind_traced(simulator, parameters, example, vector, True, data.shape[1:])
         check_output(model, data.shape[1:], is_complex=False)
         plan = plan_draws(model, law, size, len(table), chosen, cached=False)

@@ -17,7 +17,7 @@ from jaxcal.runtime.binding import explain
 from jaxcal.runtime.fingerprint import KeyedCode, fingerprint
 from jaxcal.runtime.programs import run
 from jaxcal.runtime.tracing import with_trace
-from jaxcal.simulation.draws.keys import check_generate
+from jaxcal.simulation.draws.randomness import check_generate
 from jaxcal.solve.problem import Effort, Problem, Target
 from jaxcal.solve.starts import solve_from_starts
 

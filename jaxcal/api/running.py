@@ -50,13 +50,15 @@ def check_progress(study: Prepared, labels: Labels, checkpoint: Checkpoint | Non
     for name, value in study.settings.items():
         # A setting that an earlier release did not record is left to the results to tell.
         stored = cell.settings.get(name, value)
+        if name == "m" and "null" in (stored, value):
+            continue  # so is a default, which may equal the number that the other gives
         if stored != value and json.loads(stored) != json.loads(value):
             raise checkpoint.refusal(f"it differs in {name}")
     if not _reproduces(study.batch, cell):
         raise checkpoint.refusal(
             "its results are not those of this model, these inputs and these options, or today's "
             "estimator no longer reproduces them. It has changed since jaxcal 0.1, as the changelog "
-            "explains"
+            "explains: for one, calibrations had draws='random'"
         )
     if cell.setup is None:
         checkpoint.cells[labels] = cell._replace(setup=write_setup(study.setup))

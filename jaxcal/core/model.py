@@ -170,8 +170,24 @@ def in_use(function: object) -> contextlib.AbstractContextManager[None]:
 def evaluate(
     function: Callable[..., Any], parameters: Parameters, x: PyTree, vector: Array
 ) -> Array:
-    output = parameters.apply(function, x, vector)
+    output = parameters.apply(function, _with_keys(x), vector)
     if output is None or isinstance(output, dict):
         raise TypeError(f"The model must return an array, not {type(output).__name__}.")
     output = jnp.asarray(output)
     return output.astype(jnp.result_type(complex) if jnp.iscomplexobj(output) else vector.dtype)
+
+
+def is_key(value: object) -> bool:
+    """Whether `value` is an array of JAX's random keys."""
+    return isinstance(value, Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def _with_keys(x: PyTree) -> PyTree:
+    """`x` with its random keys restored from their words. All other integers arrive as floats."""
+
+    def are_words(leaf: AnyArray) -> bool:
+        return jnp.shape(leaf)[-1:] == (2,) and leaf.dtype == np.uint32
+
+    if not any(map(are_words, jax.tree.leaves(x))):
+        return x
+    return jax.tree.map(lambda leaf: jax.random.wrap_key_data(leaf) if are_words(leaf) else leaf, x)

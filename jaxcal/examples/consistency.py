@@ -1,7 +1,8 @@
 """The estimate converges as n and m grow, with an error like sqrt(1/n + c/m).
 
 Rachdi, Fort and Klein (2013) prove that it converges. Here a grid of studies shows how fast, for a
-lognormal simulator under three contrasts, and whether the intervals cover on the way.
+lognormal simulator under three contrasts, and whether the intervals cover on the way. The
+draws are independent, as in their proof: the default Sobol points would leave no c/m to see.
 """
 
 from typing import Any
@@ -40,6 +41,7 @@ def estimate(sizes: dict[str, Any] = SMALL) -> jc.StudyGrid:
         lognormal,
         TRUTH,
         inputs=stats.norm(),
+        draws="random",
         replications=sizes["replications"],
         vary={"contrast": CONTRASTS, "n": sizes["n"], "m": sizes["m"]},
     )

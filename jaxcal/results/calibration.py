@@ -89,6 +89,11 @@ class Calibration(Estimate):
         return self._simulation.draws.plan.m
 
     @property
+    def draws(self) -> str:
+        """The kind of draws: `"sobol"` or `"random"`."""
+        return self._simulation.draws.plan.source.name
+
+    @property
     def resolution(self) -> Any:
         """The step to which `y` was taken to be rounded, for each output; 0 where it is exact."""
         steps = self._problem.resolution
@@ -104,8 +109,11 @@ class Calibration(Estimate):
     def enough_m(self) -> int:
         """About the least `m` at which the simulation is at most 5% of every variance."""
         share = min(float(self._share.max()), 0.9999)
-        # The simulation's variance falls as 1/m, and must come down to 1/19 of the data's.
-        needed = max(self.m * share / (1 - share) * 19, 1)
+        # The simulation's variance must be 1/19 of the data's. To be safe, take it to fall with m as
+        # slowly as it can, and to rise as fast.
+        excess = 19 * share / (1 - share)
+        rate = 1 if excess > 1 else self._simulation.draws.plan.source.best_rate
+        needed = max(self.m * excess ** (1 / rate), 1)
         unit = 10 ** math.floor(math.log10(needed))
         return math.ceil(needed / unit) * unit
 
@@ -360,6 +368,7 @@ class Calibration(Estimate):
         if check.out_of_reach:
             evidence += f"; {check.out_of_reach:,} of the observations out of the simulator's reach"
         facts = [("contrast", self._contrast_name()), ("n", f"{self.n:,}"), ("m", f"{self.m:,}")]
+        facts.append(("draws", self.draws))
         if np.any(self.resolution):
             steps = ", ".join(f"{step:g}" for step in np.ravel(self.resolution))
             remark = "matched as rounded data; resolution=0 takes them as exact"
@@ -430,7 +439,9 @@ class Calibration(Estimate):
             **cls._read_problem(record, problems.read_simulation(record["simulation"])),
             _max_steps=record["max_steps"],
             check=_CHECK.read(record["check"]),
-            _inputs=laws.read_inputs(record["inputs"], record["tabulated"]),
+            _inputs=laws.read_inputs(
+                record["inputs"], record["tabulated"], record["simulation"]["draws"]
+            ),
         )
 
     def _problem_record(self) -> Record:
@@ -482,7 +493,10 @@ class Calibration(Estimate):
             raise ValueError(f"The result was calibrated with {self.contrast!r}, not {given!r}.")
         inputs, draws = self._inputs, self._simulation.draws
         if code.inputs is not None:
-            inputs = dataclasses.replace(read_inputs(code.inputs), allowed=inputs.tabulated)
+            inputs = read_inputs(code.inputs)
+            inputs = dataclasses.replace(
+                inputs, allowed=self._inputs.tabulated, source=draws.plan.source
+            )
             if (inputs.sampler is None) != (draws.plan.sampler is None):
                 had = "distributions or arrays" if inputs.sampler else "a sampler"
                 raise ValueError(

@@ -29,7 +29,7 @@ from jaxcal.simulation.contrasts.protocol import Builtin
 from jaxcal.simulation.contrasts.regression import Regression
 from jaxcal.simulation.draws.blocks import sample, unmade_draws
 from jaxcal.simulation.draws.inputs import Inputs, Sampler, read_inputs
-from jaxcal.simulation.draws.keys import check_sampler
+from jaxcal.simulation.draws.randomness import check_sampler
 from jaxcal.simulation.indices import check_simulator
 from jaxcal.simulation.planning import plan_draws
 from jaxcal.simulation.problem import ContrastProblem
@@ -44,6 +44,7 @@ _LEAST_SHARD = 2048  # the fewest draws that a condition gets, where m allows
 class CalibrateOptions(NamedTuple):
     inputs: PyTree = None
     m: int | None = None
+    draws: str | None = None
     contrast: Any = LogDensity()
     conditions: PyTree = None
     resolution: ArrayLike | None = None
@@ -129,7 +130,7 @@ def build_calibration(
         raise ValueError(
             f"y has {len(y)} usable observations, too few to tell a distribution. Add data."
         )
-    inputs = read_inputs(options.inputs)
+    inputs = read_inputs(options.inputs, options.draws)
     if isinstance(simulator, BlackBox) and options.m is None and not inputs.ready:
         raise ValueError(
             "A black_box needs an explicit m, since each draw costs a call for every parameter at "
@@ -145,7 +146,7 @@ def build_calibration(
         )
     contrast: Any = read_contrast(options.contrast)
     pinned = pin_contrast(contrast, model.traits.shape, options.dtype)
-    m = inputs.count(options.m, len(y))
+    m = inputs.count(options.m, len(y), contrast.least_default_m)
     simulation, group = simulate_under(
         model, inputs, m, recorded, len(y), contrast, options.seed, apart
     )

@@ -22,6 +22,7 @@ from jaxcal.simulation.build import pin_contrast
 from jaxcal.simulation.contrasts.exceedance import Exceedance
 from jaxcal.simulation.contrasts.protocol import Quantity, Sample, Summary
 from jaxcal.simulation.draws.blocks import Block, Draws
+from jaxcal.simulation.draws.sources import INDEPENDENT
 from jaxcal.simulation.influence import Cotangents, cotangents_of
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.sampling.design import representative_rows
@@ -112,15 +113,21 @@ class Feature(NamedTuple):
         if problem.draws_move_estimate and self.scenario.follows_estimate:
             moves = _moves_of_estimate(problem, solution)
 
+        # Beside the noise of independent draws, the effects of smoothing are negligible.
+        is_quasi_random = plain.draws.plan.source != INDEPENDENT
+        reported = exact if exact and is_quasi_random else summary
+
         def moments(block: Block) -> tuple[Array, ...]:
             outputs = plain.outputs(plain.inputs(block.x, block.numbers), vector)
-            influence = summary.parts(frame, cotangents, outputs).T / totals.weight[0]
+            influence = reported.parts(frame, cotangents, outputs).T / totals.weight[0]
             if moves is not None:
                 influence += moves(block) @ gradients.T
             return plain.draws.influence_moments(influence, block)
 
         covariance = plain.draws.influence_covariance(plain.draws.total(moments))
         variance = jnp.maximum(jnp.diag(covariance), 0)
+        if is_quasi_random:
+            variance += summary.least_error(frame, plain.draws.m) ** 2
         if moves is not None:
             solution = solution._replace(cov_factor=solution.details.data_basis)
         stderr = jnp.sqrt(self.scenario.parameter_errors(solution, gradients) ** 2 + variance)

@@ -23,7 +23,7 @@ from jaxcal.simulation.contrasts.protocol import Fault, Matcher, Sample
 from jaxcal.simulation.influence import Respond, measure_influences
 from jaxcal.simulation.pilot import quantile_pilot
 from jaxcal.simulation.sampling.design import Records, Sampling
-from jaxcal.simulation.sandwich import sandwich
+from jaxcal.simulation.sandwich import SandwichCovariance, sandwich
 from jaxcal.simulation.simulation import Simulation, Totals
 from jaxcal.solve.local import (
     RETRY_WITH_FALLBACKS,
@@ -226,12 +226,19 @@ class ContrastObjective(Objective):
             scale=slopes.scale,
             null_space_tolerance=cov.null_space_tolerance,
             noise=jnp.ones_like(value),
-            dof=cov.dof,
+            dof=jnp.minimum(cov.dof, self._dof_of_draws(cov)),
             profile_scale=cov.profile_scale,
             details=ContrastDetails(
                 stage.anchor, cov.data_basis, cov.inverse_hessian, failed, extremes, probe
             ),
         )
+
+    def _dof_of_draws(self, cov: SandwichCovariance) -> Array:
+        """Satterthwaite's `ν / s²`, for the simulation's largest share `s` of a variance."""
+        whole = jnp.sum(cov.cov_factor**2, axis=1, where=cov.determined)
+        data = jnp.sum(cov.data_basis**2, axis=1, where=cov.determined)
+        share = jnp.max(1 - data / whole, where=whole > 0, initial=0)
+        return self.simulation.draws.plan.source.dof / share**2
 
     def _accuracy(self) -> Accuracy:
         model = self.problem.model

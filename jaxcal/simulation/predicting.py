@@ -58,8 +58,8 @@ class Request:
 
     @property
     def dof(self) -> float:
-        """Those of Student's t. Given parameters leave only the noise of many draws."""
-        return self.solution.dof if self.vector is None else np.inf
+        """Those of Student's t. Given parameters leave only the noise of the draws."""
+        return self.solution.dof if self.vector is None else self.simulation.draws.plan.source.dof
 
     def measure(self, quantity: Any, m: int | None) -> Answer:
         """From plain draws, and by a search for each element that too few of them reach."""

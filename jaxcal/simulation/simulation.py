@@ -65,13 +65,19 @@ class Simulation:
 
     def inputs(self, x: PyTree, numbers: Array, condition: PyTree = None) -> PyTree:
         """A block of draws, with whatever was recorded or overridden merged in."""
+        if self.overrides:
+            numbers = self.draws.ranks(numbers)
+        return self.inputs_in_rows(x, numbers, condition)
+
+    def inputs_in_rows(self, x: PyTree, rows: Array, condition: PyTree = None) -> PyTree:
+        """As `inputs`, for draws that take these rows of the overrides."""
         if not condition and not self.overrides:
             return x
         recorded = jax.tree.map(
-            lambda value: jnp.broadcast_to(value, (len(numbers), *value.shape)), condition or {}
+            lambda value: jnp.broadcast_to(value, (len(rows), *value.shape)), condition or {}
         )
         overrides = jax.tree.map(
-            lambda rows: jnp.asarray(rows)[numbers % len(rows)], self.overrides or {}
+            lambda leaf: jnp.asarray(leaf)[rows % len(leaf)], self.overrides or {}
         )
         return {**x, **recorded, **overrides}
 

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from jaxcal.simulation.draws.inputs import Inputs
+from jaxcal.simulation.draws.laws import Keys
+from jaxcal.simulation.draws.sources import SOURCES
 from jaxcal.storage.archive import Record
 from jaxcal.storage.values import read_tree, write_tree
 
@@ -35,11 +37,13 @@ def write_inputs(inputs: Inputs) -> Record | None:
         return None
 
 
-def read_inputs(record: Record | None, tabulated: tuple[int, ...]) -> Inputs:
-    return Inputs(None, read_tree(record, _read_law), tabulated)
+def read_inputs(record: Record | None, tabulated: tuple[int, ...], draws: str) -> Inputs:
+    return Inputs(None, read_tree(record, _read_law), tabulated, SOURCES[draws])
 
 
 def _write_law(law: Any) -> Record:
+    if isinstance(law, Keys):
+        return {"kind": "keys"}
     for name, args, keywords in _descriptions(law):
         # A subclass or a setting can hide behind a familiar name, so the draws decide.
         with contextlib.suppress(TypeError, ValueError):
@@ -77,6 +81,8 @@ def _numbers(value: Any) -> Any:
 
 
 def _read_law(record: Record) -> Any:
+    if record["kind"] == "keys":
+        return Keys()
     from scipy import stats  # slow to import, and a fit does not need it
 
     name = record["name"]

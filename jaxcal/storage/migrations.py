@@ -40,6 +40,8 @@ def _to_version_3(kind: str, record: Record) -> Record:
 def _to_version_4(kind: str, record: Record) -> Record:
     if kind == "prediction":
         return {**record, "gradient": None, "parameters": None}
+    if kind == "calibration":
+        record = {**record, "simulation": {**record["simulation"], "draws": "random"}}
     if kind == "calibration" and record["contrast"]["kind"] != "regression":
         return {**record, "problem": {**record["problem"], "sampling": write_sampling(SIMPLE)}}
     return record

@@ -21,6 +21,7 @@ from jaxcal.simulation.build import read_contrast as as_builtin
 from jaxcal.simulation.contrasts.density import Density
 from jaxcal.simulation.contrasts.protocol import Builtin, Sample
 from jaxcal.simulation.draws.blocks import Draws, Plan
+from jaxcal.simulation.draws.sources import SOURCES
 from jaxcal.simulation.objective import ContrastDetails
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.sampling.design import Sampling
@@ -204,6 +205,7 @@ def write_simulation(simulation: Simulation) -> Record:
         "stream": stream,
         "conditions": write_tree(simulation.conditions),
         "teams": plan.shards,
+        "draws": plan.source.name,
     }
 
 
@@ -215,6 +217,7 @@ def read_simulation(record: Record) -> Simulation:
         probe=record["probe"],
         sampler=ABSENT if record["sampler"] else None,
         shards=record["teams"],
+        source=SOURCES[record["draws"]],
     )
     return Simulation(
         model=_read_model(record["model"]),

@@ -127,7 +127,8 @@ def test_calibrations_see_the_same_data_and_share_a_program_across_m():
     few, many = made
     # Each predicts its own sample's mean exactly, whatever its draws are.
     assert_allclose(few.predictions["mean"].value, many.predictions["mean"].value, rtol=1e-6)
-    assert 0.5 < np.std(few.theta / many.theta) * np.sqrt(1500) < 1.5
+    # Sobol draws leave far less than the 1 / √m of independent ones.
+    assert 0 < np.std(few.theta / many.theta) * np.sqrt(1500) < 0.3
     assert list(made.to_frame().parameter) == ["theta", "mean"] * 2
     assert_allclose(jc.study_calibration(scaled, 2.0, m=1500, **options).theta, few.theta, 1e-12)
 

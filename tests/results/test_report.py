@@ -134,7 +134,7 @@ def test_a_misfit_is_only_a_fact_for_a_contrast_that_does_not_aim_at_the_distrib
 
 
 def test_a_right_simulator_raises_no_alarm_and_a_large_share_names_a_larger_m():
-    calibration = make.calibrate()
+    calibration = make.calibrate(draws="random")
     assert "no misfit detected" in prose(calibration)
     assert row(calibration, "theta[0]")[-1] == f"{calibration.simulation_share[0]:.1%}"
     assert f"m = {calibration.enough_m:,} would" in prose(calibration)

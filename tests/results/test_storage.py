@@ -328,7 +328,7 @@ def test_scipy_laws_and_ready_arrays_are_stored():
             "rest": (SAMPLE, {"constant": 2.0}),
         }
     )
-    again = laws.read_inputs(laws.write_inputs(inputs), inputs.tabulated)
+    again = laws.read_inputs(laws.write_inputs(inputs), inputs.tabulated, inputs.source.name)
     assert_same(again.draw(20, (3,)), inputs.draw(20, (3,)))
 
 
@@ -464,6 +464,14 @@ class TestFilesOfEveryFormat:
         grown = make.calibration_study(make.normal, path, replications=8)
         assert_array_equal(grown.theta[:6], jc.load(folder / "sampler.jaxcal").theta)
         assert_same(jc.load(path), grown)
+
+
+def test_a_checkpoint_from_before_sobol_draws_resumes_with_independent_ones(path):
+    folder = make.FOLDER / "format-3"
+    path.write_bytes((folder / "law.checkpoint").read_bytes())
+    grown = make.calibration_study(stats.norm(), path, replications=8, draws="random")
+    assert_array_equal(grown.theta[:6], jc.load(folder / "law.jaxcal").theta)
+    assert jc.load(folder / "calibration.jaxcal", shifted).draws == "random"
 
 
 def test_a_checkpoint_whose_laws_the_host_drew_is_left_and_points_to_load(path):

@@ -40,7 +40,7 @@ def assert_covers(coverage, replications, least=0.92):
     ids=str,
 )
 def test_intervals_cover_where_half_the_variance_is_the_simulations(name, contrast):
-    result = study(KNOWN[name], n=1000, m=1000, contrast=contrast)
+    result = study(KNOWN[name], n=1000, m=1000, draws="random", contrast=contrast)
     assert result.failures == 0
     assert_covers(result.coverage, 400)
     np.testing.assert_allclose(result.stderr.mean(axis=0), result.rmse, rtol=0.15)

@@ -9,7 +9,7 @@ from scipy import optimize, stats
 
 import jaxcal as jc
 from jaxcal.contrasts import Exceedance, L2Density, LogDensity, Mean, Quantile
-from jaxcal.simulation.draws.keys import check_sampler
+from jaxcal.simulation.draws.randomness import check_sampler
 from tests.simulation.base import GRID, N, Y, calibrate, location_scale
 
 RANDOM = np.random.default_rng(0)
@@ -24,8 +24,8 @@ def base():
 def test_base_calibration_has_the_errors_of_maximum_likelihood(base):
     np.testing.assert_allclose(base.theta, [1, 2], atol=0.03)
     np.testing.assert_allclose(base.stderr, [2 / N**0.5, 2 / (2 * N) ** 0.5], rtol=0.03)
-    np.testing.assert_allclose(base.simulation_share, N / (N + base.m), rtol=0.1)
-    assert base.m == 100_000
+    assert (base.simulation_share < N / 100_000).all()
+    assert (base.m, base.draws) == (16_384, "sobol")
     assert base.check.passed
     assert not jax.config.jax_enable_x64
 

@@ -184,7 +184,12 @@ def test_a_users_law_gets_a_whole_number_as_one():
 
 def test_an_objective_works_with_jit_disabled():
     risk = jc.objective(
-        lambda x, t: t * x, [1.0, 3.0], inputs=stats.expon(), m=500, contrast=jc.contrasts.Mean()
+        lambda x, t: t * x,
+        [1.0, 3.0],
+        inputs=stats.expon(),
+        m=500,
+        draws="random",
+        contrast=jc.contrasts.Mean(),
     )
     with jax.disable_jit():
         found = risk(2.0)

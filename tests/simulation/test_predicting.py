@@ -38,7 +38,7 @@ def test_given_parameters_leave_only_the_noise_of_the_draws():
     assert_allclose(usual.stderr, np.sqrt(usual.gradient @ cal.cov @ usual.gradient), rtol=0.02)
     assert 0 < given.stderr < usual.stderr / 5
     other = cal.predict(Quantile(0.9), theta=[5, 3])
-    assert abs(other.value - stats.norm(5, 3).ppf(0.9)) < 4 * other.stderr + 1e-3
+    assert abs(other.value - stats.norm(5, 3).ppf(0.9)) < 4 * other.stderr
 
 
 def test_more_draws_lower_the_noise():

@@ -65,7 +65,9 @@ def test_rounded_data_give_the_estimate_of_their_own_likelihood(cal):
     best = optimize.minimize(misfit, TRUTH).x
     hessian = optimize.approx_fprime(best, lambda t: optimize.approx_fprime(t, misfit, 1e-6), 1e-4)
     assert_allclose(cal.theta, best, atol=0.01)
-    assert_allclose(cal.stderr, np.sqrt(np.diag(np.linalg.inv(hessian))), rtol=0.05)
+    # Few draws lie at the outermost boundaries, so the scale's error varies by 3% with the seed.
+    errors = np.mean([calibrate(ROUNDED, seed=seed).stderr for seed in range(20)], axis=0)
+    assert_allclose(errors, np.sqrt(np.diag(np.linalg.inv(hessian))), rtol=0.05)
     assert cal.resolution == 1
     assert cal.check.passed
     assert "matched as rounded" in str(cal)
@@ -125,7 +127,7 @@ def test_a_study_rounds_its_samples_and_covers():
     k = np.arange(1, 50)
     variance = 16 * (2 * k - 1) @ np.exp(1 - 2 * k) - (2 / np.sinh(1)) ** 2
     slope = np.cosh(1) / np.sinh(1) ** 2
-    assert study.stderr.mean() == pytest.approx(np.sqrt(variance * 1.1 / N) / slope, rel=0.1)
+    assert study.stderr.mean() == pytest.approx(np.sqrt(variance / N) / slope, rel=0.1)
 
 
 @pytest.mark.parametrize(

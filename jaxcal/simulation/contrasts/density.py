@@ -41,6 +41,10 @@ class Density(Builtin):
         shown = ", ".join(f"{f.name}={getattr(self, f.name)!r}" for f in given)
         return f"{type(self).__name__}({shown})"
 
+    @property
+    def least_default_m(self) -> int:
+        return 100_000 if self.smoothing == "simulation" else 0  # whose bandwidth follows m
+
     def under_asinh(self) -> Density:
         """This contrast with a warp that does not follow the data's quantiles."""
         variant = _LogUnderAsinh if isinstance(self, LogDensity) else _L2UnderAsinh

@@ -55,6 +55,9 @@ class Tail(FeatureSummary):
     def estimate(self, frame: Array, summary: Array) -> Array:
         return summary
 
+    def least_error(self, frame: Array, m: AnyArray) -> AnyArray:
+        return 0.5 / m  # the draws are counted
+
     def exact(self) -> Summary:
         return _Count(self)
 

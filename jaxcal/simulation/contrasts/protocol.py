@@ -183,6 +183,10 @@ class FeatureSummary(Summary):
         """A frame that resolves the feature better, given a first summary; or None."""
         return None
 
+    def least_error(self, frame: PyTree, m: AnyArray) -> AnyArray:
+        """The feature's error from `m` draws that are spread perfectly evenly."""
+        return 0.0
+
     def exact(self) -> Summary | None:
         """A summary without smoothing, where the smoothing is there only for the gradient."""
         return None
@@ -200,6 +204,11 @@ class Builtin(abc.ABC):
     def user_features(self) -> Features | None:
         """Any function of the user's that is applied to each output."""
         return None
+
+    @property
+    def least_default_m(self) -> int:
+        """For a contrast whose bias, and not only its noise, depends on the number of draws."""
+        return 0
 
     def record(self) -> dict[str, object]:
         """For saved files. Without a `kind` of its own, a class is code, which is not saved."""

@@ -92,6 +92,11 @@ class _Inverse(FeatureSummary):
         # The factor undoes the blur's bias where the density is level.
         return anchor + width * jnp.sinh((root - _CELLS / 2) * _STEP) * math.exp(_BLUR**2 / 2)
 
+    def least_error(self, frame: PyTree, m: AnyArray) -> AnyArray:
+        """The bias of the blur that `smoothing_width` gives, where the tail falls exponentially."""
+        tail = jnp.minimum(self.levels, 1 - self.levels)
+        return 0.2 * frame[1] * _BLUR * (2 * m * tail) ** -0.25
+
     def refocused(self, frame: PyTree, summary: Array) -> PyTree:
         return self.estimate(frame, summary), frame[1]
 

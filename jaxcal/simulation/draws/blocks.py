@@ -14,6 +14,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
+from jaxcal.core.model import is_key
 from jaxcal.numerics import layout, trees
 from jaxcal.numerics.lanes import select
 from jaxcal.numerics.namespace import PyTree
@@ -158,9 +159,13 @@ class Draws:
         spread = jax.shard_map(on_device, mesh=mesh, in_specs=split, out_specs=P(), check_vma=False)
         return spread(indices, self.stored)
 
+    def ranks(self, numbers: Array) -> Array:
+        """The order in which these draws take the rows of recorded conditions."""
+        return self.plan.source.ranks(numbers, self._count, self.plan.shards)
+
     def influence_moments(self, influence: Array, block: Block) -> tuple[Array, ...]:
         """One block's sums for `influence_covariance`, from each draw's influence (draws, k)."""
-        return self.plan.source.moments(influence, block.weights, self.plan.shards)
+        return self.plan.source.moments(influence, block.weights, block.numbers, self.plan.shards)
 
     def influence_covariance(self, moments: tuple[Array, ...]) -> Array:
         """The covariance, over seeds, of the sum of all the draws' influences."""
@@ -272,7 +277,13 @@ def sample(sampler: Sampler, key: Array, size: int) -> PyTree:
             f"inputs: sampler(key, {size}) must return arrays with {size} draws on their first axis, "
             f"but their shapes are {shapes}."
         )
-    return jax.tree.map(lambda leaf: leaf if leaf.dtype.kind in "bc" else leaf.astype(float), draws)
+
+    def as_data(leaf: Array) -> Array:
+        if is_key(leaf):
+            return jax.random.key_data(leaf)
+        return leaf if leaf.dtype.kind in "bc" else leaf.astype(float)
+
+    return jax.tree.map(as_data, draws)
 
 
 def unmade_draws(inputs: Inputs, plan: Plan, seed: int, stream: int = 0) -> Draws:

@@ -9,12 +9,27 @@ import numpy as np
 Distribution: TypeAlias = Any  # SciPy's kinds of distribution share no base class
 
 _TRIAL = 7  # draws
+_FOREIGN = ("log_prob", "getSample")  # methods of other libraries' distributions
 
 
 def is_law(value: object) -> bool:
     """Whether `value` draws as one of SciPy's kinds of distribution does."""
     is_kde = hasattr(value, "resample") and hasattr(value, "evaluate")
     return hasattr(value, "rvs") or is_kde or (hasattr(value, "sample") and hasattr(value, "icdf"))
+
+
+def refuse_foreign_law(value: object, name: str) -> None:
+    """Raise for a distribution of a library such as NumPyro, PyTorch or OpenTURNS."""
+    library = type(value).__module__.partition(".")[0]
+    if library == "scipy" or hasattr(value, "rvs"):
+        return
+    methods = _FOREIGN if is_law(value) else (*_FOREIGN, "cdf", "ppf")
+    if any(callable(getattr(type(value), method, None)) for method in methods):
+        raise TypeError(
+            f"{name} is {type(value).__name__}, a distribution from {library}, which jaxcal cannot "
+            "draw. Pass the same law from scipy.stats, or an array of its draws. If it is written "
+            "in JAX, you can also pass jc.keys(), and draw from it in the simulator."
+        )
 
 
 def draw_law(law: Distribution, size: int, random: np.random.Generator) -> np.ndarray:

@@ -57,12 +57,48 @@ class Constant:
         return jnp.full(len(words), self.value)
 
 
+@dataclasses.dataclass(frozen=True)
+class Keys:
+    """The leaf of `inputs` that `keys` makes."""
+
+    def __repr__(self) -> str:
+        return "keys()"
+
+
+def keys() -> Keys:
+    """An input that is a new JAX random key in each draw, for a simulator that makes its own noise.
+
+    It may be the whole of `inputs`, or one entry of a dict. A black box gets the key's two integers,
+    which also seed `numpy.random.default_rng`.
+
+    Examples:
+        >>> import jax, jaxcal as jc
+        >>> def simulator(key, scale):
+        ...     return scale * jax.random.exponential(key, (3,)).max()
+        >>> options = {"inputs": jc.keys(), "contrast": jc.contrasts.Mean()}
+        >>> print(f"{jc.calibrate(simulator, [1.0, 4.0, 6.0], 1.0, **options).theta:.1f}")
+        2.0
+    """
+    return Keys()
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class KeyWords:
+    """A key travels as its two words, and becomes a key again as the simulator is called."""
+
+    dimensions = 2
+
+    def __call__(self, words: Array) -> Array:
+        return words
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Laws:
     """The leaves of `inputs`, with None for those that the host draws."""
 
-    each: tuple[Law | Constant | None, ...]
+    each: tuple[Law | Constant | KeyWords | None, ...]
     structure: jax.tree_util.PyTreeDef = dataclasses.field(metadata={"static": True})
 
     def draw(
@@ -81,8 +117,9 @@ class Laws:
             if law is None:
                 leaves.append(next(rest))
                 continue
-            dimensions = np.uint32(first) + jnp.arange(law.dimensions, dtype=jnp.uint32)
-            leaves.append(law(source.words(stream, numbers, dimensions, shards)))
+            dimensions = np.arange(first, first + law.dimensions, dtype=np.uint32)
+            own = INDEPENDENT if isinstance(law, KeyWords) else source
+            leaves.append(law(own.words(stream, numbers, dimensions, shards)))
             first += law.dimensions
         return jax.tree.unflatten(self.structure, leaves)
 

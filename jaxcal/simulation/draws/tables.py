@@ -59,7 +59,10 @@ class Table:
             return coefficients[0]
         offset = (words - _at(self.starts, piece)).astype(jnp.int32).astype(float)
         values = polynomial(offset * _at(self.steps, piece), coefficients)
-        return jnp.clip(values, *self.limits[:, function])
+        low, high = self.limits[:, function]
+        if values.dtype == jnp.float32:
+            high = jnp.nextafter(high, low)  # or a uniform could round to 1, which has no quantile
+        return jnp.clip(values, low, high)
 
     def _search(self, words: Array, first: Array) -> Array:
         """The last piece that starts at or before each word. `pieces` is a power of two."""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax.extend import core
 
-from jaxcal.numerics.jaxprs import operations, reached_from
+from jaxcal.numerics.elementwise import CONTINUOUS
+from jaxcal.numerics.jaxprs import reached_from
 
 _ROUNDING = frozenset({"floor", "ceil", "round", "rem"})
 _BRANCHING = frozenset(
@@ -33,7 +35,16 @@ def suspicion(jaxpr: core.Jaxpr) -> Suspicion:
     """
     reached = reached_from(jaxpr, [variable is jaxpr.invars[-1] for variable in jaxpr.invars])
     suspects = [e for e in jaxpr.eqns if not reached.isdisjoint(map(id, e.invars))]
-    return max(map(_of_operation, operations(suspects)), default=Suspicion.NONE)
+    return _of_all(suspects)
+
+
+def _of_all(equations: Sequence[core.JaxprEqn]) -> Suspicion:
+    worst = Suspicion.NONE
+    for equation in equations:
+        if equation.params.get("name") != CONTINUOUS:
+            called = (_of_all(inner.eqns) for inner in core.jaxprs_in_params(equation.params))
+            worst = max(worst, _of_operation(equation), *called)
+    return worst
 
 
 def _of_operation(equation: core.JaxprEqn) -> Suspicion:

@@ -215,7 +215,7 @@ class _Surface:
             own = self.search.scores
             share = jax.scipy.special.ndtr(scores[:, -1])
             rows = jnp.minimum((share * self.rows).astype(jnp.int32), self.rows - 1)
-            return function(self.simulation.inputs(own(scores[:, : own.dimensions]), rows))
+            return function(self.simulation.inputs_in_rows(own(scores[:, : own.dimensions]), rows))
 
         most = max(1, _MOST_NUMBERS // max(1, self.simulation.model.work))
         if len(scores) <= most:

@@ -6,6 +6,7 @@ equally well, and single and double precision get the same draws.
 
 from typing import Protocol
 
+import numpy as np
 from jax import Array
 
 WORDS = 2**32
@@ -22,13 +23,29 @@ class Source(Protocol):
     def name(self) -> str:
         """In options and in saved files."""
 
-    def words(self, stream: Array, numbers: Array, dimensions: Array, shards: int) -> Array:
+    @property
+    def dof(self) -> float:
+        """The degrees of freedom of `covariance`."""
+
+    @property
+    def best_rate(self) -> int:
+        """The variance of a mean falls at least as 1/m, and at most as this power of it."""
+
+    def default_m(self, dimensions: float) -> int:
+        """For draws of this many uniforms. It is infinite if they have any other randomness."""
+
+    def words(self, stream: Array, numbers: Array, dimensions: np.ndarray, shards: int) -> Array:
         """The uniforms (numbers, dimensions) of the draws with these numbers."""
+
+    def ranks(self, numbers: Array, m: Array, shards: int) -> Array:
+        """The draws' places in an order in which they may take recorded conditions in turn."""
 
     def bootstrap_weights(self, stream: Array, numbers: Array, shards: int) -> Array:
         """Weights of mean 1 for consecutive draws, under which a sum varies as it does by seed."""
 
-    def moments(self, influence: Array, weights: Array, shards: int) -> tuple[Array, ...]:
+    def moments(
+        self, influence: Array, weights: Array, numbers: Array, shards: int
+    ) -> tuple[Array, ...]:
         """One block's sums for `covariance`, from influences (draws, k). They add over blocks."""
 
     def covariance(self, moments: tuple[Array, ...]) -> Array:

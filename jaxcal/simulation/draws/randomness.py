@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jaxcal.core.model import is_key
 from jaxcal.numerics.jaxprs import operations, reached_from
 from jaxcal.numerics.namespace import PyTree
 from jaxcal.runtime.tracing import captured_arrays, with_trace
@@ -74,8 +75,7 @@ def _following(function: Callable[[jax.Array], PyTree], dtype: str) -> list[bool
 
 
 def _is_numbers(array: jax.Array) -> bool:
-    is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
-    return not is_key and not isinstance(array, jax.core.Tracer)
+    return not is_key(array) and not isinstance(array, jax.core.Tracer)
 
 
 def _looks_drawn(values: np.ndarray) -> bool:
