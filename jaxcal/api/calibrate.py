@@ -12,12 +12,13 @@ from numpy.typing import ArrayLike
 
 from jaxcal.api.fit import solve_least_squares
 from jaxcal.contrasts import LogDensity, Regression
-from jaxcal.core.model import in_use
 from jaxcal.core.options import check_common
+from jaxcal.core.runs import Runs
 from jaxcal.core.status import MisfitWarning, OutOfReachWarning, warn
 from jaxcal.regression import build_regression
 from jaxcal.results.calibration import Calibration
 from jaxcal.results.regression import RegressionCalibration
+from jaxcal.results.unchanged import remembering
 from jaxcal.runtime import devices
 from jaxcal.runtime.programs import run
 from jaxcal.runtime.progress import clock
@@ -147,8 +148,13 @@ def calibrate(
     )
     max_steps = check_common(options, options.default_steps)
     estimate = _by_regression if isinstance(read_contrast(contrast), Regression) else _by_contrast
-    with in_use(simulator), devices.on_device_of(y), clock(progress, "calibrating"):
-        result = estimate(simulator, y, start, options, max_steps)
+    runs = Runs()
+    with (
+        remembering(simulator, runs, dtype),
+        devices.on_device_of(y),
+        clock(progress, "calibrating"),
+    ):
+        result = dataclasses.replace(estimate(simulator, y, start, options, max_steps), _runs=runs)
     result._raise_or_warn(_ADVICE)
     if isinstance(contrast, Density):  # the others are meant for imperfect simulators
         _warn_of_misfit(result.check)

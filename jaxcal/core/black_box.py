@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import hashlib
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,31 +19,38 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcal.core import callers
+from jaxcal.core.arrays import as_count
 from jaxcal.core.bounds import Box
-from jaxcal.core.differences import Differences, Smoothness, axes_of
+from jaxcal.core.differences import Differences, Smoothness, axes_of, still_serve
 from jaxcal.core.parameters import Parameters
+from jaxcal.core.runs import Runs, Witness, draw_keys
+from jaxcal.numerics import trees
 from jaxcal.numerics.namespace import PyTree
 
-_CACHE_BYTES = 2**28
+T = TypeVar("T")
+
+MOST_WORKERS = 1024
+_WITNESSES = 16  # draws
 
 
 @dataclasses.dataclass
 class _Job:
     """One thread's use of a black box."""
 
-    outputs: dict[bytes, np.ndarray] = dataclasses.field(default_factory=dict)
+    runs: Runs = dataclasses.field(default_factory=Runs)
+    check: Callable[[], None] | None = None  # is still to pass before any new run
     error: BaseException | None = None
-    smoothness: Smoothness = dataclasses.field(default_factory=Smoothness)
     ended: bool = False
 
 
 class BlackBox:
     """What `black_box` returns."""
 
-    def __init__(self, function: Callable[..., Any], vectorized: bool) -> None:
+    def __init__(self, function: Callable[..., Any], vectorized: bool, workers: int = 1) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function = function
         self.vectorized = vectorized
+        self.workers = workers
         self._jobs: dict[int, _Job] = {}  # by the number of their caller
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
@@ -56,17 +66,20 @@ class BlackBox:
         name = getattr(self, "__qualname__", "")
         if getattr(sys.modules.get(self.__module__), name, None) is self:
             return name
-        return BlackBox, (self.function, self.vectorized)
+        return BlackBox, (self.function, self.vectorized, self.workers)
 
     @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
+    def in_use(
+        self, runs: Runs | None = None, check: Callable[[], None] | None = None
+    ) -> Iterator[None]:
         """Cache the function's outputs, and on leaving raise whatever it raised in a callback.
 
         Every launch enters this. An entry point enters it too, so that its launches share a cache.
+        That may hold earlier `runs`, and `check()` must then pass before a new one is added.
         """
         caller = callers.current().number
         outermost = caller not in self._jobs
-        job = self._jobs.setdefault(caller, _Job())
+        job = self._jobs.setdefault(caller, _Job(runs or Runs(), check))
         try:
             yield
         finally:
@@ -92,36 +105,86 @@ class BlackBox:
             found = self._differences(job, parameters, x, False, found.nearby(), bounds)
         return found.resolution()
 
+    def run_again(self, witness: Witness) -> np.ndarray:
+        """The outputs that the function gives now."""
+        return self._each_draw(_Job(), witness.parameters, witness.x, witness.theta)
+
     def _job(self, caller: int) -> _Job:
         return self._jobs.get(caller) or _Job()
 
     def _output(
         self, job: _Job, parameters: Parameters, x: PyTree, draws: bool, theta: np.ndarray
     ) -> np.ndarray:
-        digest = hashlib.sha1(theta.tobytes())
-        for leaf in jax.tree.leaves(x):
-            digest.update(np.ascontiguousarray(leaf).data)
-        key = digest.digest()
-        if key in job.outputs:
-            return job.outputs[key]
+        point = (theta + 0.0).tobytes()  # the sum makes one number of 0 and -0
+        if not draws:
+            digest = hashlib.sha1()
+            for leaf in jax.tree.leaves(x):
+                digest.update(np.ascontiguousarray(leaf).data)
+            key = np.frombuffer(digest.digest(), np.uint64, count=1)
+            return job.runs.recall(
+                point, key, lambda _: self._call(job, parameters, x, theta)[None]
+            )[0]
 
-        def call(inputs: PyTree) -> np.ndarray:
-            if job.ended:
-                raise callers.Stopped
-            # Copies, since the function may write to its arguments.
-            inputs = jax.tree.map(lambda leaf: np.array(leaf)[()], inputs)
-            return np.array(parameters.apply(self.function, inputs, theta.copy()))
+        def compute(positions: np.ndarray) -> np.ndarray:
+            if job.check is not None:
+                job.check()
+                job.check = None
+            outputs = self._each_draw(job, parameters, trees.take(x, positions), theta)
+            if job.runs.witness is None or len(positions) >= _WITNESSES:
+                few = trees.take(x, positions[:_WITNESSES])
+                job.runs.witness = Witness(
+                    parameters, few, theta.copy(), outputs[:_WITNESSES].copy()
+                )
+            return outputs
 
-        if draws and not self.vectorized:
-            leaves, structure = jax.tree.flatten(x)
-            rows = zip(*leaves, strict=True)
-            output = np.array([call(jax.tree.unflatten(structure, row)) for row in rows])
-        else:
-            output = call(x)
-        while len(job.outputs) * (output.nbytes + 200) > _CACHE_BYTES:
-            del job.outputs[next(iter(job.outputs))]
-        job.outputs[key] = output
-        return output
+        return job.runs.recall(point, draw_keys(x), compute)
+
+    def _each_draw(
+        self, job: _Job, parameters: Parameters, x: PyTree, theta: np.ndarray
+    ) -> np.ndarray:
+        count = trees.length(x)
+
+        def call(rows: int | np.ndarray) -> np.ndarray:
+            return self._call(job, parameters, trees.take(x, rows), theta)
+
+        if not self.vectorized:
+            return np.array(self._map(call, range(count)))
+        parts = np.array_split(np.arange(count), min(self.workers, count))
+        outputs = self._map(call, parts)
+        if outputs[0].shape[:1] != parts[0].shape:
+            raise ValueError(
+                f"With vectorized=True, the black box must return a row for each draw, but for "
+                f"{len(parts[0]):,} draws it returns shape {outputs[0].shape}."
+            )
+        return np.concatenate(outputs)
+
+    def _call(self, job: _Job, parameters: Parameters, x: PyTree, theta: np.ndarray) -> np.ndarray:
+        if job.ended:
+            raise callers.Stopped
+        # Copies, since the function may write to its arguments.
+        x = jax.tree.map(lambda leaf: np.array(leaf)[()], x)
+        return np.array(parameters.apply(self.function, x, theta.copy()))
+
+    def _map(self, function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+        """`function` of each item, on the workers. No call begins after one has raised."""
+        if self.workers == 1 or len(items) < 2:
+            return [function(item) for item in items]
+        failed = threading.Event()
+        context = contextvars.copy_context()  # which holds NumPy's handling of errors
+
+        def guarded(item: Any) -> Any:
+            try:
+                return None if failed.is_set() else context.copy().run(function, item)
+            except BaseException:
+                failed.set()
+                raise
+
+        pool = ThreadPoolExecutor(self.workers)
+        try:
+            return list(pool.map(guarded, items))
+        finally:
+            # After Ctrl-C, nothing waits for the calls that are under way.
+            pool.shutdown(wait=failed.is_set(), cancel_futures=True)
 
     def _differences(
         self,
@@ -134,10 +197,44 @@ class BlackBox:
     ) -> Differences:
         output = functools.partial(self._output, job, parameters, x, draws)
         axes = axes_of(theta, parameters.free, bounds, jax.tree.leaves(x))
+        # The workers share a simulator's draws, and a model's parameters.
+        found = Differences(output, theta, axes, map if draws else self._map)
         # Among many draws, rounding never hides all of a parameter's effect.
-        found = Differences(output, theta, axes).take(job.smoothness, thorough=not draws)
-        job.smoothness = Smoothness(found.rounding, found.smooth)
+        found.take(job.runs.smoothness, thorough=not draws)
+        job.runs.smoothness = Smoothness(found.rounding, found.smooth)
         return found
+
+    def _columns(
+        self,
+        job: _Job,
+        parameters: Parameters,
+        x: PyTree,
+        draws: bool,
+        theta: np.ndarray,
+        bounds: Box | None,
+    ) -> np.ndarray:
+        """The derivatives. Each draw's are remembered, since their steps depend on its block."""
+        if not draws:
+            return self._differences(job, parameters, x, draws, theta, bounds).columns
+
+        runs, keys = job.runs, draw_keys(x)
+        limits = None if bounds is None else np.array(bounds).tobytes()
+
+        def compute(positions: np.ndarray) -> np.ndarray:
+            some = trees.take(x, positions)
+            last = runs.differenced
+            rows = None if last is None else runs.known((last.tobytes(), limits), keys[positions])
+            if last is not None and rows is not None:
+                before, now = (
+                    self._output(job, parameters, some, True, at) for at in (last, theta)
+                )
+                if still_serve(rows, (theta - last)[list(parameters.free)], before, now):
+                    return rows
+            found = self._differences(job, parameters, some, True, theta, bounds)
+            runs.differenced = theta.copy()
+            return found.columns.swapaxes(0, 1)
+
+        return runs.recall((theta.tobytes(), limits), keys, compute).swapaxes(0, 1)
 
     def traced(
         self,
@@ -166,8 +263,8 @@ class BlackBox:
                 if job.error is None and not stopped:
                     result[0] = self._output(job, parameters, x, draws, theta).reshape(output.shape)
                     if derivatives:
-                        found = self._differences(job, parameters, x, draws, theta, bounds)
-                        result[1:] = found.columns.reshape(result[1:].shape)
+                        columns = self._columns(job, parameters, x, draws, theta, bounds)
+                        result[1:] = columns.reshape(result[1:].shape)
             except BaseException as error:  # it cannot cross compiled code; `in_use` raises it
                 job.error = error
             return result.reshape(-1).view(np.uint8)
@@ -187,7 +284,9 @@ class BlackBox:
         return values.reshape(rows, *output.shape)
 
 
-def black_box(function: Callable[..., Any], vectorized: bool = False) -> BlackBox:
+def black_box(
+    function: Callable[..., Any], vectorized: bool = False, *, workers: int = 1
+) -> BlackBox:
     """Use NumPy code, or a call to an external program, as a model or simulator.
 
     It is called with NumPy values, once for the value and once for each free parameter's forward
@@ -198,6 +297,9 @@ def black_box(function: Callable[..., Any], vectorized: bool = False) -> BlackBo
         function: A deterministic function with the signature of a model or simulator.
         vectorized: For a simulator, whether it takes a block of draws on the first axis of its
             inputs. Otherwise it is called on one draw at a time.
+        workers: How many calls may run at once, each on its own thread. They share a simulator's
+            draws, or the differences in a model's parameters. Threads gain where the function waits
+            for another program, or leaves Python's lock. Each call needs files of its own.
 
     Examples:
         >>> import numpy as np, jaxcal as jc
@@ -208,7 +310,7 @@ def black_box(function: Callable[..., Any], vectorized: bool = False) -> BlackBo
     """
     if not callable(function):
         raise TypeError(f"black_box needs a function, not {type(function).__name__}.")
-    return BlackBox(function, bool(vectorized))
+    return BlackBox(function, bool(vectorized), as_count(workers, "workers", most=MOST_WORKERS))
 
 
 # Callbacks run on threads that know nothing of our precision, where JAX would round 64-bit

@@ -7,13 +7,15 @@ step: a narrow peak may lie at 1.7e9. So every step is checked against the funct
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 Function = Callable[[np.ndarray], np.ndarray]
+Map = Callable[[Callable[[int], Any], Sequence[int]], Iterable[Any]]
 
 EXACT = 1e-14  # the relative rounding of output that has all its digits
 _FORWARD = math.sqrt(EXACT)  # the relative change that balances that against curvature
@@ -23,6 +25,8 @@ _STEP_RATIO = (
 ) / 2  # the second step over the first: no period or grid divides both
 _SATURATED = 0.3  # a curvature beyond this means only that the step is far too long
 _COARSE = 5e-5  # rounding over the output's spread, beyond which three points give a poor slope
+_SHORT_STEP = 0.05  # a step's effect over the outputs' spread, up to which derivatives may be kept
+_STRAIGHT = 1e-3  # the share of that effect which they may miss
 
 
 class Axis(NamedTuple):
@@ -66,10 +70,16 @@ def axes_of(
 
 
 class Differences:
-    """The derivatives of `function` at `theta`, from calls that stay within the bounds."""
+    """The derivatives of `function` at `theta`, from calls that stay within the bounds.
 
-    def __init__(self, function: Function, theta: np.ndarray, axes: list[Axis]) -> None:
+    `each` maps a function over the parameters, and may do so in parallel.
+    """
+
+    def __init__(
+        self, function: Function, theta: np.ndarray, axes: list[Axis], each: Map = map
+    ) -> None:
         self.function = function
+        self.each = each
         self.theta = theta
         self.axes = axes
         output = function(theta)
@@ -99,18 +109,16 @@ class Differences:
             # The output may be round numbers by chance, as at a start of ones and zeros.
             self.rounding = min(self.rounding, visible_rounding(self.function(self.nearby())))
         if self.rounding == EXACT:
-            good = [row for row in rows if self._forward(row)]
+            good = list(itertools.compress(rows, self.each(self._forward, rows)))
             if last.smooth or self._predicts_joint_step(good):
                 remaining = [
                     r for r in rows if r not in good and (thorough or self.columns[r].any())
                 ]
         self.smooth = not remaining and bool(self.value.any())
         self.coarse = bool(remaining) and thorough and self._noise > _COARSE * self._spread
-        for row in remaining:
-            best = self._central(row)
-            self.columns[row], self.steps[row] = best.slope, best.step
-            if self.coarse and best.slope.any():
-                self.columns[row] = self._by_regression(row, best)
+        for row, (slope, step) in zip(remaining, self.each(self._careful, remaining), strict=True):
+            self.columns[row] = slope
+            self.steps[row] = step
         return self
 
     @np.errstate(all="ignore")
@@ -205,6 +213,13 @@ class Differences:
         changes = [step * self.columns[row] for row, step in steps.items()]
         miss = self._norm(self._at(steps) - self.value - sum(changes))
         return miss <= 1e-3 * min(map(self._norm, changes))
+
+    def _careful(self, row: int) -> tuple[np.ndarray, float]:
+        """The slope and its step, where a forward difference does not serve."""
+        best = self._central(row)
+        if self.coarse and best.slope.any():
+            return self._by_regression(row, best), best.step
+        return best.slope, best.step
 
     def _central(self, row: int) -> _Probe:
         """Search both ways for a step that is long against noise, and short against curvature."""
@@ -326,6 +341,21 @@ def _polynomial_slope(values: dict[float, np.ndarray]) -> tuple[float, np.ndarra
         if error < best[0]:
             best = error, slope / reach
     return best
+
+
+def still_serve(rows: np.ndarray, step: np.ndarray, before: np.ndarray, now: np.ndarray) -> bool:
+    """Whether the derivatives (draws, p, ...) from before a `step` are good after it too.
+
+    The step must be short, and they must foretell its effect on every output closely. That spares
+    the differences at the last steps of a search.
+    """
+    with np.errstate(all="ignore"):
+        change = now.astype(rows.dtype) - before
+        miss = change - np.tensordot(step, rows, (0, 1))
+        size = np.linalg.norm(change, axis=0)
+        is_short = size <= _SHORT_STEP * np.sqrt(len(now)) * now.std(axis=0)
+        is_straight = np.linalg.norm(miss, axis=0) <= _STRAIGHT * size
+    return bool(size.any() and is_short.all() and is_straight.all())
 
 
 def visible_rounding(output: np.ndarray) -> float:

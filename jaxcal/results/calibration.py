@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Mapping
@@ -13,7 +14,8 @@ import numpy as np
 
 from jaxcal.contrasts import Contrast, Exceedance, Regression
 from jaxcal.core.arrays import as_array, as_count, as_tree, check_choice, one_row, read_only
-from jaxcal.core.model import Model, in_use
+from jaxcal.core.model import BlackBoxModel, Model
+from jaxcal.core.runs import Runs
 from jaxcal.core.solution import standard_errors
 from jaxcal.inference.bootstrap import studentised_interval
 from jaxcal.inference.wald import check_level, critical_value, wald_interval
@@ -28,7 +30,7 @@ from jaxcal.results.sampling import (
     plotted_sample,
     sampling_facts,
 )
-from jaxcal.results.unchanged import CHANGED, check_outputs, may_differ, same_values
+from jaxcal.results.unchanged import CHANGED, check_outputs, may_differ, remembering, same_values
 from jaxcal.runtime.binding import bind
 from jaxcal.runtime.programs import run
 from jaxcal.simulation import outputs
@@ -75,6 +77,7 @@ class Calibration(Estimate):
     contrast: Any
     check: FitCheck
     _inputs: Inputs
+    _runs: Runs = dataclasses.field(default_factory=Runs, kw_only=True)  # of a black box
 
     _kind = "calibration"
 
@@ -152,11 +155,13 @@ class Calibration(Estimate):
                 'method="bootstrap" estimates the parameters again, but theta= holds them. Leave '
                 "out one of the two."
             )
-        with in_use(self._function()):
+        with self._in_use():
             problem = self._rebound_with_draws()
             given = self._read_theta(theta)
             simulation = self._simulation_at(at, problem.simulation, given)
-            request = Request(problem, self._solution, self._inputs, simulation, given)
+            request = Request(
+                problem, self._solution, self._inputs, simulation, given, at is not None
+            )
             target, measured, m = request.measure(quantity, m)
             shape = quantity.shape(simulation.model.traits.shape)
             value, stderr = measured.value.reshape(shape), measured.stderr.reshape(shape)
@@ -186,7 +191,7 @@ class Calibration(Estimate):
             raise ValueError(
                 f"points has shape {points.shape}, but needs {d} outputs on its last axis."
             )
-        with in_use(self._function()):
+        with self._in_use():
             simulation = self._simulation_at(at, self._rebound_simulation())
             values = outputs.density(simulation, self._inputs, self._theta, points.reshape(-1, d))
         return values.reshape(points.shape[:-1] if d > 1 else points.shape)[()]
@@ -200,7 +205,7 @@ class Calibration(Estimate):
         """
         size = as_count(size, "size", most=MAX_SIMULATED)
         seed = as_count(seed, "seed", least=0)
-        with in_use(self._function()):
+        with self._in_use():
             given = self._read_theta(theta)
             simulation = self._simulation_at(at, self._rebound_simulation(), given)
             vector = self._theta if given is None else given
@@ -210,7 +215,7 @@ class Calibration(Estimate):
         """The mean of a contrast's published Ψ over the data, in `y`'s units; by default, its own."""
         is_own = contrast is None or contrast is self.contrast
         contrast = read_contrast(self.contrast if is_own else contrast)
-        with in_use(self._function()):
+        with self._in_use():
             simulation = self._rebound_simulation()
             if isinstance(contrast, Regression):
                 return self._regression_risk(contrast)
@@ -259,7 +264,13 @@ class Calibration(Estimate):
     def _has_inputs(self) -> bool:
         return self._inputs.sampler is not None or self._inputs.tree is not None
 
+    def _in_use(self) -> contextlib.AbstractContextManager[None]:
+        function = self._function()  # first, since an unpickled result takes up its code here
+        return remembering(function, self._runs, self._problem.model.dtype)
+
     def _bind_model(self) -> Model:
+        if isinstance(self._simulation.model, BlackBoxModel):
+            return self._simulation.model  # there is no trace to renew, and binding costs a run
         if not self._has_inputs:
             raise ValueError(
                 "This needs the inputs, which could not be saved. Load the result with "
@@ -336,6 +347,7 @@ class Calibration(Estimate):
     ) -> tuple[Any, ...]:
         """Widen the interval of a probability of 0 or 1 by the draws that errors could move."""
         value, stderr, low, high = parts
+        simulation = dataclasses.replace(simulation, bounds=self._problem.bounds)
         drawn, errors = run(
             outputs.with_errors, simulation.model.dtype, simulation, self._start, self._solution
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from functools import cached_property
@@ -130,6 +131,10 @@ class Solved(Presentable):
             )
         return function
 
+    def _in_use(self) -> contextlib.AbstractContextManager[None]:
+        """The context for one job with the model."""
+        return in_use(self._function())
+
     def _code(self) -> dict[str, Any]:
         return {"start": own_start(self._parameters), "model": self._problem.model.function}
 
@@ -178,7 +183,7 @@ class Estimate(Solved):
         if method == "wald":
             limits = self._wald(level)
         elif method == "profile":
-            with in_use(self._function()):
+            with self._in_use():
                 limits = profile_interval(self._rebound_problem(), solution, self._max_steps, level)
         else:
             refits = self._replicate(
@@ -196,7 +201,7 @@ class Estimate(Solved):
 
         The height is in standard errors: the profile interval ends where it reaches t.
         """
-        with in_use(self._function()):
+        with self._in_use():
             curves = profile_curves(self._rebound_problem(), self._solution, self._max_steps, level)
         names = (self.names[i] for i in self._parameters.free)
         return dict(zip(names, zip(*curves, strict=True), strict=True))
@@ -254,7 +259,7 @@ class Estimate(Solved):
         self, target: Target | None, bootstrap: Bootstrap, problem: Problem | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """The bootstrap's values and errors. Pass the `problem` if it has just been bound again."""
-        with in_use(self._function()):
+        with self._in_use():
             problem = problem or self._rebound_problem()
             return replicate(
                 problem, self._solution, target, self._max_steps, **bootstrap._asdict()

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -12,12 +14,14 @@ import numpy as np
 from jax import Array
 
 from jaxcal.core.arrays import one_row
+from jaxcal.core.black_box import BlackBox
 from jaxcal.core.model import Model
+from jaxcal.core.runs import Runs
 from jaxcal.core.solution import Solution
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.fitting.weights import Covariance, OfFitted
 from jaxcal.runtime.binding import bind
-from jaxcal.runtime.fingerprint import is_complete
+from jaxcal.runtime.fingerprint import fingerprint, is_complete
 from jaxcal.runtime.programs import run
 from jaxcal.simulation.simulation import Simulation
 
@@ -108,6 +112,45 @@ def check_outputs(simulation: Simulation, vector: np.ndarray, stored: np.ndarray
     found = probe[nearest, np.arange(len(stored))]
     if not all(same_values(now, then, dtype) for now, then in zip(found.T, stored.T, strict=True)):
         raise ValueError(CHANGED)
+
+
+@contextlib.contextmanager
+def remembering(simulator: Callable[..., Any], runs: Runs, dtype: str) -> Iterator[None]:
+    """A context in which a black box is not run at any point of `runs`, and adds to them.
+
+    To see that it has changed takes a few repeated runs. They are made only before new ones, or if a
+    value that the function reads is no longer the same.
+    """
+    if not isinstance(simulator, BlackBox):
+        yield
+        return
+    witness = runs.witness
+
+    def check() -> None:
+        if witness and not same_values(simulator.run_again(witness), witness.outputs, dtype):
+            raise ValueError(CHANGED)
+
+    before = _values_read(simulator.function, runs.unwatched, dtype)
+    is_suspect = any(before.get(name) != key for name, key in runs.watched.items())
+    if is_suspect:
+        check()
+    with simulator.in_use(runs, None if is_suspect else check):
+        yield
+    after = _values_read(simulator.function, runs.unwatched, dtype)
+    runs.watched = {name: key for name, key in after.items() if before.get(name) == key}
+    runs.unwatched |= after.keys() - runs.watched.keys()
+
+
+def _values_read(
+    function: Callable[..., Any], skipped: set[str], dtype: str
+) -> dict[str, Hashable]:
+    """A key for the function as a whole, and for each of its variables or its object's attributes."""
+    values = {"": function, **getattr(getattr(function, "__self__", function), "__dict__", {})}
+    with contextlib.suppress(TypeError, ValueError):  # not a function, or with an empty cell
+        found = inspect.getclosurevars(function)
+        values |= {**found.globals, **found.nonlocals}
+    names = values.keys() - skipped
+    return {name: fingerprint(values[name], None, None, dtype).key for name in names}
 
 
 def _probe(simulation: Simulation, vector: Array) -> Array:

@@ -132,7 +132,7 @@ def value_at(problem: ContrastProblem, solution: Solution) -> Array:
 def with_errors(simulation: Simulation, start: Array, solution: Solution) -> tuple[Array, Array]:
     """Some outputs (draws, d), with the errors that the estimate's own give them."""
     both = simulation.on_probe(
-        lambda x: Output(simulation.model, x).measure(Start(start), solution)
+        lambda x: Output(simulation.model, x).measure(Start(start, simulation.bounds), solution)
     )
     return jax.tree.map(lambda part: part.reshape(part.shape[1], -1), both)
 

@@ -55,6 +55,7 @@ class Request:
     inputs: Inputs
     simulation: Simulation  # as one group, with the overrides of `at=`
     vector: np.ndarray | None  # the parameters, if `theta=` gave them
+    has_at: bool
 
     @property
     def dof(self) -> float:
@@ -97,7 +98,9 @@ class Request:
 
     def _feature(self, quantity: Any) -> Feature:
         pinned = pin_quantity(quantity, self.simulation.model)
-        kind = feature_kind(self.problem, self.simulation, self.inputs, pinned, [self._near])
+        # Under the data's own conditions, this repeats the calibration's look, at no new runs.
+        simulation = self.simulation if self.has_at else self.problem.simulation
+        kind = feature_kind(self.problem, simulation, self.inputs, pinned, [self._near])
         return kind(pinned, Scenario(self.simulation.overrides, None, self.vector))
 
     def _search(self, feature: Feature, m: int | None) -> Search | None:

@@ -27,6 +27,7 @@ from jaxcal.simulation.simulation import Simulation, Totals
 from jaxcal.solve.problem import Effort
 
 PILOT_DRAWS = 512  # at least, unless there are many conditions
+_COSTLY_PILOT_DRAWS = 32  # at least, for a black box
 
 
 @jax.tree_util.register_dataclass
@@ -209,5 +210,9 @@ class ContrastProblem:
     @property
     def pilot_size(self) -> int:
         plan = self.simulation.draws.plan
+        if self.model.is_black_box and not (self.simulation.conditions or self.takes_differences):
+            # Where the data set the contrast, these draws only find a start.
+            least = _COSTLY_PILOT_DRAWS if self.contrast.code.set_by_data else 128
+            return min(plan.probe, max(least, plan.m // 8))
         wanted = min(max(self.pilot_draws, plan.m // 256), 2**15 // self.simulation.groups)
         return min(plan.probe, max(128, wanted))

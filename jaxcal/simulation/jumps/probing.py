@@ -66,7 +66,7 @@ def jumps(
         return False
     size = _MOST_DRAWS
     if not thorough:
-        size = max(64, plan.m // 16) if model.is_black_box else max(256, plan.m // 100)
+        size = max(32, plan.m // 16) if model.is_black_box else max(256, plan.m // 100)
     size = min(size, plan.m, _MOST_DRAWS, max(64, _MOST_NUMBERS // model.traits.width))
     few = _with_few_draws(simulation, inputs, size, places[0].stream)
     # As arrays, so that one program serves the start and the estimate.
