@@ -1,6 +1,6 @@
 """Calibrate models and stochastic simulators against data, and know how sure the result is."""
 
-from jaxcal import contrasts, kde, laws
+from jaxcal import contrasts, families, kde, laws
 from jaxcal.api.calibrate import calibrate
 from jaxcal.api.compare import compare
 from jaxcal.api.fit import fit, fit_linear
@@ -56,6 +56,7 @@ __all__ = [
     "calibrate",
     "compare",
     "contrasts",
+    "families",
     "fit",
     "fit_linear",
     "fit_many",

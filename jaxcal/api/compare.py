@@ -80,9 +80,9 @@ def _of_fits(fits: list[Fit], labels: tuple[str, ...]) -> FitComparison:
         ]
         if not smaller:
             continue
-        j = min(smaller, key=lambda j: (dof[j], rss[j]))
+        j = min(smaller, key=lambda j: (dof[j], evidence[j].misfit))
         extra = dof[j] - dof[i]
-        gain = max(rss[j] - rss[i], 0)
+        gain = max(evidence[j].misfit - own.misfit, 0)
         if own.is_noise_known:
             statistic[i] = gain / extra
             pvalue[i] = scipy.special.chdtrc(extra, gain)
@@ -94,6 +94,6 @@ def _of_fits(fits: list[Fit], labels: tuple[str, ...]) -> FitComparison:
 
 
 def _same_noise(a: Evidence, b: Evidence) -> bool:
-    if a.noise_mark is None or b.noise_mark is None:
+    if a.noise_mark is None or b.noise_mark is None or a.noise_kind != b.noise_kind:
         return False
     return bool(np.allclose(a.noise_mark, b.noise_mark, rtol=1e-9, atol=0))

@@ -13,6 +13,7 @@ from jaxcal.core.options import DEFAULT_STEPS, check_common
 from jaxcal.core.solution import Solution
 from jaxcal.core.status import Status
 from jaxcal.fitting.build import build_fit
+from jaxcal.fitting.families.law import first_fault
 from jaxcal.fitting.linear import build_linear, solve_directly
 from jaxcal.fitting.options import FitOptions
 from jaxcal.fitting.problem import LeastSquares
@@ -38,6 +39,14 @@ def fit(
     weights: Any = None,
     noise_groups: Any = None,
     loss: str = "squares",
+    family: Any = None,
+    left_censored: Any = None,
+    right_censored: Any = None,
+    sigma_x: Any = None,
+    priors: Any = None,
+    correlation: str | None = None,
+    errors: str | None = None,
+    clusters: Any = None,
     bounds: Any = None,
     fixed: Any = (),
     starts: int = 1,
@@ -46,7 +55,7 @@ def fit(
     seed: int = 0,
     dtype: str = "float64",
 ) -> Fit:
-    """Fit `y = model(x, theta) + noise` by least squares.
+    """Fit `y = model(x, theta) + noise` by least squares, or by maximum likelihood.
 
     The covariance is `σ² (XᵀX)⁻¹`, for `X` the weighted derivatives of the model at the estimate.
 
@@ -62,6 +71,20 @@ def fit(
             observation, a matrix, or a function of the fitted values.
         noise_groups: Labels, broadcast to `y`. Each group gets its own estimated noise level.
         loss: `"squares"`, or the robust `"huber"` or `"cauchy"`.
+        family: For maximum likelihood where the noise is not normal: one of `jc.families`, or your
+            own object with `logpdf(y, fitted)`.
+        left_censored: A mask. Where it is true, `y` holds a limit, and the value lay below it. For
+            counts, the limit itself is included.
+        right_censored: Likewise, where the value lay above it.
+        sigma_x: Known noise in `x`, beside a known `sigma`: a standard deviation, one for each
+            input, or a dict of those for the noisy parts of `x`. The model must treat each point
+            alone.
+        priors: `{name: (mean, sd)}`: what is known of parameters from elsewhere, as normal laws.
+        correlation: `"ar1"` for noise that is correlated from each observation to the next, along
+            the first axis of `y`.
+        errors: `"sandwich"` for errors that hold under uneven noise, or `"serial"` under dependence
+            along the first axis of `y`. The estimate is unchanged.
+        clusters: Labels, broadcast to `y`, for errors that hold under any dependence within each.
         bounds: `{name: (low, high)}` with `None` for no limit, one `(low, high)` for all
             parameters, or a `scipy.optimize.Bounds`.
         fixed: Names of parameters that stay at their start.
@@ -86,6 +109,14 @@ def fit(
         weights=weights,
         noise_groups=noise_groups,
         loss=loss,
+        family=family,
+        left_censored=left_censored,
+        right_censored=right_censored,
+        sigma_x=sigma_x,
+        priors=priors,
+        correlation=correlation,
+        errors=errors,
+        clusters=clusters,
         bounds=bounds,
         fixed=fixed,
         starts=starts,
@@ -110,9 +141,17 @@ def fit_linear(
     names: Sequence[str] | None = None,
     sigma: Any = None,
     weights: Any = None,
+    left_censored: Any = None,
+    right_censored: Any = None,
+    priors: Any = None,
+    correlation: str | None = None,
+    errors: str | None = None,
+    clusters: Any = None,
     nan_policy: str = "raise",
 ) -> Fit:
-    """Fit `y = X @ theta + noise`, with nothing to compile and no start to choose.
+    """Fit `y = X @ theta + noise`, with no start to choose.
+
+    Nothing is compiled, unless weights, censoring, priors or a correlation call for iteration.
 
     Args:
         X: The design matrix. It gets no constant column unless you add one.
@@ -120,6 +159,12 @@ def fit_linear(
         names: A name for each column; by default, those of a DataFrame.
         sigma: As in `fit`.
         weights: As in `fit`.
+        left_censored: As in `fit`.
+        right_censored: As in `fit`.
+        priors: As in `fit`.
+        correlation: As in `fit`.
+        errors: As in `fit`.
+        clusters: As in `fit`.
         nan_policy: As in `fit`.
 
     Examples:
@@ -129,10 +174,22 @@ def fit_linear(
         array([1.06, 1.96])
     """
     check_choice(nan_policy, "nan_policy", ("raise", "omit"))
-    options = FitOptions(sigma=sigma, weights=weights, nan_policy=nan_policy)
+    options = FitOptions(
+        sigma=sigma,
+        weights=weights,
+        left_censored=left_censored,
+        right_censored=right_censored,
+        priors=priors,
+        correlation=correlation,
+        errors=errors,
+        clusters=clusters,
+        nan_policy=nan_policy,
+    )
     problem, lost = build_linear(X, y, names, options)
-    iterated = problem.family.reweights
-    solution = solve_one(problem, None, DEFAULT_STEPS) if iterated else solve_directly(problem)
+    if problem.family.reweights or problem.prior is not None:
+        solution = solve_one(problem, None, DEFAULT_STEPS)
+    else:
+        solution = solve_directly(problem)
     result = Fit(problem, solution, DEFAULT_STEPS, (), lost)
     result._raise_or_warn("Their columns of X are zero, or combinations of each other. Drop one.")
     return result
@@ -158,7 +215,21 @@ def _check_start(problem: LeastSquares, solution: Solution) -> None:
                 f"{first_position(np.atleast_1d(bad))} of y ({bad.sum()} in all). Choose a start "
                 "where it is defined and does not overflow."
             )
+    if problem.family.law is not None:
+        _check_means(problem, curve.fitted.reshape(used.shape))
     raise ValueError(
         "The sum of squares overflows or underflows at the start. Choose a nearer start, or units "
         "in which y is nearer to 1."
     )
+
+
+def _check_means(problem: LeastSquares, fitted: np.ndarray) -> None:
+    law = problem.family.law
+    faults = law.start_faults(problem.family.response(problem.y), fitted)
+    if fault := first_fault(faults, np.isfinite(problem.y) & (law.scale != 0)):
+        bad, position, reason = fault
+        raise ValueError(
+            f"At the start, the model gives {np.atleast_1d(fitted)[bad][0]:g} at position {position} "
+            f"of y ({bad.sum()} such in all), but under family={law.name}, {reason}. Choose "
+            "another start."
+        )

@@ -6,23 +6,32 @@ import collections
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcal.api.joint_fit import joint_problem, read_shared, shared_mask
 from jaxcal.core.model import in_use
 from jaxcal.core.options import check_common, read_options
 from jaxcal.core.solution import Solution, standard_errors
 from jaxcal.core.status import ConvergenceWarning, IdentifiabilityWarning, Status, warn
+from jaxcal.fitting.joint import JointProblem
 from jaxcal.fitting.options import FitOptions
 from jaxcal.fitting.problem import LeastSquares
-from jaxcal.fitting.rows import build_rows, with_row
+from jaxcal.fitting.rows import Rows, build_rows, with_row
 from jaxcal.results.fits import Fits
 from jaxcal.runtime import devices
-from jaxcal.runtime.batches import Batch, solve_many
+from jaxcal.runtime.batches import Batch, Outcomes, solve_many
 from jaxcal.runtime.columns import Lazy
-from jaxcal.solve.problem import Effort
+from jaxcal.runtime.programs import run
+from jaxcal.runtime.progress import clock
+from jaxcal.solve import driver
+from jaxcal.solve.local import RETRY_WITH_FALLBACKS
+from jaxcal.solve.problem import Effort, fast_path
 from jaxcal.solve.starts import extra_starts, search_starts, solve_from_starts
+
+_FIGURES = "rss", "sigma", "loglik", "deviance", "dispersion", "rho"
 
 
 def fit_many(
@@ -32,6 +41,7 @@ def fit_many(
     start: Any,
     *,
     per_fit: Any = (),
+    shared: Any = (),
     progress: bool | None = None,
     **options: Any,
 ) -> Fits:
@@ -42,11 +52,15 @@ def fit_many(
     Args:
         model: As in `fit`.
         x: As in `fit`.
-        ys: The data sets, on the first axis. A JAX array stays on its device, and a memory-mapped
-            one is read a chunk at a time.
+        ys: The data sets, on the axes before those of the model's output: one, or several as in an
+            image stack. A JAX array stays on its device, and a memory-mapped one is read a chunk
+            at a time.
         start: As in `fit`.
-        per_fit: Which of `"x"`, `"start"`, `"sigma"` and `"weights"` have the fits on their first
-            axis. The others are shared.
+        per_fit: Which of `"x"`, `"start"`, `"sigma"`, `"weights"` and `"sigma_x"` have the fits on
+            their first axes. The others are common to all. Censoring masks, `clusters` and a
+            binomial's `"trials"` are each fit's own if they are named here or shaped like `ys`.
+        shared: Names of parameters that all rows have in common. That makes one joint fit, whose
+            noise level is common too.
         progress: Whether to show a bar; by default, after two seconds.
         **options: Any option of `fit`. With `nan_policy="omit"`, each row may have its own gaps.
 
@@ -58,28 +72,67 @@ def fit_many(
     """
     settings = read_options(FitOptions, options, "fit_many")
     max_steps = check_common(settings)
+    names = read_shared(shared)
     with in_use(model), devices.on_device_of(ys):
-        rows, groups = build_rows(model, x, ys, start, per_fit, settings)
-        cube = extra_starts(settings.starts, len(rows.problem.model.parameters.free), settings.seed)
-        batch = Batch(
-            member=_fit_row,
-            problem=rows.problem,
-            shared=cube,
-            items=rows,
-            count=len(rows.ys),
-            max_steps=max_steps,
-            one_solve=cube is None,
-            marked=_is_open,
-        )
-        status, (solution, stderr, outdone), counts, open_count = solve_many(
-            batch, progress, "fits"
+        rows, groups = build_rows(model, x, ys, start, per_fit, settings, names)
+        if names:
+            return _jointly(rows, groups, names, settings, max_steps, progress)
+        status, (solution, stderr, outdone), counts, open_count = _apart(
+            rows, settings, max_steps, progress
         )
     warn_of_failures(counts, "fits")
-    warn_of_open(open_count, batch.count, "fits")
+    warn_of_open(open_count, len(rows.ys), "fits")
     if outdone is not None:
         _warn_of_rivals(outdone.read())
     lazy: Any = Lazy(solution._replace(status=status))
     return Fits(rows.problem, lazy, max_steps, rows, stderr, groups)
+
+
+def _apart(rows: Rows, settings: FitOptions, max_steps: int, progress: bool | None) -> Outcomes:
+    cube = extra_starts(settings.starts, len(rows.problem.model.parameters.free), settings.seed)
+    batch = Batch(
+        member=_fit_row,
+        problem=rows.problem,
+        shared=cube,
+        items=rows,
+        count=len(rows.ys),
+        max_steps=max_steps,
+        one_solve=cube is None,
+        marked=_is_open,
+    )
+    return solve_many(batch, progress, "fits")
+
+
+def _jointly(
+    rows: Rows,
+    groups: tuple[Any, ...],
+    names: tuple[Any, ...],
+    settings: FitOptions,
+    max_steps: int,
+    progress: bool | None,
+) -> Fits:
+    rows, model, starts = rows.copied(), rows.problem.model, None
+    shared = shared_mask(names, model.parameters)
+    if settings.starts != 1:
+        # Each row's own best fit is its start.
+        given: Any = rows.own.get("start", rows.problem.start)
+        status, (alone, _, _), _, _ = _apart(rows, settings, max_steps, progress)
+        found = model.parameters.widen(alone.theta.read(), given)
+        starts = np.where(status.read()[:, None] == Status.CONVERGED, found, given)
+    problem, steps = joint_problem(rows, shared, starts), np.int32(max_steps)
+    with clock(progress, "fitting"):
+        solution, stderr = run(_fit_jointly, model.dtype, problem, fast_path(problem, steps))
+        if np.any(solution.status == RETRY_WITH_FALLBACKS):
+            solution, stderr = run(_fit_jointly, model.dtype, problem, Effort(steps))
+    converged = solution.status == Status.CONVERGED
+    warn_of_failures(np.bincount(solution.status, minlength=len(Status)), "fits")
+    warn_of_open(np.sum(converged & np.isinf(stderr).any(axis=1)), len(converged), "fits")
+    lazy: Any = Lazy(solution)
+    return Fits(rows.problem, lazy, max_steps, rows, stderr, groups, shared)
+
+
+def _fit_jointly(problem: JointProblem, effort: Effort) -> tuple[Solution, Array]:
+    return jax.vmap(_reported)(driver.solve(problem, effort))
 
 
 def warn_of_failures(counts: np.ndarray, members: str) -> None:
@@ -127,13 +180,16 @@ def _reported(solution: Solution) -> tuple[Solution, Array]:
     failed = solution.status != Status.CONVERGED
     unsolved = (solution.status >= Status.NOT_FINITE) & (solution.status != Status.DIVERGED)
     details = solution.details
+
+    def unless_unsolved(value: Array | None) -> Array | None:
+        return None if value is None else jnp.where(unsolved, jnp.nan, value)
+
     solution = solution._replace(
-        theta=jnp.where(unsolved, jnp.nan, solution.theta),
+        theta=unless_unsolved(solution.theta),
         cov_factor=jnp.where(failed, jnp.nan, solution.cov_factor),
         noise=jnp.where(failed, 1, solution.noise),
         details=details._replace(
-            rss=jnp.where(unsolved, jnp.nan, details.rss),
-            sigma=jnp.where(unsolved, jnp.nan, details.sigma),
+            **{name: unless_unsolved(getattr(details, name)) for name in _FIGURES}
         ),
     )
     return solution, standard_errors(solution)

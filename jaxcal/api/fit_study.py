@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -19,6 +20,7 @@ from jaxcal.core.model import in_use
 from jaxcal.core.options import check_common, read_options
 from jaxcal.core.parameters import read_start
 from jaxcal.fitting.build import build_fit
+from jaxcal.fitting.censoring import Censoring
 from jaxcal.fitting.families.gaussian import Gaussian
 from jaxcal.fitting.options import FitOptions
 from jaxcal.fitting.problem import LeastSquares
@@ -27,6 +29,13 @@ from jaxcal.runtime.binding import bind
 from jaxcal.solve.problem import Effort
 
 Fitted = TypeVar("Fitted", bound=LeastSquares)
+
+_OF_SAMPLE = (
+    *Censoring._fields,
+    "clusters",
+)  # the options that `generate` may return, but for weights
+# Folded into a replication's key. A user's `generate` is unlikely to fold in the same.
+_X_STREAM, _PRIOR_STREAM = 2**31 + 1, 2**31 + 2
 
 
 def prepare_fit(
@@ -43,6 +52,7 @@ def prepare_fit(
     settings = read_options(FitOptions, options, "study_fit")
     run = Run.checked(replications, level, settings, check_common(settings))
     start = start_or_truth(truth, start, generate)
+    _check_drawable(settings, generate)
     with in_use(model):
         parameters, vector = read_start(start, model)
         check_row_labels(x=x, noise=noise)
@@ -55,8 +65,8 @@ def prepare_fit(
             generator = Generator(generate, settings.seed, settings.dtype)
             pinned, made = generator.code, generator.stand_in()
             x, y = x if made.x is None else made.x, made.y
-            settings = _with_weights_of(made, settings)
-        problem = build_fit(model, x, y, start, settings)[0]
+            settings = _with_stand_ins(made, settings)
+        problem = build_fit(model, x, y, start, settings, is_observed=False)[0]
     true = true_vector(truth, model, problem.model.parameters)
     spread = None if generate else _read_noise(noise, problem)
     omit = problem.omit or settings.nan_policy == "omit"
@@ -74,14 +84,28 @@ def fit_replication(problem: LeastSquares, shared: Any, item: Any, effort: Effor
 
 def with_data(problem: Fitted, design: Design, index: Array) -> Fitted:
     """The problem with the data of one replication."""
-    made = design.generated(index)
-    y = _noisy_curve(problem, design, design.key(index)) if made.y is None else made.y
-    y = jnp.where(jnp.isnan(problem.y), jnp.nan, y) if problem.omit else y
-    family = problem.family
+    made, key = design.generated(index), design.key(index)
+    arrays = {
+        name: getattr(made, name) for name in ("x", *_OF_SAMPLE) if getattr(made, name) is not None
+    }
+    given = problem.arrays()
+    for name in arrays.keys() & set(Censoring._fields):
+        arrays[name] = arrays[name].reshape(given[name].shape)
+    if made.clusters is not None:
+        shape = aligned(made.clusters.shape, problem.y.shape, "clusters")
+        arrays["clusters"] = jnp.broadcast_to(made.clusters.reshape(shape), problem.y.shape)
     if made.weights is not None:
-        family = family.with_arrays({"noise": made.weights.reshape(family.weights.values.shape)})
-    x = problem.x if made.x is None else made.x
-    return dataclasses.replace(problem, x=x, y=y, family=family)
+        arrays["noise"] = made.weights.reshape(given["noise"].shape)
+    y = _noisy_curve(problem, design, key) if made.y is None else made.y
+    arrays["y"] = jnp.where(jnp.isnan(problem.y), jnp.nan, y) if problem.omit else y
+    if problem.input_noise is not None and made.y is None:
+        arrays["x"] = problem.input_noise.sample(jax.random.fold_in(key, _X_STREAM), problem.x)
+    if problem.prior is not None and design.truth is not None:
+        truth = problem.model.free_part(design.truth)
+        arrays["prior_mean"] = problem.prior.redrawn(
+            jax.random.fold_in(key, _PRIOR_STREAM), truth
+        ).mean
+    return problem.with_arrays(arrays)
 
 
 def _noisy_curve(problem: LeastSquares, design: Design, key: Array) -> Array:
@@ -93,6 +117,12 @@ def _noisy_curve(problem: LeastSquares, design: Design, key: Array) -> Array:
 
 
 def _read_noise(noise: Any, problem: LeastSquares) -> np.ndarray | None:
+    if problem.family.law is not None:
+        if noise is not None:
+            raise ValueError(
+                "noise cannot be combined with family, which draws the study's data itself."
+            )
+        return None
     if noise is None:
         if not problem.family.weights.known:
             raise ValueError("A study needs noise (a standard deviation), sigma, or generate.")
@@ -103,8 +133,33 @@ def _read_noise(noise: Any, problem: LeastSquares) -> np.ndarray | None:
     return spread.reshape(aligned(spread.shape, problem.y.shape, "noise"))
 
 
-def _with_weights_of(made: Generated, settings: FitOptions) -> FitOptions:
-    """With a stand-in for the weights, if each replication generates its own."""
+def _check_drawable(settings: FitOptions, generate: Any) -> None:
+    for name in Censoring._fields:
+        if getattr(settings, name) is not None:
+            raise ValueError(
+                f"A study takes no fixed {name}, since which observations are censored depends on "
+                f"the sample. Let generate return it, in a dict beside y."
+            )
+    if generate is None and settings.correlation is not None:
+        raise ValueError("A study with correlation needs generate, since truth does not give rho.")
+    if generate is None and getattr(settings.family, "has_dispersion", False):
+        raise ValueError(
+            f"A study of {settings.family.name} needs generate, since truth does not give the "
+            "dispersion."
+        )
+
+
+def _with_stand_ins(made: Generated, settings: FitOptions) -> FitOptions:
+    """With stand-ins for the options of which each replication generates its own."""
+    if made.clusters is not None:
+        if settings.clusters is not None:
+            raise ValueError("generate returns clusters, so the study takes none.")
+        settings = settings._replace(
+            clusters=np.arange(made.clusters.size).reshape(made.clusters.shape)
+        )
+    settings = settings._replace(
+        left_censored=made.left_censored, right_censored=made.right_censored
+    )
     if made.weights is None:
         return settings
     if settings.weights is not None or settings.sigma is not None:

@@ -18,7 +18,7 @@ from jaxcal.runtime.fingerprint import KeyedCode, fingerprint
 from jaxcal.runtime.programs import run
 from jaxcal.runtime.tracing import with_trace
 from jaxcal.simulation.draws.randomness import check_generate
-from jaxcal.solve.problem import Effort, Problem, Target
+from jaxcal.solve.problem import Effort, Restartable, Target
 from jaxcal.solve.starts import solve_from_starts
 
 Row = tuple[Array, dict[str, Array]]  # one replication's status and results
@@ -90,7 +90,7 @@ class Generator:
 
 
 def estimate(
-    problem: Problem, cube: Array | None, effort: Effort, targets: Sequence[Target] = ()
+    problem: Restartable, cube: Array | None, effort: Effort, targets: Sequence[Target] = ()
 ) -> Row:
     """Solve one replication, and measure each target at its estimate."""
     solution = solve_from_starts(problem, cube, effort)

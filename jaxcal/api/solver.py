@@ -20,6 +20,7 @@ from jaxcal.fitting.build import build_problem, check_labels, check_output
 from jaxcal.fitting.implicit import solve_implicitly
 from jaxcal.fitting.options import FitOptions
 from jaxcal.fitting.read_family import Data
+from jaxcal.fitting.read_input_noise import couples_points
 from jaxcal.numerics.settings import in_users_trace
 from jaxcal.runtime.binding import bind_traced, own_precision
 from jaxcal.runtime.indices import nan_if_out_of_range
@@ -58,7 +59,7 @@ def solver(
     else:
         parameters, known = read_start(start, model)
         first = known
-    parameters, box = constrain(parameters, known, settings.bounds, settings.fixed)
+    parameters, box = constrain(parameters, known, settings.bounds, settings.fixed, settings.names)
     cube = extra_starts(settings.starts, len(parameters.free), settings.seed)
 
     @in_users_trace()
@@ -79,7 +80,11 @@ def solver(
         problem, _ = build_problem(bound, x, Data(y), vector, box, settings)
         problem = jax.tree.map(jnp.array, problem)
         vector = nan_if_out_of_range(bound, x, vector, problem.family.weights.kept(y))
-        problem = dataclasses.replace(problem, start=vector, omit=omit, detailed=False)
+        if problem.input_noise is not None:
+            vector = jnp.where(
+                couples_points(problem.input_noise, bound, x, vector), jnp.nan, vector
+            )
+        problem = dataclasses.replace(problem, start=vector, omit=omit, detailed=False, errors=None)
         theta, status = solve_implicitly(problem, cube, max_steps)
         return parameters.unpack(bound.merged(vector, theta)), status
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,17 +25,20 @@ _FORMS = (
 
 
 def constrain(
-    parameters: Parameters, start: np.ndarray, bounds: Any, fixed: Any
+    parameters: Parameters, start: np.ndarray, bounds: Any, fixed: Any, others: Sequence[Any] = ()
 ) -> tuple[Parameters, Box | None]:
-    """The parameters with their free ones marked, and the limits of those, if any is finite."""
-    if bounds is None and isinstance(fixed, tuple) and not fixed:
+    """The parameters with their free ones marked, and the limits of those, if any is finite.
+
+    `others` are the names that other options use, which may settle how the model is called.
+    """
+    if bounds is None and isinstance(fixed, tuple) and not fixed and not others:
         return parameters, None
     if isinstance(fixed, Mapping):
         raise TypeError("fixed must list names. Give their values in start.")
     if fixed is None:
         fixed = []
     fixed = [fixed] if isinstance(fixed, str) else list(fixed)
-    named = [*fixed, *(bounds if isinstance(bounds, Mapping) else ())]
+    named = [*fixed, *others, *(bounds if isinstance(bounds, Mapping) else ())]
     if any(name in parameters.arguments and name != "theta" for name in named):
         parameters = parameters.called(spread=True)
     low, high = _limits(parameters, bounds)

@@ -15,6 +15,9 @@ class Components(NamedTuple):
 
     roots: AnyArray  # (parts, p, any): each part is proportional to its root times the transpose
     dof: AnyArray  # (parts,)
+    # Where one estimate, such as a correlation, moves all parts together: the standard error of each
+    # part's log variance that this causes, signed, and divided by √2.
+    slopes: AnyArray = None
 
 
 class Solution(NamedTuple):
@@ -83,8 +86,12 @@ def degrees_of_freedom(solution: Solution, gradients: AnyArray = None) -> AnyArr
     variances = (along**2).sum(axis=-1)
     total = variances.sum(axis=-2, keepdims=True)
     shares = variances / xp.where(total > 0, total, 1)
+    if solution.components.slopes is not None:
+        together = (shares * solution.components.slopes[..., None]).sum(axis=-2) ** 2
+        return 1 / (xp.minimum(together, 1) + 1 / xp.maximum(solution.dof, 1e-9)[..., None])
     scatter = shares * (shares + 1.65 * (1 - shares)) / xp.where(dof > 0, dof, 1e-9)[..., None]
-    return 1 / xp.maximum(scatter.sum(axis=-2), 1 / xp.maximum(solution.dof, 1e-9)[..., None])
+    with np.errstate(divide="ignore"):
+        return 1 / xp.maximum(scatter.sum(axis=-2), 1 / xp.maximum(solution.dof, 1e-9)[..., None])
 
 
 def _sum_of_squares(rows: AnyArray, mask: AnyArray) -> AnyArray:

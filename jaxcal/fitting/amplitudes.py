@@ -22,7 +22,7 @@ def scaled_up(problem: FitData, start: Array) -> Array:
     """
     white = problem.whitener(None)
     curve = problem.curve(start)
-    fitted, columns, y = white(curve.fitted), white(curve.columns), white(problem.y.ravel())
+    fitted, columns, y = white(curve.fitted), white(curve.columns), white(problem.observed.y)
     gram, pull, size = products(columns, fitted)
     root = curvature_of(None, gram, problem.accuracy.cutoff).root
     # By Euler's theorem, the change that doubles the output is the amplitudes' own values.

@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxcal.core.arrays import as_array, as_tree, one_row, squeezed
@@ -13,11 +15,16 @@ from jaxcal.core.bounds import Box, constrain
 from jaxcal.core.labels import check_alignment, check_row_labels
 from jaxcal.core.model import Model
 from jaxcal.core.new_inputs import input_labels
-from jaxcal.core.observations import missing_inputs, missing_values
+from jaxcal.core.observations import missing_inputs, missing_values, numbered
 from jaxcal.core.parameters import read_start
 from jaxcal.fitting.options import FitOptions
+from jaxcal.fitting.prior import read_prior
 from jaxcal.fitting.problem import LeastSquares
-from jaxcal.fitting.read_family import Data, read_family
+from jaxcal.fitting.read_family import Data, like_y, read_family
+from jaxcal.fitting.read_input_noise import read_input_noise
+from jaxcal.inference.errors.base import Errors
+from jaxcal.inference.errors.clustered import Clustered
+from jaxcal.inference.errors.read import read_errors
 from jaxcal.numerics.namespace import AnyArray, PyTree
 from jaxcal.runtime.binding import bind
 from jaxcal.runtime.indices import check_indices
@@ -32,12 +39,13 @@ def build_fit(
     start: Any,
     options: FitOptions,
     each_draw: bool = False,
+    is_observed: bool = True,
 ) -> tuple[LeastSquares, tuple[Any, ...], np.ndarray | None]:
     """The problem, the labels of its noise groups, and the elements whose inputs are missing."""
     check_labels(x, y, options)
     inputs, data = as_tree(x, "x"), as_array(y, "y", allow_complex=True)
     parameters, vector = read_start(start, function)
-    parameters, box = constrain(parameters, vector, options.bounds, options.fixed)
+    parameters, box = constrain(parameters, vector, options.bounds, options.fixed, options.names)
     gaps = missing_values(data, y, "y", options.nan_policy)
     example = one_row(inputs, len(data), "Regression's x") if each_draw else inputs
     shape = data.shape[each_draw:]
@@ -45,7 +53,7 @@ def build_fit(
     check_output(model, shape, data.dtype.kind == "c")
     inputs, lost = missing_inputs(inputs, x, model.traits.reads, data.shape, options.nan_policy)
     model = model.measured(inputs, vector, box).labelled(input_labels(x))
-    observations = without_gaps(data, gaps, lost, options.dtype)
+    observations = without_gaps(data, gaps, lost, options.dtype)._replace(is_observed=is_observed)
     problem, labels = build_problem(model, inputs, observations, vector, box, options)
     check_indices(model, inputs, vector, problem.family.weights.kept(data))
     return problem, labels, lost
@@ -56,11 +64,45 @@ def build_problem(
 ) -> tuple[LeastSquares, tuple[Any, ...]]:
     """The one builder of every fit. It also returns the labels of the noise groups."""
     family, labels = read_family(options, data)
-    omit = data.present is not None
-    problem = LeastSquares(model, x, data.y, family, start, bounds, omit, detailed=True)
-    if data.dtype is not None and not data.per_fit:
+    input_noise = None
+    if options.sigma_x is not None:
+        per_fit = "sigma_x" in data.per_fit
+        input_noise = read_input_noise(options.sigma_x, model, x, start, data.y.shape, per_fit)
+    problem = LeastSquares(
+        model,
+        x,
+        data.y,
+        family,
+        start,
+        bounds,
+        omit=data.present is not None,
+        detailed=True,
+        prior=read_prior(options.priors, model.parameters),
+        errors=_read_errors(options, data),
+        input_noise=input_noise,
+    )
+    if data.dtype is not None and not data.per_fit and not data.is_joint:
         _check_count(problem, data.present)
     return problem, labels
+
+
+def _read_errors(options: FitOptions, data: Data) -> Errors | None:
+    if options.clusters is None:
+        return read_errors(options.errors, None)
+    per_fit = "clusters" in data.per_fit
+    is_traced = isinstance(options.clusters, jax.core.Tracer)
+    labels = like_y(
+        options.clusters if is_traced else np.asarray(options.clusters), "clusters", data
+    )
+    if is_traced:
+        return Clustered.of_labels(jnp.broadcast_to(labels, data.y.shape))
+    if per_fit and labels.ndim <= data.y.ndim:
+        labels = np.expand_dims(labels, tuple(range(1, data.y.ndim - labels.ndim + 2)))
+    labels = np.broadcast_to(labels, labels.shape[:per_fit] + data.y.shape)
+    used = None if per_fit else data.present
+    numbers, _ = numbered(labels, used, "clusters")
+    errors = read_errors(options.errors, numbers, True if used is None else used)
+    return Clustered(numbers.reshape(len(numbers), -1), data.y.size) if per_fit else errors
 
 
 def without_gaps(y: np.ndarray, gaps: AnyArray, lost: AnyArray, dtype: str) -> Data:
@@ -76,7 +118,7 @@ def without_gaps(y: np.ndarray, gaps: AnyArray, lost: AnyArray, dtype: str) -> D
 
 def check_labels(x: Any, y: Any, options: FitOptions, name: str = "x") -> None:
     check_alignment(y, **options.of_observations)
-    check_row_labels(**{name: x}, y=y, **options.of_observations)
+    check_row_labels(**{name: x}, y=y, sigma_x=options.sigma_x, **options.of_observations)
 
 
 def check_output(model: Model, shape: tuple[int, ...], is_complex: bool) -> None:
@@ -105,7 +147,7 @@ def _check_count(problem: LeastSquares, present: np.ndarray | None) -> None:
         count = np.count_nonzero(kept if present is None else kept & present)
     count *= problem.observed.parts
     free = len(problem.model.parameters.free)
-    if count < free:
+    if count < problem.needed_count:
         raise ValueError(
             f"y has {count} usable observations, too few for {free} free parameters. Add data, or "
             "hold some parameters with fixed=."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,8 +11,13 @@ from jax import Array
 from jaxcal.core.bounds import Box
 from jaxcal.core.model import Model
 from jaxcal.fitting.families.base import Family
+from jaxcal.fitting.input_noise import InputNoise, Nearest
+from jaxcal.fitting.prior import Prior
 from jaxcal.fitting.terms import Curve, Observed, Weighting
 from jaxcal.fitting.whitening import Whitener
+from jaxcal.inference.errors.base import Errors
+from jaxcal.inference.errors.clustered import Clustered
+from jaxcal.numerics.derivatives import forward_columns
 from jaxcal.numerics.namespace import AnyArray, PyTree, namespace
 from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.solve.local import Accuracy
@@ -28,12 +34,31 @@ class FitData:
     omit: bool = dataclasses.field(metadata={"static": True})  # whether to skip NaN in y
     detailed: bool = dataclasses.field(metadata={"static": True})  # whether to return the curve
     optimizer: KeyedCode | None = None
+    prior: Prior | None = None
+    errors: Errors | None = None  # None for those that the family implies
+    input_noise: InputNoise | None = None
+    multiplicity: AnyArray = None  # as in `Observed`
 
     @property
     def observed(self) -> Observed:
-        y = self.y.ravel()
+        y = self.family.response(self.y).ravel()
         present = namespace(y).isfinite(y) if self.omit else None
-        return Observed(y, self.y.shape, present, len(self.model.parameters.free))
+        return Observed(
+            y, self.y.shape, present, len(self.model.parameters.free), self.multiplicity
+        )
+
+    @property
+    def needed_count(self) -> AnyArray:
+        """The fewest observations that can determine the parameters."""
+        if self.prior is None:
+            return len(self.model.parameters.free)
+        return namespace(self.prior.weight).maximum((self.prior.weight == 0).sum(), 1)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is least squares with nothing added, whose search gives all that it needs."""
+        added = self.prior, self.errors, self.input_noise, self.multiplicity
+        return not self.family.needs_curve and all(part is None for part in added)
 
     @property
     def accuracy(self) -> Accuracy:
@@ -45,9 +70,15 @@ class FitData:
                 tolerance=1e-5, cutoff=max(1e-6, 3 * resolution**kept_share), polish=True
             )
         double = Accuracy(1e-9, 1e-13, smooth=True, polish=True, watchful=not self.detailed)
+        if self.input_noise is not None:
+            double = double._replace(tolerance=1e-6)  # the nearest points are found only so closely
         if self.model.dtype == "float32":
             return double._replace(tolerance=1e-3, cutoff=2e-6)
         return double
+
+    def residuals(self, fitted: AnyArray) -> AnyArray:
+        """On the observations' own scale."""
+        return self.y - (fitted if self.family.law is None else self.family.law.scale * fitted)
 
     def whitener(self, weighting: Weighting | None) -> Whitener:
         return self.family.whitener(self.observed, weighting)
@@ -61,6 +92,75 @@ class FitData:
         return self.flat(self.model(self.x, self.model.merged(self.start, theta)))
 
     def curve(self, theta: Array) -> Curve:
+        """The model and its derivatives at the recorded inputs."""
+        return self._curve_at(self.x, self.model.merged(self.start, theta))
+
+    def effective_curve(self, theta: Array) -> Curve:
+        """The curve that the objective sees."""
         vector = self.model.merged(self.start, theta)
-        fitted, columns = self.model.linearised_safely(self.x, vector, self.bounds)
+        nearest = self.nearest(vector)
+        return self.effective(nearest, self._curve_at(nearest.x, vector))
+
+    def nearest(self, vector: Array) -> Nearest:
+        """The most likely true inputs, which without noise in `x` are the recorded ones."""
+        if self.input_noise is None:
+            return Nearest(self.x, None, None)  # type: ignore[arg-type]
+        white, y = self.whitener(None), jnp.nan_to_num(self.observed.y)
+
+        def misses(x: PyTree) -> Array:
+            return white(self.flat(self.model(x, vector)) - y)
+
+        return self.input_noise.nearest(misses, self.x, not self.has_forward_mode)
+
+    def effective(self, nearest: Nearest, curve: Curve) -> Curve:
+        if self.input_noise is None:
+            return curve
+        weights = self.whitener(None)(jnp.ones_like(curve.fitted))
+        return self.input_noise.effective(nearest, curve, jnp.nan_to_num(self.observed.y), weights)
+
+    def model_curvature(self, theta: Array, factors: Array) -> Array:
+        """The Hessian of `factors · fitted`; zero where JAX cannot give it."""
+        if not self.has_forward_mode:
+            return jnp.zeros(2 * theta.shape, theta.dtype)
+
+        def columns(theta: Array) -> Array:
+            return self.flat(
+                self.model.linearised(self.x, self.model.merged(self.start, theta))[1], 1
+            )
+
+        seconds = forward_columns(columns, theta)[1]
+        return jnp.where(jnp.isfinite(seconds), seconds, 0) @ factors
+
+    @property
+    def has_forward_mode(self) -> bool:
+        return self.model.traits.columns is forward_columns
+
+    def arrays(self) -> dict[str, PyTree]:
+        """The parts of which a batch's members may each have their own."""
+        arrays = {"x": self.x, "y": self.y, "start": self.start, "multiplicity": self.multiplicity}
+        if isinstance(self.errors, Clustered):
+            arrays["clusters"] = self.errors.numbers
+        if self.input_noise is not None:
+            arrays["sigma_x"] = self.input_noise.sigma_x
+        if self.prior is not None:
+            arrays["prior_mean"] = self.prior.mean
+        return arrays | self.family.arrays()
+
+    def with_arrays(self, arrays: dict[str, PyTree]) -> Self:
+        """With one member's own parts, under the names that `arrays` gives them."""
+        changes: dict[str, PyTree] = {
+            name: arrays[name] for name in ("x", "y", "start", "multiplicity") if name in arrays
+        }
+        if "clusters" in arrays:
+            changes["errors"] = Clustered.of_labels(arrays["clusters"])
+        if "sigma_x" in arrays and self.input_noise is not None:
+            changes["input_noise"] = dataclasses.replace(
+                self.input_noise, sigma_x=arrays["sigma_x"]
+            )
+        if "prior_mean" in arrays and self.prior is not None:
+            changes["prior"] = self.prior._replace(mean=arrays["prior_mean"])
+        return dataclasses.replace(self, family=self.family.with_arrays(arrays), **changes)
+
+    def _curve_at(self, x: PyTree, vector: Array) -> Curve:
+        fitted, columns = self.model.linearised_safely(x, vector, self.bounds)
         return Curve(self.flat(fitted), self.flat(columns, 1))

@@ -6,6 +6,7 @@ Both come from the family, as they do in the solve.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 
 import jax
@@ -18,7 +19,7 @@ from jaxcal.fitting import kinks
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.fitting.terms import Curve, Weighting
 from jaxcal.numerics.curvature import Root
-from jaxcal.numerics.derivatives import central, difference_steps, forward_columns
+from jaxcal.numerics.derivatives import central, difference_steps
 from jaxcal.numerics.lanes import replace_if
 from jaxcal.solve.local import on_bound
 from jaxcal.solve.problem import Effort
@@ -56,9 +57,9 @@ class _Equations:
 
     def __init__(self, problem: LeastSquares) -> None:
         self.problem = problem
-        self.observed = problem.observed._replace(y=jnp.nan_to_num(problem.y.ravel()))
+        self.observed = problem.observed._replace(y=jnp.nan_to_num(problem.observed.y))
         self.free = self.observed.free
-        self.has_forward_mode = problem.model.traits.columns is forward_columns
+        self.has_forward_mode = problem.has_forward_mode
         blank = jax.eval_shape(
             lambda: problem.family.first_weighting(self.observed, lambda: self.observed.y)
         )
@@ -72,6 +73,8 @@ class _Equations:
         weighting = self.unravel(estimates)._replace(settled=True)
         weighting = family.weights_at(observed, weighting, curve.fitted)
         terms = family.terms(observed, weighting)(curve)
+        if problem.prior is not None:
+            terms = problem.prior.added_to(terms, theta)
         gradient = terms.columns @ terms.residuals
         if self.has_forward_mode and kinks.may_have_kinks(problem):
             white = problem.whitener(weighting)
@@ -81,8 +84,8 @@ class _Equations:
             gradient = jnp.where(on_bound(theta, problem.bounds), theta - bound, gradient)
         if not len(estimates):
             return gradient
-        refreshed = family.refresh(observed, weighting, curve, _differentiable_root(terms.columns))
-        return jnp.concatenate([gradient, estimates - _as_vector(refreshed)[0]])
+        root = _differentiable_root(terms.columns)
+        return jnp.concatenate([gradient, family.equations(observed, weighting, curve, root)])
 
     def differenced(self, point: Array) -> Array:
         """Their derivatives, where JAX has none or gives 0 × ∞."""
@@ -98,11 +101,14 @@ class _Equations:
     def _curve(self, theta: Array) -> Curve:
         """The curve, in a form that can be differentiated once more."""
         if self.has_forward_mode:
-            return self.problem.curve(theta)
-        fitted = self.problem.fitted
+            return self.problem.effective_curve(theta)
+        problem = self.problem
+        nearest = problem.nearest(problem.model.merged(problem.start, theta))
+        fitted = dataclasses.replace(problem, x=nearest.x).fitted
         value = fitted(theta)
         rough = central(fitted, theta, difference_steps(theta, value, jnp.zeros_like(theta)))
-        return Curve(value, central(fitted, theta, difference_steps(theta, value, rough)))
+        columns = central(fitted, theta, difference_steps(theta, value, rough))
+        return problem.effective(nearest, Curve(value, columns))
 
 
 def _as_vector(weighting: Weighting) -> tuple[Array, Callable[[Array], Weighting]]:

@@ -33,7 +33,7 @@ def along_kinks(
     a Lagrange multiplier for that constraint.
     """
     columns, residuals = lax.stop_gradient(
-        (white(curve.columns), white(curve.fitted - jnp.nan_to_num(problem.y.ravel())))
+        (white(curve.columns), white(curve.fitted - jnp.nan_to_num(problem.observed.y)))
     )
     scale = jnp.linalg.norm(columns, axis=1)
     scale = jnp.where(scale > 0, scale, 1)

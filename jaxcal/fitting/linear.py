@@ -16,11 +16,11 @@ from jaxcal.core.observations import missing_inputs, missing_values
 from jaxcal.core.parameters import MAX_PARAMETERS, Node, Parameters
 from jaxcal.core.solution import Solution
 from jaxcal.fitting.build import build_problem, check_labels, without_gaps
+from jaxcal.fitting.covariance import solution_at
 from jaxcal.fitting.families.base import Minimum
-from jaxcal.fitting.objective import solution_at
 from jaxcal.fitting.options import FitOptions
 from jaxcal.fitting.problem import LeastSquares
-from jaxcal.fitting.terms import Curve
+from jaxcal.fitting.terms import Curve, Terms
 from jaxcal.numerics.derivatives import forward_columns
 from jaxcal.numerics.linear import solve_linear
 from jaxcal.runtime.fingerprint import fingerprint
@@ -77,9 +77,12 @@ def solve_directly(problem: LeastSquares) -> Solution:
     dof = count - root.determined.sum()
     # BLAS scales as it sums, so the errors are right even where the squares overflow or underflow.
     length = np.float64(scipy.linalg.blas.dnrm2(residuals))
-    with np.errstate(over="ignore"):
-        minimum = Minimum(Curve(problem.x @ theta, problem.x.T), None, root, length, count, dof)
-        solution = solution_at(problem, minimum, theta, scale, length**2 / 2)
+    curve = Curve(problem.x @ theta, problem.x.T)
+    terms = None if problem.errors is None else Terms(white(curve.columns), residuals)
+    minimum = Minimum(curve, None, root, length, count, dof, terms, None)  # type: ignore[arg-type]
+    with np.errstate(over="ignore", invalid="ignore"):
+        solution = solution_at(problem, problem.observed, minimum, theta, scale, length**2 / 2)
+    solution = solution._replace(details=solution.details._replace(curve=curve))
     return jax.tree.map(lambda leaf: leaf[()], solution)  # numbers, in place of arrays with no axis
 
 

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxcal.core.solution import Solution
 from jaxcal.core.status import Status
 from jaxcal.fitting import amplitudes
+from jaxcal.fitting.covariance import solution_at
 from jaxcal.fitting.data import FitData
 from jaxcal.fitting.families.base import Minimum, count_used
+from jaxcal.fitting.pool import Pool
 from jaxcal.fitting.terms import Curve, FitDetails, Terms, Weighting
 from jaxcal.numerics import layout
 from jaxcal.numerics.curvature import (
@@ -26,8 +28,8 @@ from jaxcal.numerics.curvature import (
     sums,
     with_rank,
 )
-from jaxcal.numerics.lanes import replace_if, select
-from jaxcal.numerics.namespace import AnyArray, namespace
+from jaxcal.numerics.lanes import replace_if
+from jaxcal.numerics.namespace import AnyArray, PyTree
 from jaxcal.solve import fixed_point
 from jaxcal.solve.local import RETRY_WITH_FALLBACKS, Linearise, Local, Outcome, Search
 from jaxcal.solve.optax_loop import minimise_with
@@ -39,10 +41,10 @@ Products = tuple[Array, Array, Array]  # JᵀJ, Jᵀr and rᵀr
 class FitObjective(Objective):
     """The sum of the family's terms over the observations."""
 
-    def __init__(self, data: FitData, effort: Effort) -> None:
+    def __init__(self, data: FitData, effort: Effort, pool: Pool | None = None) -> None:
         self.data = data
         self.family = data.family
-        self.observed = data.observed
+        self.observed = data.observed._replace(pool=pool or Pool())
         self.bounds = data.bounds
         self.max_steps = effort.max_steps
         self.accuracy = data.accuracy._replace(with_fallbacks=effort.with_fallbacks)
@@ -53,7 +55,12 @@ class FitObjective(Objective):
         data, start = self.data, self.start
         if self.accuracy.with_fallbacks and self.optimizer is None:
             start = amplitudes.scaled_up(data, start)
-        if data.detailed or self.family.reweights or self.accuracy.with_fallbacks:
+        if (
+            data.detailed
+            or self.family.reweights
+            or self.accuracy.with_fallbacks
+            or not data.is_plain
+        ):
             y = self.observed.y
             self.blank = Curve(jnp.zeros_like(y), jnp.zeros((len(start), y.size), y.dtype))
         if not self.family.reweights:
@@ -63,7 +70,14 @@ class FitObjective(Objective):
 
     def repeat(self, solution: Solution) -> Round:
         self.optimizer = None
-        return Round(self.start, self.max_steps, solution.details.weighting)
+        return Round(self.start, self.max_steps, self.nuisance_of(solution.details))
+
+    def nuisance_of(self, details: FitDetails) -> Weighting | None:
+        """The last round's, without the weights that were added for the host."""
+        weighting = details.weighting
+        if weighting is None or not self.family.reweights:
+            return None
+        return weighting if self.family.weights.function else weighting._replace(weights=None)
 
     def minimise(self, round_: Round) -> Outcome:
         if self.optimizer is None:
@@ -91,137 +105,182 @@ class FitObjective(Objective):
 
         def linearise(theta: Array, frozen: Array) -> tuple[Local, Curve | None]:
             vector = model.merged(data.start, theta)
-            fitted, columns = model.linearised(data.x, vector, self.bounds)
+            nearest = data.nearest(vector)
+            fitted, columns = model.linearised(nearest.x, vector, self.bounds)
             if not is_short:
                 fitted, columns = lax.optimization_barrier((fitted, columns))
 
+            def curve_with(columns: Array) -> Curve:
+                return data.effective(nearest, Curve(data.flat(fitted), data.flat(columns, 1)))
+
             def terms_with(columns: Array) -> Terms:
-                terms = terms_of(Curve(data.flat(fitted), data.flat(columns, 1)))
+                terms = self.completed(terms_of(curve_with(columns)), theta)
                 if not with_fallbacks:
                     return terms
                 return terms._replace(columns=jnp.where(frozen[:, None], 0, terms.columns))
 
             def mended() -> tuple[Array, Products]:
-                better = model.patch_nonfinite_jacobian(data.x, vector, columns, fitted)
+                better = model.patch_nonfinite_jacobian(nearest.x, vector, columns, fitted)
                 return better, multiply(*terms_with(better)[:2])
 
             terms = terms_with(columns)
-            gram, gradient, squares = usual = multiply(terms.columns, terms.residuals)
+            sums = gram, _, squares = multiply(terms.columns, terms.residuals)
             if with_fallbacks:
                 broken = jnp.isfinite(squares) & ~jnp.isfinite(add_up(diagonal(gram)))
-                columns, (gram, gradient, squares) = replace_if(broken, mended, (columns, usual))
+                columns, sums = replace_if(broken, mended, (columns, sums))
             for_qr = (lambda: terms_with(columns).columns) if with_fallbacks else None
-            curvature = curvature_of(for_qr, gram, self.accuracy.cutoff)
-            local = self._local(theta, terms, curvature, gradient, squares, count)
-            if self.blank is None:
-                return local, None
-            return local, Curve(data.flat(fitted), data.flat(columns, 1))
+            curvature = curvature_of(for_qr, sums[0], self.accuracy.cutoff)
+            local = local_of(data, theta, terms, sums, curvature, count)
+            return local, None if self.blank is None else curve_with(columns)
 
         return linearise
 
-    def conclude(self, weighting: Weighting | None, outcome: Outcome) -> Solution:
-        data, observed, curve, local = self.data, self.observed, outcome.kept, outcome.local
-        curvature, squares, status = local.curvature, 2 * local.value, outcome.status
-        information = self.family.information(observed, weighting, curve)
-        if information is not None:
-            curvature, squares = self._curvature(information)
-            if outcome.polished is not None:
-                found = local.curvature.root.determined.sum()
-                curvature = with_rank(curvature, jnp.where(outcome.polished, found, observed.free))
+    def completed(self, terms: Terms, theta: Array) -> Terms:
+        """The data's terms, as often as a bootstrap counts them, and those of any prior."""
+        if self.observed.multiplicity is not None:
+            counts = self.observed.for_each_part(self.observed.multiplicity)
+            terms = terms._replace(
+                columns=terms.columns * jnp.sqrt(counts),
+                residuals=terms.residuals * jnp.sqrt(counts),
+                losses=None if terms.losses is None else terms.losses * counts,
+            )
+        return terms if self.data.prior is None else self.data.prior.added_to(terms, theta)
 
-        # A black box's differences are zero for such parameters anyway.
-        if not data.model.is_black_box:
-            negligible = amplitudes.negligible(outcome.theta, local)
+    def information(self, weighting: Weighting | None, curve: Curve) -> Terms:
+        """The data's terms whose curvature gives the errors."""
+        terms = self.family.information(self.observed, weighting, curve)
+        return terms or self.family.terms(self.observed, weighting)(curve)
+
+    def conclude(self, weighting: Weighting | None, outcome: Outcome) -> Solution:
+        theta, local, status = outcome[:3]
+        curve, curvature, terms = outcome.kept, local.curvature, None
+        has_vanished = jnp.bool_(False)
+        if (
+            not self.data.model.is_black_box
+        ):  # whose differences are zero for such parameters anyway
+            negligible = amplitudes.negligible(theta, local)
             is_suspect = (negligible.sum() > 1) & (status == Status.CONVERGED)
             if self.accuracy.with_fallbacks:
-                curve, curvature = replace_if(
-                    is_suspect,
-                    lambda: self._without_vanished(outcome, weighting, negligible, curvature),
-                    (curve, curvature),
+                find = functools.partial(
+                    amplitudes.multiplied_by_zero, self.data, theta, negligible, curve
                 )
+                vanished = replace_if(is_suspect, find, jnp.zeros_like(negligible))
+                curve = curve._replace(columns=jnp.where(vanished[:, None], 0, curve.columns))
+                has_vanished = vanished.any()
             else:
                 status = jnp.where(is_suspect, RETRY_WITH_FALLBACKS, status)
 
-        count = count_used(observed, data.whitener(weighting))
-        dof = count - add_up(curvature.root.determined.astype(count.dtype))
-        minimum = Minimum(curve, weighting, curvature.root, jnp.sqrt(squares), count, dof)
-        solution = solution_at(data, minimum, outcome.theta, curvature.scale, local.value)
-        return solution._replace(status=self._status(status, solution.details), steps=outcome.steps)
+        def from_curve() -> Curvature:
+            return self.curvature(self.completed(self.information(weighting, curve), theta).columns)
 
-    def _local(
+        if not self.data.is_plain:
+            terms, curvature = self.information(weighting, curve), from_curve()
+            if outcome.polished is not None:
+                found = jnp.where(
+                    outcome.polished, local.curvature.root.determined.sum(), len(theta)
+                )
+                curvature = with_rank(curvature, found)
+            if not self.accuracy.with_fallbacks:
+                is_ill = curvature.ill & (status == Status.CONVERGED)
+                status = jnp.where(is_ill, RETRY_WITH_FALLBACKS, status)
+        elif self.accuracy.with_fallbacks:
+            curvature = replace_if(has_vanished, from_curve, curvature)
+        solution = self.solution(weighting, theta, curve, terms, curvature, local.value)
+        status = self.status(
+            status, solution.details.count, solution.details.log_det, self.data.needed_count
+        )
+        return solution._replace(status=status, steps=outcome.steps)
+
+    def solution(
         self,
+        weighting: PyTree,
         theta: Array,
-        terms: Terms,
+        curve: Curve,
+        terms: PyTree,
         curvature: Curvature,
-        gradient: Array,
-        squares: Array,
-        count: Array,
-    ) -> Local:
-        variance = squares / jnp.maximum(count - len(theta), 1)
-        # Rounding follows the size of the terms that the model adds, not only of their sum.
-        effects = add_up(diagonal(curvature.gram) * theta**2)
-        noise_floor = float(jnp.finfo(theta.dtype).eps) ** 2 * (effects + terms.size)
-        if resolution := self.data.model.traits.resolution:
-            # A black box rounds its output, however far from zero a position in it may lie.
-            size = terms.size if terms.losses is None else jnp.minimum(effects, terms.size)
-            noise_floor += resolution**2 * size * len(theta) / count + resolution * variance
-        value = squares / 2 if terms.losses is None else terms.losses.sum()
-        return Local(value, gradient, curvature, variance, noise_floor)
+        value: Array,
+    ) -> Solution:
+        """The solution at a minimum, from its information's `terms` and `curvature`."""
+        data, observed, root = self.data, self.observed, curvature.root
+        pool = observed.pool
+        count = pool.total(count_used(observed, data.whitener(weighting)))
+        dof = count - pool.over_parameters(root.determined.astype(count.dtype))
+        if data.prior is not None:
+            dof += pool.total(jnp.trace(data.prior.precision_in(root.basis * root.determined)))
+        squares = 2 * value if terms is None else pool.total(terms.residuals @ terms.residuals)
+        model_curvature = functools.partial(data.model_curvature, theta)
+        minimum = Minimum(
+            curve, weighting, root, jnp.sqrt(squares), count, dof, terms, model_curvature
+        )
+        solution = solution_at(data, observed, minimum, theta, curvature.scale, value)
+        details = solution.details
+        if data.input_noise is not None:
+            log_det = data.input_noise.inflation(
+                data.nearest(data.model.merged(data.start, theta))
+            )[1]
+            details = details._replace(log_det=details.log_det - pool.total(log_det))
+        if data.detailed:
+            details = self.with_curve(details, weighting, theta, curve)
+        return solution._replace(details=details)
 
-    def _curvature(self, terms: Terms) -> tuple[Curvature, Array]:
-        gram, _, squares = products(terms.columns, terms.residuals)
-        return curvature_of(lambda: terms.columns, gram, self.accuracy.cutoff), squares
+    def with_curve(
+        self, details: FitDetails, weighting: Weighting | None, theta: Array, curve: Curve
+    ) -> FitDetails:
+        """`details` with what the host needs, from the curve that the objective saw."""
+        data = self.data
+        weighting = self.family.reported(self.observed, weighting, curve.fitted)
+        if data.input_noise is not None:
+            factors, _ = data.input_noise.inflation(
+                data.nearest(data.model.merged(data.start, theta))
+            )
+            weighting = (weighting or Weighting())._replace(weights=1 / factors)
+            curve = data.curve(theta)
+        return details._replace(weighting=weighting, curve=curve)
 
-    def _without_vanished(
-        self, outcome: Outcome, weighting: Weighting | None, negligible: Array, usual: Curvature
-    ) -> tuple[Curve, Curvature]:
-        """The curve and curvature, with zeros for what a negligible parameter multiplies."""
-        vanished = amplitudes.multiplied_by_zero(self.data, outcome.theta, negligible, outcome.kept)
-        curve = outcome.kept._replace(columns=jnp.where(vanished[:, None], 0, outcome.kept.columns))
-        terms = self.family.information(self.observed, weighting, curve)
-        terms = terms or self.family.terms(self.observed, weighting)(curve)
-        return curve, select(vanished.any(), self._curvature(terms)[0], usual)
+    def curvature(self, columns: Array) -> Curvature:
+        for_qr = (lambda: columns) if self.accuracy.with_fallbacks else None
+        return curvature_of(for_qr, products(columns, columns[0])[0], self.accuracy.cutoff)
 
-    def _status(self, status: Array, details: FitDetails) -> Array:
-        data, observed, count = self.data, self.observed, details.count
+    def status(self, status: Array, count: Array, log_det: Array, needed: AnyArray) -> Array:
+        """`status`, unless the data have a fault."""
+        data, observed = self.data, self.observed
         # One pass. Zero times anything that is not finite is NaN.
         sizes = jnp.abs(data.whitener(None)(observed.y))
         total, gaps = sums([sizes, observed.for_each_part(0 * jnp.abs(observed.y))])
         # Where squares underflow, every point looks stationary.
         limits = jnp.finfo(count.dtype)
         underflows = (total > 0) & (total < count * math.sqrt(limits.tiny / limits.eps))
-        faults = [(underflows, Status.NOT_FINITE), (count < observed.free, Status.TOO_FEW_POINTS)]
+        faults: list[tuple[AnyArray, Status]] = [
+            (underflows, Status.NOT_FINITE),
+            (count < needed, Status.TOO_FEW_POINTS),
+        ]
         if self.family.weights.values is not None:
-            faults.append((~jnp.isfinite(details.log_det), Status.BAD_WEIGHTS))
+            faults.append((~jnp.isfinite(log_det), Status.BAD_WEIGHTS))
         if not data.omit and not data.detailed:
             faults.append((jnp.isnan(gaps), Status.BAD_DATA))
+        faults.append((self.family.is_unsound(data.y, observed), Status.BAD_DATA))
         for found, fault in faults:
             status = jnp.where(found, jnp.int32(fault), status)
         return status
 
 
-def solution_at(
-    data: FitData, minimum: Minimum, theta: AnyArray, scale: AnyArray, value: AnyArray
-) -> Solution:
-    """A converged solution with its covariance, in NumPy or JAX."""
-    xp, root = namespace(theta), minimum.root
-    noise = data.family.estimate_noise(data.observed, minimum)
-    details = noise.details._replace(weighting=minimum.weighting, curve=minimum.curve)
-    components = None
-    if not data.detailed:  # else the host has the curve, and adds them more cheaply
-        components = data.family.components(data.observed, details, root)
-    return Solution(
-        theta=theta,
-        status=np.int32(Status.CONVERGED),
-        steps=np.int32(0),
-        value=value,
-        cov_factor=root.basis,
-        determined=root.determined,
-        scale=scale,
-        null_space_tolerance=xp.asarray(math.sqrt(data.accuracy.cutoff), theta.dtype),
-        noise=noise.factor,
-        dof=noise.t_dof,
-        profile_scale=xp.full_like(theta, noise.profile_scale),
-        details=details if data.detailed else noise.details,
-        components=components,
+def local_of(
+    data: FitData, theta: Array, terms: Terms, sums: Products, curvature: Curvature, count: Array
+) -> Local:
+    gram, gradient, squares = sums
+    variance = squares / jnp.maximum(count - len(theta), 1)
+    # Rounding follows the size of the terms that the model adds, not only of their sum.
+    effects = add_up(diagonal(gram) * theta**2)
+    noise_floor = float(jnp.finfo(theta.dtype).eps) ** 2 * (effects + terms.size)
+    if resolution := data.model.traits.resolution:
+        # A black box rounds its output, however far from zero a position in it may lie.
+        size = terms.size if terms.losses is None else jnp.minimum(effects, terms.size)
+        noise_floor += resolution**2 * size * len(theta) / count + resolution * variance
+    value = squares / 2 if terms.losses is None else terms.losses.sum()
+    return Local(
+        value,
+        gradient,
+        curvature,
+        jnp.ones_like(value) if terms.is_standard else variance,
+        noise_floor,
     )

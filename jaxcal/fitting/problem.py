@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,13 @@ from jax import Array
 from jaxcal.core.solution import Solution
 from jaxcal.fitting import adequacy
 from jaxcal.fitting.data import FitData
+from jaxcal.fitting.families.robust import LOSSES
 from jaxcal.fitting.objective import FitObjective
-from jaxcal.fitting.terms import FitDetails, Weighting
+from jaxcal.fitting.terms import FitDetails, Observed
 from jaxcal.fitting.weights import Covariance
 from jaxcal.fitting.whitening import Whitener
+from jaxcal.inference.errors.clustered import Clustered
+from jaxcal.inference.errors.sandwich import Sandwich
 from jaxcal.numerics.curvature import Root, curvature_of, inflation
 from jaxcal.solve.problem import Effort
 
@@ -46,7 +49,7 @@ class LeastSquares(FitData):
     @property
     def depends_on_path(self) -> bool:
         # A few robust fits have two fixed points, or stop just short of one.
-        return self.family.loss != "squares"
+        return self.family.loss in LOSSES
 
     def undivided(self) -> Self:
         return self
@@ -55,24 +58,45 @@ class LeastSquares(FitData):
         return FitObjective(self, effort)
 
     def resample(self, solution: Solution, key: Array) -> Self:
-        y = self.family.resample(key, self.observed, solution.details, solution.dof)
-        return dataclasses.replace(
-            self,
-            y=jnp.where(jnp.isfinite(self.y), y.reshape(self.y.shape), self.y),
-            start=self.model.merged(self.start, solution.theta),
-            detailed=False,
-        )
+        return self.replicate(self.observed, solution, key)
+
+    def replicate(self, observed: Observed, solution: Solution, key: Array) -> Self:
+        """New data from the fitted model or, where that cannot give them, new weights for the old."""
+        vector = self.model.merged(self.start, solution.theta)
+        changes: dict[str, Any] = {"start": vector, "detailed": False}
+        if self.prior is not None:
+            changes["prior"] = self.prior.redrawn(jax.random.fold_in(key, 1), solution.theta)
+        if self.errors is not None or not self.family.can_resample:
+            errors = self.errors or Sandwich()
+            count = errors.observations_in(self.y.shape)
+            counts, errors = errors.resample(key, count)
+            changes["multiplicity"] = jnp.repeat(counts, self.y.size // count)
+            if self.errors is not None and isinstance(errors, Clustered):
+                numbers = jnp.repeat(errors.numbers, self.y.size // count)
+                changes["errors"] = dataclasses.replace(errors, numbers=numbers)
+            return dataclasses.replace(self, **changes)
+        if self.input_noise is not None:
+            true_x = self.nearest(vector).x
+            changes["x"] = self.input_noise.sample(jax.random.fold_in(key, 2), true_x)
+            y = self.family.sample(key, observed, self.flat(self.model(true_x, vector)))
+        else:
+            y = self.family.resample(key, observed, solution.details, solution.dof)
+        y = jnp.where(jnp.isfinite(self.y), y.reshape(self.y.shape), self.y)
+        return dataclasses.replace(self, y=y, **changes)
 
     def multistart_criterion(self, solution: Solution) -> Array:
-        return self.family.multistart_criterion(solution.value, solution.details)
+        penalty = 0 if self.prior is None else self.prior.loss(solution.theta)
+        return (
+            self.family.multistart_criterion(solution.value - penalty, solution.details) + penalty
+        )
 
     def is_exact(self, solution: Solution) -> Array:
         sigma, white = self._noise_level(solution.details)
-        return adequacy.is_rounding(sigma, self.y, white, self.model.traits.resolution)
+        return adequacy.is_rounding(sigma, self.observed.y, white, self.model.traits.resolution)
 
     def misfits(self, solution: Solution) -> Array:
         sigma, white = self._noise_level(solution.details)
-        scattered = adequacy.exceeds_scatter(sigma, self.x, self.y, white)
+        scattered = adequacy.exceeds_scatter(sigma, self.x, self.family.response(self.y), white)
         return scattered & ~self.is_exact(solution)
 
     def is_singular_at_start(self) -> Array:
@@ -84,20 +108,21 @@ class LeastSquares(FitData):
 
     def details_at(self, solution: Solution) -> FitDetails:
         """The details of a batch's `solution`, with the curve, and the rss as it is now."""
-        observed, details, curve = self.observed, solution.details, self.curve(solution.theta)
-        weighting, levels = None, None
+        observed, details, theta = self.observed, solution.details, solution.theta
+        curve, weighting = self.effective_curve(theta), None
         if self.family.reweights:
-            estimates = self.family.estimates(details)
-            weighting = self.family.weights_at(observed, estimates, curve.fitted)
-            levels = weighting.levels
-        rss = jnp.sum(self.whitener(weighting)(curve.fitted - observed.y) ** 2)
-        if levels is not None and not self.family.group_count:
-            rss = rss * levels[0] ** 2
-        return details._replace(rss=rss, weighting=weighting, curve=curve)
+            weighting = self.family.weights_at(
+                observed, self.family.estimates(details), curve.fitted
+            )
+        details = details._replace(rss=self.family.rss(observed, weighting, curve.fitted))
+        return self.objective(Effort(0)).with_curve(details, weighting, theta, curve)
 
     def with_components(self, solution: Solution) -> Solution:
         """A detailed `solution` on the host, with each noise group's part of its covariance."""
-        root = Root(solution.cov_factor, solution.determined)
+        if self.errors is not None:
+            return solution
+        basis = solution.details.hat_factor
+        root = Root(solution.cov_factor if basis is None else basis, solution.determined)
         components = self.family.components(self.observed, solution.details, root)
         return solution if components is None else solution._replace(components=components)
 
@@ -111,7 +136,4 @@ class LeastSquares(FitData):
 
     def _noise_level(self, details: FitDetails) -> tuple[Array, Whitener]:
         """The residuals' size, and the whitening under which they have it."""
-        observed = self.observed
-        # The data stand for the fitted values.
-        weighting = self.family.weights_at(observed, Weighting(), observed.y)
-        return jnp.sqrt(jnp.mean(details.sigma**2)), self.whitener(weighting)
+        return jnp.sqrt(jnp.mean(details.sigma**2)), self.family.rough_whitener(self.observed)

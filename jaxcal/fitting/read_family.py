@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -17,9 +18,15 @@ from jaxcal.core.arrays import (
     on_device,
     squeezed,
 )
-from jaxcal.core.observations import numbered
+from jaxcal.core.observations import numbered, read_mask
+from jaxcal.fitting.censoring import Censoring
+from jaxcal.fitting.families.autoregressive import Autoregressive
 from jaxcal.fitting.families.base import Family
+from jaxcal.fitting.families.censored import Censored
+from jaxcal.fitting.families.custom import Custom
 from jaxcal.fitting.families.gaussian import Gaussian
+from jaxcal.fitting.families.law import Law, first_fault
+from jaxcal.fitting.families.likelihood import Likelihood
 from jaxcal.fitting.families.robust import LOSSES, Robust
 from jaxcal.fitting.options import FitOptions
 from jaxcal.fitting.weights import Covariance, Diagonal, OfFitted, Weights, factored
@@ -29,6 +36,31 @@ from jaxcal.runtime.tracing import precision
 
 MAX_COVARIANCE = 20_000
 MAX_GROUPS = 1_000
+_SHORTEST_SERIES = 4
+
+_SERIAL = 'Drop correlation, and pass errors="serial"'
+_CONTRADICTIONS = [
+    (
+        "family",
+        ("sigma", "weights", "noise_groups", "loss"),
+        "the family sets each observation's variance",
+    ),
+    ("family", ("sigma_x",), "noise in x is weighed against normal noise in y"),
+    (
+        "correlation",
+        ("family", "censored", "loss", "sigma_x"),
+        f"AR(1) noise is normal, and in y alone. {_SERIAL}",
+    ),
+    ("matrix", ("correlation",), "the matrix already gives the correlations"),
+    ("censored", ("loss",), "a robust loss gives no chance of lying beyond a limit"),
+    ("censored", ("sigma_x",), "a limit has no distance from the curve"),
+    ("matrix", ("censored", "sigma_x"), "that needs independent observations"),
+    (
+        "complex",
+        ("family", "censored", "sigma_x"),
+        "give its real and imaginary parts as two columns",
+    ),
+]
 
 
 class Data(NamedTuple):
@@ -40,12 +72,20 @@ class Data(NamedTuple):
     per_fit: frozenset[str] = (
         frozenset()
     )  # the options that have a batch's fits on their first axis
+    is_observed: bool = True  # false where `y` only stands in for the data of a batch or study
+    is_joint: bool = False  # whether other data sets share some of the parameters
 
 
 def read_family(options: FitOptions, data: Data) -> tuple[Family, tuple[Any, ...]]:
     """The family, and the labels of its noise groups."""
     check_choice(options.loss, "loss", ("squares", *LOSSES))
+    if options.correlation is not None:
+        check_choice(options.correlation, "correlation", ("ar1",))
     weights = _read_weights(options, data)
+    censoring = _read_censoring(options, data)
+    _check_pairs(options, weights, data)
+    if options.family is not None:
+        return _checked(Likelihood(_read_law(options.family, data), censoring), data), ()
     groups, labels = None, ()
     if options.noise_groups is not None:
         if weights.known or isinstance(weights, Covariance):
@@ -54,9 +94,103 @@ def read_family(options: FitOptions, data: Data) -> tuple[Family, tuple[Any, ...
                 "with sigma or with a matrix of weights."
             )
         groups, labels = _read_groups(options.noise_groups, data.y.shape, data.present)
-    if options.loss == "squares":
-        return Gaussian(weights, groups, len(labels)), labels
-    return Robust(weights, groups, len(labels), loss=options.loss), labels
+    parts = weights, groups, len(labels), options.loss, bool(options.priors)
+    return _checked(normal_family(*parts, censoring, options.correlation), data), labels
+
+
+def normal_family(
+    weights: Weights,
+    groups: AnyArray,
+    group_count: int,
+    loss: str,
+    has_prior: bool,
+    censoring: Censoring | None,
+    correlation: str | None,
+) -> Gaussian:
+    parts = weights, groups, group_count, loss, has_prior
+    if censoring is not None:
+        return Censored(*parts, censoring=censoring)
+    if correlation is not None:
+        return Autoregressive(*parts)
+    return Gaussian(*parts) if loss == "squares" else Robust(*parts)
+
+
+def _check_pairs(options: FitOptions, weights: Weights, data: Data) -> None:
+    """Refuse options that contradict each other."""
+    named = ("family", "sigma", "weights", "noise_groups", "sigma_x", "correlation")
+    given = {name: name for name in named if getattr(options, name) is not None}
+    for name in Censoring._fields:
+        if getattr(options, name) is not None:
+            given["censored"] = name
+    if options.loss != "squares":
+        given["loss"] = f"loss={options.loss!r}"
+    if isinstance(weights, Covariance):
+        given["matrix"] = "a matrix for " + ("sigma" if weights.known else "weights")
+    if data.y.dtype.kind == "c":
+        given["complex"] = "complex y"
+    for first, others, reason in _CONTRADICTIONS:
+        for other in others:
+            if first in given and other in given:
+                raise ValueError(
+                    f"{given[first]} cannot be combined with {given[other]}: {reason}."
+                )
+    if "sigma_x" in given and "sigma" not in given:
+        raise ValueError(
+            "sigma_x needs sigma, the known noise in y, since the estimate depends on their ratio."
+        )
+    if "correlation" in given and max(data.y.shape[:1], default=0) < _SHORTEST_SERIES:
+        raise ValueError(
+            f'correlation="ar1" runs along the first axis of y, which has shape {data.y.shape}. It '
+            f"needs at least {_SHORTEST_SERIES} observations there."
+        )
+
+
+def _read_censoring(options: FitOptions, data: Data) -> Censoring | None:
+    masks = {}
+    for name in Censoring._fields:
+        mask = getattr(options, name)
+        if mask is not None:
+            is_ready = name in data.per_fit and type(mask) is np.ndarray and mask.dtype == bool
+            if not (is_ready or isinstance(mask, jax.core.Tracer)):
+                mask = read_mask(mask, name)
+            masks[name] = like_y(mask, name, data)
+    is_known = data.is_observed and data.dtype is not None
+    if not masks or (is_known and not any(mask.any() for mask in masks.values())):
+        return None
+    return Censoring(**masks)
+
+
+def _read_law(family: Any, data: Data) -> Law:
+    if isinstance(family, type) or not hasattr(family, "logpdf"):
+        raise TypeError(
+            "family must be jc.families.Poisson(), Binomial(trials), NegativeBinomial(), or an "
+            f"instance of your own class with logpdf(y, fitted), not {family!r}."
+        )
+    if not isinstance(family, Law):
+        return Custom.of(family, data.y, data.dtype)
+    arrays = {
+        name: like_y(_as_numbers(values, name, name in data.per_fit), name, data)
+        for name, values in family.arrays().items()
+    }
+    return dataclasses.replace(family, **arrays)
+
+
+def _checked(family: Family, data: Data) -> Family:
+    """`family`, if it can have given the data. In a batch, each member gets a status instead."""
+    if data.dtype is None or data.per_fit or (family.law is None and family.censoring is None):
+        return family
+    used = np.ones(data.y.shape, bool) if data.present is None else data.present
+    if family.law is not None:
+        y = data.y if data.is_observed else np.zeros_like(data.y)
+        if fault := first_fault(family.law.faults(y), used):
+            bad, position, reason = fault
+            raise ValueError(
+                f"y is {np.atleast_1d(y)[bad][0]:g} at position {position} ({bad.sum()} such in "
+                f"all), but under family={family.law.name}, {reason}."
+            )
+    if family.censoring is not None and data.is_observed:
+        family.censoring.check(used)
+    return family
 
 
 def _read_weights(options: FitOptions, data: Data) -> Weights:

@@ -21,6 +21,7 @@ from jaxcal.fitting.build import build_problem, check_output
 from jaxcal.fitting.options import FitOptions
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.fitting.read_family import Data
+from jaxcal.fitting.stacks import flattened, leading_shape
 from jaxcal.numerics.namespace import namespace
 from jaxcal.runtime.binding import bind
 from jaxcal.runtime.columns import Span
@@ -29,6 +30,7 @@ from jaxcal.runtime.indices import check_indices
 from jaxcal.runtime.tracing import precision
 
 _CHECKED_AT_ONCE = 2**20  # numbers in the model's largest array, over a chunk of fits
+_LIKE_YS = ("left_censored", "right_censored", "clusters", "trials")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,12 +39,25 @@ class Rows:
 
     problem: LeastSquares
     ys: Any  # as the user holds it, which may be on disk or on a device
-    own: dict[str, Any]  # "x", "start" and "noise", where they differ between the rows
+    own: dict[str, Any]  # the arrays that differ between the rows, as `with_arrays` names them
     lost: np.ndarray | None  # elements whose shared inputs are missing
     nan_policy: str
+    shape: tuple[int, ...]  # of the user's axes of fits, which are one axis here
 
     def __call__(self, span: Span) -> dict[str, Any]:
         return self.read(span)[0]
+
+    def whole(self) -> dict[str, Any]:
+        """Every row's own parts at once, on the host, in double precision."""
+        count = len(self.ys)
+        return jax.tree.map(
+            lambda leaf: _widened(np.asarray(leaf), float), self(Span(0, count, count))
+        )
+
+    def copied(self) -> Rows:
+        """With arrays of its own, which the user cannot change."""
+        ys = self.ys.copy() if np.ma.isMaskedArray(self.ys) else np.array(self.ys)
+        return dataclasses.replace(self, ys=ys, own=jax.tree.map(np.array, self.own))
 
     def read(self, span: Span) -> tuple[dict[str, Any], np.ndarray | None]:
         """The rows' own parts, and the elements of each whose inputs are missing, if any are.
@@ -94,37 +109,74 @@ def _sendable(rows: Any) -> Any:
 
 def with_row(problem: LeastSquares, row: dict[str, Any]) -> LeastSquares:
     """The row may be in NumPy or JAX, and in any type that `_sendable` gives."""
-    real = problem.start.dtype
+    return problem.with_arrays(jax.tree.map(lambda leaf: _widened(leaf, problem.start.dtype), row))
 
-    def widened(leaf: Any) -> Any:
-        if leaf.dtype == bool:
-            return leaf
-        return leaf.astype(np.promote_types(real, np.complex64) if leaf.dtype.kind == "c" else real)
 
-    row = jax.tree.map(widened, row)
-    own = {name: row[name] for name in ("x", "y", "start") if name in row}
-    return dataclasses.replace(problem, **own, family=problem.family.with_arrays(row))
+def _widened(leaf: Any, real: Any) -> Any:
+    if leaf.dtype == bool:
+        return leaf
+    return leaf.astype(np.promote_types(real, np.complex64) if leaf.dtype.kind == "c" else real)
 
 
 def build_rows(
-    function: Callable[..., Any], x: Any, ys: Any, start: Any, per_fit: Any, options: FitOptions
+    function: Callable[..., Any],
+    x: Any,
+    ys: Any,
+    start: Any,
+    per_fit: Any,
+    options: FitOptions,
+    shared: Any = (),
 ) -> tuple[Rows, tuple[Any, ...]]:
-    """The rows, and the labels of the noise groups."""
-    per_fit = {per_fit} if isinstance(per_fit, str) else set(per_fit)
-    x, ys, start, sigma, weights = map(
-        with_automatic_axes, (x, ys, start, options.sigma, options.weights)
-    )
-    options = options._replace(sigma=sigma, weights=weights)
-    given = {"x": x, "start": start, "sigma": options.sigma, "weights": options.weights}
-    for name in per_fit:
-        if given.get(name) is None or callable(given[name]):
-            raise ValueError(
-                f"per_fit names {name!r}. It takes x, start, sigma and weights, where those are given "
-                "as arrays."
-            )
-    shared = {name: given[name] for name in ("x", "sigma", "weights") if name not in per_fit}
-    shared["noise_groups"] = options.noise_groups
-    check_batch(ys, shared, {name: part for name, part in given.items() if name in per_fit})
+    """The rows, and the labels of the noise groups. `shared` names parameters of a joint fit."""
+    given = {"x": x, "start": start, "sigma_x": options.sigma_x, **options.of_observations}
+    given = {name: with_automatic_axes(part) for name, part in given.items()}
+    labelled, ys = ys, _read_ys(with_automatic_axes(ys))
+    per_fit = _read_per_fit(per_fit, given, ys.shape)
+    lead = leading_shape(function, given["x"], ys.shape, given["start"], per_fit, options.dtype)
+    common = {name: part for name, part in given.items() if name not in per_fit | {"start"}}
+    check_batch(labelled, common, {name: given[name] for name in per_fit if len(lead) == 1})
+    ys = flattened(ys, lead, "ys")
+    given |= {name: flattened(given[name], lead, name) for name in per_fit}
+    x, start = given.pop("x"), given.pop("start")
+    options = options.with_given(given)
+
+    first = np.zeros(ys.shape[1:], complex if ys.dtype.kind == "c" else float)
+    inputs = x if "x" in per_fit and _can_stay(x) else as_tree(x, "x")
+    with precision("float64"):
+        parameters, vector = read_start(start, function, batched="start" in per_fit)
+    named = (*options.names, *shared)
+    parameters, box = constrain(parameters, _extremes(vector), options.bounds, options.fixed, named)
+    own = {name: part for name, part in (("x", inputs), ("start", vector)) if name in per_fit}
+    firsts = _first_row(own, len(ys))
+    inputs, vector = firsts.get("x", inputs), firsts.get("start", vector)
+    model = bind(function, parameters, inputs, vector, options.dtype, wanted=first.shape)
+    check_output(model, first.shape, first.dtype.kind == "c")
+    lost, reads = None, model.traits.reads
+    if "x" not in own:
+        inputs, lost = missing_inputs(inputs, x, reads, first.shape, options.nan_policy)
+    elif options.nan_policy == "raise" and own["x"] is not x:
+        _mark_rows_missing(own["x"], x, reads)
+    model = model.measured(inputs, vector, box).labelled(input_labels(x))
+
+    present = None if lost is None else ~lost
+    of_options = frozenset(per_fit - {"x", "start"})
+    data = Data(first, present, options.dtype, of_options, is_observed=False, is_joint=bool(shared))
+    problem, labels = build_problem(model, inputs, data, vector, box, options)
+    arrays = problem.arrays()
+    more = {name: arrays["noise" if name in ("sigma", "weights") else name] for name in of_options}
+    firsts = _first_row(more, len(ys))
+    for name in more.keys() & {"sigma", "weights"}:
+        more["noise"], firsts["noise"] = more.pop(name), firsts.pop(name)
+    omit = options.nan_policy == "omit" or lost is not None or has_mask(ys)
+    omit = omit or ("x" in own and any(map(has_mask, jax.tree.leaves(x))))
+    problem = dataclasses.replace(problem.with_arrays(firsts), omit=omit, detailed=False)
+    rows = Rows(problem, ys, own | more, lost, options.nan_policy, lead)
+    if model.traits.has_lookups:
+        _check_indices(rows)
+    return rows, labels
+
+
+def _read_ys(ys: Any) -> Any:
     check_unitless(ys, "ys")
     if has_mask(ys):
         ys = with_mask(ys)
@@ -134,52 +186,34 @@ def build_rows(
         raise ValueError(
             f"ys has shape {ys.shape}, but needs one data set in each row. For a single one, use fit."
         )
-    first = np.zeros(ys.shape[1:], complex if ys.dtype.kind == "c" else float)
-    inputs = x if "x" in per_fit and _can_stay(x) else as_tree(x, "x")
-    with precision("float64"):
-        parameters, vector = read_start(start, function, batched="start" in per_fit)
-    parameters, box = constrain(parameters, _extremes(vector), options.bounds, options.fixed)
-    own = {}
+    return ys
 
-    def first_of(name: str, field: str, value: Any) -> Any:
-        """`value` for the first fit. If each has its own, they are kept under `field`."""
-        if name not in per_fit:
-            return value
-        for leaf in jax.tree.leaves(value):
-            if leaf.shape[:1] != (len(ys),):
+
+def _read_per_fit(per_fit: Any, given: dict[str, Any], shape: tuple[int, ...]) -> set[str]:
+    """With those of `_LIKE_YS` that have the shape of `ys`, which can mean nothing else."""
+    names = {per_fit} if isinstance(per_fit, str) else set(per_fit)
+    names = {"trials" if name == "family" else name for name in names}
+    for name in names:
+        if name == "noise_groups" or given.get(name) is None or callable(given[name]):
+            raise ValueError(
+                f"per_fit names {name!r}. It takes x, start, sigma, weights, sigma_x, "
+                f"{', '.join(_LIKE_YS)}, where those are given as arrays."
+            )
+    return names | {name for name in _LIKE_YS if name in given and np.shape(given[name]) == shape}
+
+
+def _first_row(own: dict[str, Any], count: int) -> dict[str, Any]:
+    for name, part in own.items():
+        for leaf in jax.tree.leaves(part):
+            if leaf.shape[:1] != (count,):
                 raise ValueError(
-                    f"{name} is in per_fit, so it needs the {len(ys):,} fits on its first axis, but "
+                    f"{name} is in per_fit, so it needs the {count:,} fits on its first axis, but "
                     f"it has shape {leaf.shape}."
                 )
-        own[field] = value
-        return jax.tree.map(
-            lambda leaf: as_tree(np.asarray(leaf[0]), name), Span(0, 1, 1).of(value)
-        )
-
-    inputs, vector = first_of("x", "x", inputs), first_of("start", "start", vector)
-    model = bind(function, parameters, inputs, vector, options.dtype, wanted=first.shape)
-    check_output(model, first.shape, first.dtype.kind == "c")
-    lost, reads = None, model.traits.reads
-    if "x" not in own:
-        inputs, lost = missing_inputs(inputs, x, reads, first.shape, options.nan_policy)
-    elif options.nan_policy == "raise" and own["x"] is not x:
-        _spoil_rows(own["x"], x, reads)
-    model = model.measured(inputs, vector, box).labelled(input_labels(x))
-    present = None if lost is None else ~lost
-    data = Data(first, present, options.dtype, frozenset(per_fit - {"x", "start"}))
-    problem, labels = build_problem(model, inputs, data, vector, box, options)
-    weights = problem.family.weights
-    values = first_of("sigma" if weights.known else "weights", "noise", weights.values)
-    family = dataclasses.replace(
-        problem.family, weights=dataclasses.replace(weights, values=values)
-    )
-    omit = options.nan_policy == "omit" or lost is not None or has_mask(ys)
-    omit = omit or ("x" in own and any(map(has_mask, jax.tree.leaves(x))))
-    problem = dataclasses.replace(problem, family=family, omit=omit, detailed=False)
-    rows = Rows(problem, ys, own, lost, options.nan_policy)
-    if model.traits.has_lookups:
-        _check_indices(rows)
-    return rows, labels
+    return {
+        name: jax.tree.map(lambda leaf: as_tree(np.asarray(leaf[0]), "x"), Span(0, 1, 1).of(part))
+        for name, part in own.items()
+    }
 
 
 def _check_indices(rows: Rows) -> None:
@@ -214,7 +248,7 @@ def _extremes(starts: Any) -> np.ndarray:
         return np.array([jnp.nanmin(starts, axis=0), jnp.nanmax(starts, axis=0)], float)
 
 
-def _spoil_rows(inputs: Any, given: Any, reads: tuple[bool, ...]) -> None:
+def _mark_rows_missing(inputs: Any, given: Any, reads: tuple[bool, ...]) -> None:
     """Where a fit's own inputs have a gap that is not masked, make them all missing, so it fails."""
     leaves = jax.tree.leaves(inputs)
     for leaf, gaps, read in zip(leaves, unmasked_gaps(inputs, given), reads, strict=True):

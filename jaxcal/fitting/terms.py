@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from jax import Array
-
+from jaxcal.fitting.pool import Pool
 from jaxcal.numerics.namespace import AnyArray, namespace
 
 
 class Observed(NamedTuple):
     """One data set, as its family sees it."""
 
-    y: AnyArray  # flat
+    y: AnyArray  # flat, and on the scale of the model's output
     shape: tuple[int, ...]
     present: AnyArray  # None if every element is
     free: int  # the number of free parameters
+    multiplicity: AnyArray = None  # how often each element counts in a bootstrap replicate
+    pool: Pool = Pool()
 
     @property
     def parts(self) -> int:
@@ -36,8 +37,9 @@ class Weighting(NamedTuple):
     """A fit's nuisance: what is estimated beside the parameters. None where it does not apply."""
 
     weights: AnyArray = None  # those that follow from the fitted values
-    levels: AnyArray = None  # the noise level of each group, or the scale of a robust loss
+    levels: AnyArray = None  # each group's noise level, a robust loss's scale, or a dispersion
     settled: AnyArray = True  # false in the first round, when nothing has been estimated yet
+    odds: AnyArray = None  # (1 + ρ) / (1 − ρ), for AR(1) noise
 
 
 class Terms(NamedTuple):
@@ -47,10 +49,11 @@ class Terms(NamedTuple):
     curvature is `JᵀJ`.
     """
 
-    columns: Array
-    residuals: Array
-    losses: Array | None = None  # the terms of the objective, unless they are r² / 2
-    size: Array | float = 0.0  # the sum of squares of the whitened data, whose rounding is in r
+    columns: AnyArray
+    residuals: AnyArray
+    losses: AnyArray = None  # the terms of the objective, unless they are r² / 2
+    size: AnyArray = 0.0  # the sum of squares of the whitened data, whose rounding is in r
+    is_standard: bool = False  # whether r has unit variance, however large it may look
 
 
 class FitDetails(NamedTuple):
@@ -62,3 +65,15 @@ class FitDetails(NamedTuple):
     log_det: AnyArray  # of the whitening
     weighting: Weighting | None = None
     curve: Curve | None = None
+    # Only where they apply, or do not follow from the above.
+    loglik: AnyArray = None
+    deviance: AnyArray = None
+    dispersion: AnyArray = None
+    rho: AnyArray = None
+    joint_rank: AnyArray = None  # the parameters of all data sets, if some are shared
+    hat_factor: AnyArray = None  # a root of the curvature's inverse, if not the data's own alone
+
+    @property
+    def rank(self) -> AnyArray:
+        """The number of parameters that the data determine."""
+        return self.count - self.dof if self.joint_rank is None else self.joint_rank

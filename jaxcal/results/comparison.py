@@ -21,8 +21,10 @@ class Evidence(NamedTuple):
 
     observations: np.ndarray  # those that were used, sorted
     is_likelihood: bool
-    is_noise_known: bool
-    noise_mark: np.ndarray | None  # equal for fits of equal weights; None if those were estimated
+    misfit: float  # the sum of squares, or else minus twice the log-likelihood
+    is_noise_known: bool  # so that differences of `misfit` are χ²
+    noise_kind: tuple[object, ...]
+    noise_mark: np.ndarray | None  # equal for fits of equal weights; None if no test holds
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -47,8 +49,9 @@ class FitComparison(Comparison):
         bic: The Bayesian criterion.
         f_statistic: The F test of each fit against the largest one with fewer parameters, which
             holds only if that one is nested in it. NaN for the smallest, and for fits whose
-            weights differ.
-        pvalue: That test's p-value; with known `sigma`, that of the χ² test.
+            noise is described differently, or that have priors or `errors`.
+        pvalue: That test's p-value; with known `sigma`, a `family` or censoring, that of the
+            likelihood-ratio χ² test.
     """
 
     dof: np.ndarray

@@ -57,23 +57,23 @@ class Solved(Presentable):
     @property
     def theta(self) -> Any:
         """The estimate, shaped like `start`."""
-        return self._parameters.unpack(self._theta)
+        return self._unpacked(self._theta)
 
     @property
     def stderr(self) -> Any:
         """Standard errors, shaped like `start`: 0 if fixed, infinite if not determined."""
-        return self._parameters.unpack(self._stderr)
+        return self._unpacked(self._stderr)
 
     @cached_property
     def cov(self) -> np.ndarray:
         """The covariance of the estimate, in the order of `names`."""
         widen = self._parameters.widen
-        return read_only(widen(widen(covariance(self._solution)).swapaxes(-1, -2)))
+        return self._shaped(widen(widen(covariance(self._solution)).swapaxes(-1, -2)))
 
     @cached_property
     def corr(self) -> np.ndarray:
         """The correlations of the estimate. A fixed parameter has none with the others."""
-        spread = np.where(self._stderr == 0, 1, self._stderr)
+        spread = self._shaped(np.where(self._stderr == 0, 1, self._stderr))
         with np.errstate(invalid="ignore"):
             corr = self.cov / spread[..., None] / spread[..., None, :]
         return read_only(np.where(np.eye(len(self.names), dtype=bool), 1.0, corr))
@@ -81,7 +81,14 @@ class Solved(Presentable):
     @property
     def at_bound(self) -> Any:
         """Whether each parameter ended on one of its bounds, shaped like `start`."""
-        return self._parameters.unpack(self._at_bound)
+        return self._unpacked(self._at_bound)
+
+    def _shaped(self, values: np.ndarray) -> np.ndarray:
+        """As the user reads them. A batch keeps its members on one axis, but may show several."""
+        return read_only(values)
+
+    def _unpacked(self, vector: np.ndarray) -> Any:
+        return self._parameters.unpack(self._shaped(vector))
 
     @property
     def _parameters(self) -> Parameters:

@@ -13,25 +13,30 @@ import jax
 import numpy as np
 import scipy
 
-from jaxcal.core.arrays import as_array, as_tree, check_choice, read_only
+from jaxcal.core.arrays import as_array, as_count, as_tree, check_choice, read_only
 from jaxcal.core.frames import column_names
 from jaxcal.core.labels import check_row_labels
 from jaxcal.core.model import in_use
 from jaxcal.core.new_inputs import check_like_fitted
-from jaxcal.core.parameters import first_names
 from jaxcal.core.solution import degrees_of_freedom, standard_errors
+from jaxcal.fitting.censoring import Censoring
 from jaxcal.fitting.families.base import Family
+from jaxcal.fitting.families.law import Law
+from jaxcal.fitting.families.robust import LOSSES
+from jaxcal.fitting.joint import JointProblem
 from jaxcal.fitting.linear import design_like, linear_model
 from jaxcal.fitting.problem import LeastSquares
+from jaxcal.fitting.terms import FitDetails
 from jaxcal.fitting.weights import Covariance
+from jaxcal.inference import inverse
 from jaxcal.inference.targets import Output
 from jaxcal.inference.wald import check_level, wald_interval
+from jaxcal.results import fit_report, inversion, new_observations
 from jaxcal.results.comparison import Evidence
 from jaxcal.results.estimate import Bootstrap, Estimate
-from jaxcal.results.prediction import Prediction
-from jaxcal.results.unchanged import bind_and_check, check_weights, may_differ, same_values
+from jaxcal.results.prediction import Prediction, prediction
+from jaxcal.results.unchanged import bind_and_check, check_family, may_differ, same_values
 from jaxcal.runtime.binding import bind
-from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.runtime.indices import check_indices
 from jaxcal.runtime.programs import run
 from jaxcal.storage import problems, values
@@ -52,7 +57,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Fit(Estimate):
-    """A least-squares estimate with its inference.
+    """An estimate by least squares or maximum likelihood, with its inference.
 
     Attributes:
         groups: The labels of `noise_groups`, sorted, in the order of `sigma`.
@@ -61,6 +66,9 @@ class Fit(Estimate):
     _problem: LeastSquares
     groups: tuple[Any, ...] = ()
     _lost: np.ndarray | None = None  # the elements whose inputs are missing
+    _joint: Callable[[LeastSquares], JointProblem] | None = (
+        None  # for a row of a joint fit, that fit
+    )
 
     _kind = "fit"
 
@@ -69,24 +77,40 @@ class Fit(Estimate):
         """The noise level at unit weight; with `noise_groups`, one for each of `groups`.
 
         With known `sigma`, the factor by which the residuals exceed it. With a robust loss, the
-        scale of the residuals that outliers do not move.
+        scale of the residuals that outliers do not move. For counts, the factor by which they
+        scatter more than their family's standard deviation.
         """
         return self._solution.details.sigma
 
     def sigma_interval(self, level: float = 0.95) -> tuple[Any, Any]:
         """The χ² interval `(low, high)` of `sigma`."""
         tail, dof = (1 - check_level(level)) / 2, self._solution.details.group_dof
-        if self._family.loss != "squares" and not self._family.weights.known:
+        if self._family.loss in LOSSES and not self._family.weights.known:
             dof = 0.3675 * dof  # the efficiency of a median absolute residual
-        low, high = (
-            self.sigma * np.sqrt(dof / scipy.special.chdtri(dof, p)) for p in (tail, 1 - tail)
-        )
+        level = self._family.noise_level(self._solution.details)
+        low, high = (level * np.sqrt(dof / scipy.special.chdtri(dof, p)) for p in (tail, 1 - tail))
         return low, high
 
     @property
     def rss(self) -> np.float64:
-        """The weighted sum of squared residuals."""
+        """The weighted sum of squared residuals; for counts, Pearson's χ². Limits take no part."""
         return self._solution.details.rss
+
+    @property
+    def deviance(self) -> np.float64:
+        """Twice the log-likelihood's shortfall from a perfect fit's; for least squares, `rss`."""
+        details = self._solution.details
+        return details.rss if details.deviance is None else details.deviance
+
+    @property
+    def dispersion(self) -> np.float64 | None:
+        """That of `NegativeBinomial`, in the variance `μ + dispersion · μ²`; else None."""
+        return self._solution.details.dispersion
+
+    @property
+    def rho(self) -> np.float64 | None:
+        """With `correlation="ar1"`, the correlation of neighbouring noise; else None."""
+        return self._solution.details.rho
 
     @property
     def n(self) -> int:
@@ -95,24 +119,27 @@ class Fit(Estimate):
 
     @property
     def dof(self) -> int:
-        """The observations used, less the number of parameters that they determine."""
-        return int(self._solution.details.dof)
+        """The observations used, less the number of parameters that they determine.
+
+        A parameter with a prior counts in part, and the difference is rounded.
+        """
+        return round(self._solution.details.dof)
 
     @property
     def loglik(self) -> np.float64:
-        """The Gaussian log-likelihood at the estimate."""
+        """The log-likelihood at the estimate, without any prior."""
         with np.errstate(divide="ignore"):
             return self._family.loglik(self._solution.details)
 
     @property
     def aic(self) -> np.float64:
         """Akaike's criterion. Each estimated noise level counts as a parameter."""
-        return 2 * self._estimated - 2 * self.loglik
+        return information_criterion(self._family, self._solution.details, bayesian=False)
 
     @property
     def bic(self) -> np.float64:
         """The Bayesian criterion. Each estimated noise level counts as a parameter."""
-        return np.log(self.n) * self._estimated - 2 * self.loglik
+        return information_criterion(self._family, self._solution.details, bayesian=True)
 
     @cached_property
     def fitted(self) -> np.ndarray:
@@ -122,8 +149,8 @@ class Fit(Estimate):
 
     @cached_property
     def residuals(self) -> np.ndarray:
-        """`y - fitted`; NaN where an observation was omitted."""
-        return read_only(self._problem.y - self.fitted)
+        """`y - fitted`, or for a binomial `y - trials * fitted`; NaN where `y` was omitted."""
+        return read_only(self._problem.residuals(self.fitted))
 
     @cached_property
     def sensitivities(self) -> np.ndarray:
@@ -138,12 +165,15 @@ class Fit(Estimate):
 
     @cached_property
     def leverage(self) -> np.ndarray:
-        """The diagonal of the weighted hat matrix, shaped like `y`. It sums to the rank."""
+        """The diagonal of the weighted hat matrix, shaped like `y`. It sums to `n - dof`."""
         solution, y = self._solution, self._problem.y
         columns = self._problem.whitener(solution.details.weighting)(solution.details.curve.columns)
         # Not from the covariance, which need not be the inverse of the curvature.
-        scaled = np.nan_to_num(columns / solution.scale[:, None])
-        rows = np.linalg.svd(scaled, full_matrices=False).Vh[: solution.determined.sum()]
+        if solution.details.hat_factor is not None:
+            rows = solution.details.hat_factor.T @ columns
+        else:
+            scaled = np.nan_to_num(columns / solution.scale[:, None])
+            rows = np.linalg.svd(scaled, full_matrices=False).Vh[: solution.determined.sum()]
         return read_only(np.einsum("ij,ij->j", rows, rows).reshape(-1, *y.shape).sum(axis=0))
 
     def predict(
@@ -164,6 +194,7 @@ class Fit(Estimate):
             level: The band's level.
             noise: `False` gives a band for the mean, and `True` one for new observations. Where
                 the noise is uneven, give the new observations' standard deviation instead.
+                A binomial's new observations are counts; for other trials, give `Binomial(trials)`.
             method: `"wald"` or `"bootstrap"`.
             replications: As in `interval`.
             seed: As in `interval`.
@@ -181,17 +212,100 @@ class Fit(Estimate):
                 self._with_model()  # which refuses a model that has changed
             target = Output(model, inputs)
             check_indices(target.model, inputs, self._theta)
-            spread = 0.0 if np.isscalar(noise) and not noise else self._new_noise(noise, target)
             bootstrap = Bootstrap(replications=replications, seed=seed, progress=progress)
+            if np.isscalar(noise) and not noise:
+                return self._predict(target, level, method, bootstrap)
+            if (law := self._new_law(noise, model.traits.shape)) is not None:
+                mean = self._predict(target, level, method, bootstrap)
+                return new_observations.law_band(law, mean, self.dispersion)
+            fitted = None
+            if self._family.weights.function is not None:
+                fitted = run(operator.call, model.dtype, model, inputs, self._theta)
+            spread = self._new_sd(noise, model.traits.shape, fitted)
             return self._predict(target, level, method, bootstrap, spread)
+
+    def invert(
+        self,
+        y0: Any,
+        level: float = 0.95,
+        replicates: int = 1,
+        within: Any = None,
+        *,
+        noise: Any = True,
+    ) -> Prediction:
+        """The scalar input behind new readings, with its interval.
+
+        The limits are where the band for new observations crosses `y0`, also beyond `within`. One
+        that the band never crosses is infinite. For a line, this is Fieller's interval.
+
+        Args:
+            y0: One reading, or an array of them.
+            level: The interval's level.
+            replicates: The number of observations of which each reading is the mean.
+            within: `(low, high)`, where to look for the input; by default, the range of the data.
+            noise: As in `predict`, for one observation. With `False`, `y0` is exact.
+
+        Raises:
+            ValueError: If a single reading has no solution there, or several. In an array, such a
+                reading gives NaN, with one warning for all.
+
+        Examples:
+            >>> import jaxcal as jc
+            >>> line = jc.fit_linear([[1, 0], [1, 1], [1, 2], [1, 3]], [1.1, 2.9, 5.1, 6.9])
+            >>> x = line.invert(4.0)
+            >>> print(f"{x.value:.2f}, from {x.low:.2f} to {x.high:.2f}")
+            1.50, from 1.19 to 1.81
+        """
+        readings, level = as_array(y0, "y0"), check_level(level)
+        replicates = as_count(replicates, "replicates")
+        self._function()
+        scalar = inversion.ScalarInput(self._problem)
+        known = scalar.values.ravel()[np.isfinite(self._problem.y).ravel()]
+        within = inversion.read_within(within, known)
+        law = self._new_law(noise, ())
+        scale = 1 if law is None else law.scale
+
+        def band(points: np.ndarray) -> tuple[np.ndarray, ...]:
+            mean = self.predict(scalar.with_values(points), level)
+            if law is not None:
+                spread = new_observations.law_sd(law, mean.value, self.dispersion)
+            else:
+                spread = self._new_sd(noise, (), mean.value)
+            stderr = np.hypot(scale * mean.stderr, spread / np.sqrt(replicates))
+            dof = degrees_of_freedom(self._solution, mean._gradient.reshape(len(points), -1))
+            parts = scale * mean.value.ravel(), stderr.ravel()
+            return *parts, *wald_interval(*parts, level, dof)
+
+        def band_at(points: np.ndarray) -> inverse.Band:
+            return inverse.Band(*inversion.in_blocks(band, points))
+
+        with np.errstate(all="ignore"):
+            self._check_pointwise(band_at, scalar.values.ravel(), scale)
+            found = inverse.invert(band_at, readings.ravel(), within, known)
+            inversion.raise_or_warn(found, readings, within)
+            rises = inversion.in_blocks(
+                lambda points: tuple(
+                    self.predict(scalar.with_values(points))._gradient.reshape(len(points), -1).T
+                ),
+                np.nan_to_num(found.value, nan=within[0]),
+            )
+            gradient = -scale * np.transpose(rises) / found.slope[:, None]
+        parts = (part.reshape(readings.shape + part.shape[1:]) for part in (*found[:4], gradient))
+        return prediction(tuple(parts), level, self._parameters)
+
+    def _check_pointwise(self, band_at: inverse.BandAt, inputs: np.ndarray, scale: Any) -> None:
+        """Raise unless the model gives the fitted values at other numbers and orders of inputs."""
+        some = np.unique(np.linspace(len(inputs) // 3, len(inputs) - 1, 100).astype(int))
+        then, dtype = scale * self.fitted.ravel()[some], self._problem.model.dtype
+        if not same_values(band_at(inputs[some]).value, then, dtype):
+            raise ValueError(
+                "invert needs a model that treats each point alone, but this one gives other values "
+                "at a part of its inputs than at all of them."
+            )
 
     @property
     def _family(self) -> Family:
         return self._problem.family
-
-    @property
-    def _estimated(self) -> int:
-        return self.n - self.dof + self._family.estimated_count
 
     def _raise_or_warn(self, advice: str) -> None:
         problem = self._problem
@@ -206,10 +320,18 @@ class Fit(Estimate):
             return as_array(x, "x")
         return as_tree(x, "x")
 
-    def _rebound_problem(self) -> LeastSquares:
+    def _rebound_problem(self) -> LeastSquares | JointProblem:
         problem = self._with_model()
         model = problem.model.measured(problem.x, self._theta, problem.bounds)
-        return dataclasses.replace(problem, model=model, family=self._rebound_family())
+        problem = dataclasses.replace(problem, model=model, family=self._rebound_family())
+        if self._solution.details.joint_rank is None:
+            return problem
+        if self._joint is None:
+            raise ValueError(
+                "This is one row of a joint fit, whose profiles and bootstraps need the other rows. "
+                "Save or pickle the whole Fits, and take the row from that."
+            )
+        return self._joint(problem)
 
     def _with_model(self) -> LeastSquares:
         """The problem with its model as it is now, if that still gives the fitted values."""
@@ -217,88 +339,65 @@ class Fit(Estimate):
         return bind_and_check(self._problem, function, self._solution, self._theta)
 
     def _rebound_family(self) -> Family:
-        """The family with the user's code as it is now, if that still gives the weights."""
+        """The family with the user's code as it is now, if that still gives the same values."""
         problem = self._problem
         family = problem.family.rebound(problem.y, problem.model.dtype)
-        if family.weights.function != problem.family.weights.function:
-            check_weights(dataclasses.replace(problem, family=family), self._solution)
+        if family.code != problem.family.code:
+            check_family(dataclasses.replace(problem, family=family), self._solution)
         return family
 
-    def _new_noise(self, noise: Any, target: Output) -> np.ndarray:
-        """The standard deviation of new observations."""
-        if not isinstance(noise, bool | np.bool_):
-            spread = as_array(noise, "noise")
-            shape = target.model.traits.shape
-            fits = spread.ndim <= len(shape) and all(
-                own in (1, wanted)
-                for own, wanted in zip(spread.shape[::-1], shape[::-1], strict=False)
-            )
-            if not fits or not (np.isfinite(spread) & (spread >= 0)).all():
-                raise ValueError(
-                    f"noise must be True, False, or non-negative standard deviations that broadcast "
-                    f"to the prediction's shape {shape}."
-                )
-            return spread
-        weights, level = self._family.weights, np.nan_to_num(self.sigma, nan=np.inf)
-        if weights.function is not None and not self.groups:
-            model = target.model
-            fitted = run(operator.call, model.dtype, model, target.x, self._theta)
-            function = self._rebound_family().weights.function
-            return level / np.sqrt(run(_weights_of, model.dtype, function, fitted))
-        common = weights.common_sd()
-        if self.groups or common is None:
-            raise ValueError(
-                "The noise of this fit is uneven, so noise=True does not say how noisy a new "
-                "observation is. Pass its standard deviation as noise= instead."
-            )
-        return np.asarray(common if weights.known else level * common)
+    def _new_law(self, noise: Any, shape: tuple[int, ...]) -> Law | None:
+        """The law of new observations, unless their noise is normal or none."""
+        if self._family.law is None or not (
+            noise is True or noise is np.True_ or isinstance(noise, Law)
+        ):
+            return None
+        return new_observations.new_law(self._rebound_family().law, noise, shape)
+
+    def _new_sd(self, noise: Any, shape: tuple[int, ...], fitted: np.ndarray | None) -> np.ndarray:
+        if not (noise is True or noise is np.True_):
+            return new_observations.given_sd(noise, shape)
+        family, dtype = self._rebound_family(), self._problem.model.dtype
+        return new_observations.normal_sd(family, self._solution.details, fitted, dtype)
 
     def _root_weights(self) -> np.ndarray:
         """What each residual is multiplied by in the fit; 1 under a full covariance."""
-        problem = self._problem
-        if isinstance(problem.family.weights, Covariance):
-            return np.ones(problem.y.size)
-        return problem.whitener(self._solution.details.weighting)(np.ones(problem.y.size))
+        ones = np.ones(self._problem.y.size)
+        if isinstance(self._family.weights, Covariance):
+            return ones
+        return self._problem.whitener(self._solution.details.weighting)._replace(lags=None)(ones)
 
     def _evidence(self) -> Evidence:
-        problem = self._problem
-        white = problem.whitener(None)
-        y = problem.y.ravel()
-        weights = problem.family.weights
-        mark = None
-        if not problem.family.reweights:
-            # Neither the rows' order nor omitted rows affect these two numbers.
-            size = np.exp(white.log_det(y.size) / self.n)
-            mark = np.array([weights.known, white.lower is None, np.sum(white(y) ** 2), size])
+        problem, family, details = self._problem, self._family, self._solution.details
+        white, y = problem.whitener(None), problem.observed.y
+        by_likelihood = family.law is not None or family.censoring is not None
+        is_estimated = family.weights.function or family.group_count or details.rho is not None
+        is_testable = not (is_estimated or problem.errors or details.hat_factor is not None)
+        # Neither the rows' order nor omitted rows affect these two numbers.
+        sizes = np.sum(white(y) ** 2), np.exp(white.log_det(y.size) / self.n)
+        flags = family.weights.known, white.lower is None, problem.input_noise is None
         return Evidence(
-            observations=np.sort(y if white.used is None else y[white.used]),
-            is_likelihood=self._family.loss == "squares",
-            is_noise_known=weights.known,
-            noise_mark=mark,
+            observations=np.sort(
+                problem.y.ravel()[slice(None) if white.used is None else white.used]
+            ),
+            is_likelihood=family.loss not in LOSSES,
+            misfit=-2 * self.loglik if by_likelihood else self.rss,
+            is_noise_known=by_likelihood or family.weights.known,
+            noise_kind=(fit_report.title(problem), *flags),
+            noise_mark=np.array(sizes) if is_testable else None,
         )
 
     def _report(self) -> Report:
-        weights = self._family.weights
-        if self.groups:
-            sigma = first_names(
-                [f"{g}: {s:.4g}" for g, s in zip(self.groups, self.sigma, strict=True)]
-            )
-        elif weights.known:
-            sigma = f"known; the residuals are {self.sigma:.4g} times as large"
-        else:
-            sigma = f"{self.sigma:.4g}"
-        facts = [
-            ("n", f"{self.n:,}"),
-            ("dof", f"{self.dof:,}"),
-            ("loss", self._family.loss),
-            ("sigma", sigma),
-            ("rss", f"{self.rss:.6g}"),
-        ]
-        if self._family.loss == "squares":  # a robust loss is not a likelihood
+        problem, details = self._problem, self._solution.details
+        facts = [("n", f"{self.n:,}"), ("dof", f"{self.dof:,}")]
+        facts += fit_report.noise_facts(problem, details, self.groups)
+        if self._family.loss not in LOSSES:  # a robust loss is not a likelihood
             facts += [("AIC", f"{self.aic:.6g}"), ("BIC", f"{self.bic:.6g}")]
+        facts += fit_report.option_facts(problem)
         facts += strong_correlations(self.corr, self.names)
-        title = f"Least-squares fit: {self._ending()}"
-        return Report(title, [self._parameter_table()], facts, alerts=self._alerts())
+        notes = list(fit_report.residual_notes(problem, details)) if self.converged else []
+        title = f"{fit_report.title(problem)}: {self._ending()}"
+        return Report(title, [self._parameter_table()], facts, notes, self._alerts())
 
     def _draw(self) -> Figure:
         from jaxcal.views.plots.fits import FitValues, draw_fit
@@ -307,7 +406,8 @@ class Fit(Estimate):
         has_code = model.function is not None and not model.is_black_box
         has_curve = has_code and self.converged and isinstance(x, np.ndarray) and x.ndim <= 1
         shown = FitValues(
-            y=self._problem.y.ravel(),
+            y=self._problem.observed.y,
+            sides=(self._family.censoring or Censoring()).sides(self._problem.y.shape),
             fitted=self.fitted.ravel(),
             root_weights=self._root_weights(),
             layout=self._layout(),
@@ -367,14 +467,17 @@ class Fit(Estimate):
 
     def _with_code(self, code: Code) -> Self:
         fit = dataclasses.replace(self, _problem=least_squares_with(self._problem, code))
-        if code.weights is not None and fit.converged:
-            with reproducing("weights function"):
-                check_weights(fit._problem, fit._solution)
+        if (code.weights is not None or code.family is not None) and fit.converged:
+            with reproducing("weights function" if code.family is None else "family"):
+                check_family(fit._problem, fit._solution)
         if code.model is None:
             return fit
         with reproducing("model"):
             return dataclasses.replace(fit, _problem=fit._with_model())
 
 
-def _weights_of(weights: KeyedCode, fitted: Any) -> Any:
-    return weights.code(fitted)
+def information_criterion(family: Family, details: FitDetails, bayesian: bool) -> Any:
+    """AIC or BIC, of one fit or many."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        penalty = np.log(details.dof + details.rank) if bayesian else 2
+        return penalty * (details.rank + family.estimated_count) - 2 * family.loglik(details)

@@ -3,26 +3,34 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxcal.core.arrays import read_only
 from jaxcal.core.model import in_use
+from jaxcal.core.parameters import first_names
 from jaxcal.core.solution import Solution
 from jaxcal.core.status import Status
+from jaxcal.fitting.joint import JointProblem
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.fitting.rows import Rows, with_row
+from jaxcal.fitting.terms import FitDetails
 from jaxcal.inference import targets
 from jaxcal.inference.wald import inside, wald_interval
+from jaxcal.results import fit_report
 from jaxcal.results.estimate import Solved
-from jaxcal.results.fit import Fit
+from jaxcal.results.fit import Fit, information_criterion
 from jaxcal.results.prediction import Prediction, prediction
 from jaxcal.results.unchanged import bind_again, may_differ
 from jaxcal.runtime.batches import Batch, solve_many
+from jaxcal.runtime.chunks import Member
 from jaxcal.runtime.columns import Column, Lazy, Span, as_items, check_alive, read, row_of
 from jaxcal.runtime.programs import run
 from jaxcal.storage import problems, values
@@ -45,12 +53,13 @@ from jaxcal.views.tables import Report, Table
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_PER_FIT = ("x", "start", "noise")  # what each row may have of its own
-
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Fits(Solved):
     """Many fits of one model, on the first axis of every array. `fits[i]` is a `Fit`.
+
+    The fits of a stack keep its leading axes, and `fits[i, j]` is a `Fit`. In a joint fit, each row
+    repeats what is common: the shared parameters, `sigma`, `dof`, `loglik`, `aic` and `bic`.
 
     A fit that failed has NaN errors, and holds its last point if it took a step.
 
@@ -63,6 +72,7 @@ class Fits(Solved):
     _rows: Rows
     _errors: Column | np.ndarray  # of the free parameters
     groups: tuple[Any, ...] = ()
+    _shared: tuple[bool, ...] = ()  # for a joint fit, which of the free parameters are
 
     _kind = "fits"
 
@@ -70,11 +80,21 @@ class Fits(Solved):
         return len(self._rows.ys)
 
     def __iter__(self) -> Iterator[Fit]:
-        return (self[i] for i in range(len(self)))
+        return map(self._row, range(len(self)))
 
-    def __getitem__(self, index: int) -> Fit:
-        """Row `index` as a `Fit`. Its curve is computed now, from the model and that row of `ys`."""
-        index = range(len(self))[operator.index(index)]
+    def __getitem__(self, index: int | tuple[int, ...]) -> Fit:
+        """One row as a `Fit`. Its curve is computed now, from the model and that row of `ys`."""
+        indices = index if isinstance(index, tuple) else (index,)
+        if len(indices) != len(self.shape):
+            raise IndexError(
+                f"These fits have shape {self.shape}, so one needs {len(self.shape)} indices."
+            )
+        positions = [
+            range(size)[operator.index(i)] for size, i in zip(self.shape, indices, strict=True)
+        ]
+        return self._row(int(np.ravel_multi_index(positions, self.shape)))
+
+    def _row(self, index: int) -> Fit:
         function = self._function()  # first, since an unpickled result takes up its code here
         solution = row_of(self._solution.fields, index)
         # The row may be a view of the user's `ys`, which they are free to change.
@@ -95,15 +115,23 @@ class Fits(Solved):
             again = run(LeastSquares.details_at, model.dtype, problem, point)
         if converged:
             _check_row(index, problem, solution, again.rss)
-        elif self._code_may_differ(problem) and self.converged.any():
-            self[int(np.argmax(self.converged))]  # only a row that converged can show a change
+        elif self._code_may_differ(problem):
+            self._check_code()
         details = solution.details._replace(weighting=again.weighting, curve=again.curve)
-        return Fit(problem, solution._replace(details=details), self._max_steps, self.groups, lost)
+        joint = functools.partial(self._joint, index) if self._shared else None
+        return Fit(
+            problem, solution._replace(details=details), self._max_steps, self.groups, lost, joint
+        )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The leading axes of `ys`, on which the fits lie."""
+        return self._rows.shape
 
     @property
     def status(self) -> np.ndarray:
         """How each fit ended, as integers that compare with `jc.Status`."""
-        return read_only(self._solution.status)
+        return self._shaped(self._solution.status)
 
     @property
     def converged(self) -> np.ndarray:
@@ -113,27 +141,78 @@ class Fits(Solved):
     @property
     def steps(self) -> np.ndarray:
         """The number of steps that each fit tried."""
-        return read_only(self._solution.steps)
+        return self._shaped(self._solution.steps)
 
     @property
     def rss(self) -> np.ndarray:
         """Each fit's weighted sum of squared residuals."""
-        return read_only(self._solution.details.rss)
+        return self._shaped(self._solution.details.rss)
 
     @property
     def sigma(self) -> np.ndarray:
         """Each fit's noise level, as `Fit.sigma`."""
-        return read_only(self._solution.details.sigma)
+        return self._shaped(self._solution.details.sigma)
 
     @property
     def dof(self) -> np.ndarray:
         """Each fit's degrees of freedom."""
-        return read_only(self._solution.details.dof)
+        return self._shaped(self._solution.details.dof)
+
+    @property
+    def deviance(self) -> np.ndarray:
+        """Each fit's, as `Fit.deviance`."""
+        deviance = self._solution.details.deviance
+        return self.rss if deviance is None else self._shaped(deviance)
+
+    @property
+    def dispersion(self) -> np.ndarray | None:
+        """Each fit's, as `Fit.dispersion`."""
+        dispersion = self._solution.details.dispersion
+        return None if dispersion is None else self._shaped(dispersion)
+
+    @property
+    def rho(self) -> np.ndarray | None:
+        """Each fit's, as `Fit.rho`."""
+        rho = self._solution.details.rho
+        return None if rho is None else self._shaped(rho)
+
+    @property
+    def loglik(self) -> np.ndarray:
+        """Each fit's log-likelihood."""
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return self._shaped(self._problem.family.loglik(self._details))
+
+    @property
+    def aic(self) -> np.ndarray:
+        """Each fit's, as `Fit.aic`."""
+        return self._shaped(
+            information_criterion(self._problem.family, self._details, bayesian=False)
+        )
+
+    @property
+    def bic(self) -> np.ndarray:
+        """Each fit's, as `Fit.bic`."""
+        return self._shaped(
+            information_criterion(self._problem.family, self._details, bayesian=True)
+        )
+
+    @functools.cached_property
+    def fitted(self) -> np.ndarray:
+        """The model at each estimate, shaped like `ys`; NaN where `x` is missing.
+
+        It is computed when it is first read, so a loaded result needs the model for it.
+        """
+        return self._for_each_element(_fitted)
+
+    @functools.cached_property
+    def residuals(self) -> np.ndarray:
+        """Each fit's, as `Fit.residuals`, from `ys` as it is when this is first read."""
+        return self._for_each_element(_residuals)
 
     def interval(self, level: float = 0.95) -> tuple[Any, Any]:
         """Wald intervals `(low, high)`. For the other methods, use `fits[i].interval`."""
         low, high = self._widened(self._wald(level))
-        return self._parameters.unpack(low), self._parameters.unpack(high)
+        return self._unpacked(low), self._unpacked(high)
 
     def derive(self, g: Callable[..., Any], level: float = 0.95) -> Prediction:
         """`g(theta)` for each fit, with its error by the delta method."""
@@ -147,17 +226,52 @@ class Fits(Solved):
         problem = dataclasses.replace(self._problem, model=target.model, x=None)
         batch = Batch(_measure, problem, target, items, len(self), 0, one_solve=False)
         value, stderr, dof, gradient = read(solve_many(batch).results)
-        stderr[~self.converged] = np.nan
+        stderr[~self._converged] = np.nan
         limits = wald_interval(value, stderr, level, dof)
-        complex_axis = 1 if target.model.traits.is_complex else None
-        return prediction((value, stderr, *limits, gradient), level, self._parameters, complex_axis)
+        complex_axis = len(self.shape) if target.model.traits.is_complex else None
+        parts = tuple(map(self._shaped, (value, stderr, *limits, gradient)))
+        return prediction(parts, level, self._parameters, complex_axis)
+
+    def _shaped(self, values: np.ndarray) -> np.ndarray:
+        return read_only(values.reshape(self.shape + values.shape[1:]))
+
+    @property
+    def _converged(self) -> np.ndarray:
+        return self.converged.ravel()
+
+    @property
+    def _details(self) -> FitDetails:
+        fields = self._solution.fields.details._fields
+        return FitDetails(*(getattr(self._solution.details, name) for name in fields))
+
+    def _check_code(self) -> None:
+        """Raise if the user's code has changed, which only a row that converged can show."""
+        if self._converged.any():
+            self._row(int(np.argmax(self._converged)))
+
+    def _for_each_element(self, member: Member) -> np.ndarray:
+        function = self._function()
+        with in_use(function):
+            problem = bind_again(self._problem, function, np.nan_to_num(self._problem.start))
+            if may_differ(problem.model, self._problem.model):
+                self._check_code()
+
+            def items(span: Span) -> Any:
+                row, lost = self._rows.read(span)
+                return row | {"start": span.of(self._theta)}, lost
+
+            batch = Batch(member, problem, None, items, len(self), 0, one_solve=False)
+            return self._shaped(solve_many(batch).results.read())
+
+    def _joint(self, focus: int, row: LeastSquares) -> JointProblem:
+        """The joint fit as one `row` sees it, with every data set starting at its estimate."""
+        template = dataclasses.replace(row, detailed=False)
+        own = self._rows.whole() | {"start": np.array(self._theta)}
+        return JointProblem.of(template, own, self._shared, own["start"][focus], focus)
 
     def _code_may_differ(self, now: LeastSquares) -> bool:
         then = self._problem
-        return (
-            may_differ(now.model, then.model)
-            or now.family.weights.function != then.family.weights.function
-        )
+        return may_differ(now.model, then.model) or now.family.code != then.family.code
 
     @property
     def _start(self) -> np.ndarray:
@@ -170,7 +284,7 @@ class Fits(Solved):
         return self._errors.read() if isinstance(self._errors, Column) else self._errors
 
     def _report(self) -> Report:
-        kept, levels = self.converged, (0.5, 0.025, 0.975)
+        kept, levels = self._converged, (0.5, 0.025, 0.975)
         median, low, high = np.transpose(
             [or_nan(np.quantile, t[kept], levels) for t in self._theta.T]
         )
@@ -183,13 +297,29 @@ class Fits(Solved):
             count_column("on a bound", self._at_bound[kept]),
             count_column("not determined", np.isinf(self._stderr[kept])),
         ]
+        kind = (
+            fit_report.title(self._problem)
+            .replace("Least", "least")
+            .replace("Censored", "censored")
+        )
+        facts = [("median rss", f"{or_nan(np.median, self.rss.ravel()[kept]):.6g}")]
+        if self._shared:
+            names = np.array(self.names)[list(self._parameters.free)][list(self._shared)]
+            facts.append(("shared", first_names(names.tolist())))
         return Report(
-            f"{len(self):,} least-squares fits: {kept.sum():,} converged",
+            f"{len(self):,} {kind}s: {kept.sum():,} converged",
             [Table("parameter", self.names, summary)],
-            [("median rss", f"{or_nan(np.median, self.rss[kept]):.6g}")],
-            alerts=failure_alerts(self.status),
+            facts,
+            alerts=failure_alerts(self.status.ravel()),
             detail=Table("fit", range(len(self)), list(self._each_fit())),
         )
+
+    def _figures(self) -> list[str]:
+        """Those that only some families have."""
+        details = self._solution.fields.details
+        return [
+            name for name in ("deviance", "dispersion", "rho") if getattr(details, name) is not None
+        ]
 
     def _each_fit(self) -> Iterator[tables.Column]:
         yield from map(tables.Column, self.names, self._theta.T)
@@ -197,16 +327,17 @@ class Fits(Solved):
         noise_names = [f"sigma_{group}" for group in self.groups] or ["sigma"]
         yield from map(tables.Column, noise_names, self.sigma.reshape(len(self), -1).T)
         yield from (
-            tables.Column(name, getattr(self, name)) for name in ("rss", "dof", "converged")
+            tables.Column(name, getattr(self, name).ravel())
+            for name in (*self._figures(), "rss", "dof", "converged")
         )
         yield tables.Column(
-            "status", np.array([str(status) for status in Status], object)[self.status]
+            "status", np.array([str(status) for status in Status], object)[self.status.ravel()]
         )
 
     def _draw(self) -> Figure:
         from jaxcal.views.plots.batches import draw_estimates
 
-        kept = self.converged
+        kept = self._converged
         return draw_estimates(
             f"Estimates of {kept.sum():,} converged fits, of {len(self):,}",
             [(self.names[i], self._theta[kept, i]) for i in self._parameters.free],
@@ -226,20 +357,23 @@ class Fits(Solved):
             "ys": np.asarray(rows.ys),
             "mask": np.ma.getmaskarray(rows.ys) if np.ma.isMaskedArray(rows.ys) else None,
             "nan_policy": rows.nan_policy,
-            "per_fit": {name: values.write_tree(own.get(name)) for name in _PER_FIT},
+            "per_fit": {name: values.write_tree(part) for name, part in own.items()},
+            "shape": rows.shape,
+            "shared": self._shared,
         }
 
     @classmethod
     def _from_record(cls, record: Record) -> Fits:
         problem = problems.read_least_squares(record["problem"], detailed=False)
         ys, mask = record["ys"], record["mask"]
-        own = {name: record["per_fit"][name] for name in _PER_FIT}
+        own = record["per_fit"]
         rows = Rows(
             problem=problem,
             ys=ys if mask is None else np.ma.masked_array(ys, mask),
             own={name: values.read_tree(part) for name, part in own.items() if part is not None},
             lost=record["lost"],
             nan_policy=record["nan_policy"],
+            shape=record["shape"],
         )
         return cls(
             _problem=problem,
@@ -248,6 +382,7 @@ class Fits(Solved):
             _rows=rows,
             _errors=record["stderr"],
             groups=values.read_label(record["group_labels"]),
+            _shared=record["shared"],
         )
 
     def _code(self) -> dict[str, Any]:
@@ -263,10 +398,11 @@ class Fits(Solved):
                 problem = bind_again(problem, code.model, problem.start)
         rows = dataclasses.replace(self._rows, problem=problem, own=own)
         fits = dataclasses.replace(self, _problem=problem, _rows=rows)
-        lacks_weights = code.weights is None and "weights" in self._code()
-        if code.model is not None and fits.converged.any() and not lacks_weights:
-            with reproducing("model" if code.weights is None else "model or weights function"):
-                fits[int(np.argmax(fits.converged))]  # a row checks itself as it is rebuilt
+        own_code = [name for name in ("weights", "family") if name in self._code()]
+        if code.model is not None and all(getattr(code, name) is not None for name in own_code):
+            subjects = {"weights": "weights function", "family": "family"}
+            with reproducing(" or ".join(["model", *map(subjects.get, own_code)])):  # type: ignore[list-item]
+                fits._check_code()
         return fits
 
 
@@ -290,3 +426,15 @@ def _measure(problem: LeastSquares, target: Any, item: tuple[Any, Solution], _: 
     if start is not None:
         problem = dataclasses.replace(problem, start=start)
     return solution.status * 0, target.measure_with_dof(problem, solution)
+
+
+def _fitted(problem: LeastSquares, _: None, item: Any, __: object) -> tuple[Array, Array]:
+    row, lost = item
+    problem = with_row(problem, row)
+    fitted = problem.flat(problem.model(problem.x, problem.start)).reshape(problem.y.shape)
+    return jnp.int32(Status.CONVERGED), fitted if lost is None else jnp.where(lost, jnp.nan, fitted)
+
+
+def _residuals(problem: LeastSquares, _: None, item: Any, effort: object) -> tuple[Array, Array]:
+    status, fitted = _fitted(problem, None, item, effort)
+    return status, with_row(problem, item[0]).residuals(fitted)

@@ -38,6 +38,7 @@ def load(
     model: Callable[..., Any] | None = None,
     *,
     weights: Callable[[Any], Any] | None = None,
+    family: Any = None,
     inputs: Any = None,
     contrast: Any = None,
     start: Any = None,
@@ -53,6 +54,7 @@ def load(
         model: The model or simulator, for `predict`, profiles, bootstraps and the like. The result
             of `fit_linear` needs none.
         weights: The function of the fitted values, if the fit had one.
+        family: The fit's family, if it is your own.
         inputs: The calibration's `inputs`, if they hold a sampler or a distribution that is not
             one of SciPy's.
         contrast: The calibration's contrast, if it is `Moments` or your own.
@@ -85,7 +87,15 @@ def load(
         raise damaged(path) from error
     return attach(
         result,
-        Code(model=model, weights=weights, inputs=inputs, contrast=contrast, start=start, x=x),
+        Code(
+            model=model,
+            weights=weights,
+            family=family,
+            inputs=inputs,
+            contrast=contrast,
+            start=start,
+            x=x,
+        ),
     )
 
 

@@ -42,7 +42,7 @@ class Prediction(Presentable):
     high: Any
     level: float
     truth: Any = None
-    _gradient: np.ndarray | None = None  # with the free parameters on its last axis
+    _gradient: Any = None  # with the free parameters on its last axis
     _parameters: Parameters | None = None
 
     _kind = "prediction"
@@ -72,6 +72,11 @@ class Prediction(Presentable):
     def undetermined(self) -> Any:
         """In a study, the number of replications whose error is infinite."""
         return np.isinf(self.stderr).sum(axis=0)
+
+    def _chained(self, factor: Any, **parts: np.ndarray) -> Prediction:
+        """That of another quantity, whose derivative in this one is `factor`."""
+        gradient = None if self._gradient is None else self._gradient * np.expand_dims(factor, -1)
+        return dataclasses.replace(self, _gradient=gradient, **parts)  # type: ignore[arg-type]
 
     def _report(self) -> Report:
         shape = np.shape(self.value)

@@ -152,7 +152,7 @@ def _unpickle(
     """Computes nothing, since a pool unpickles on a thread where a fault ends all its work."""
     parts = {name: loads(content) for name, content in code.items()}
     # These are checked against the result when they are first needed.
-    later = {name: parts.pop(name, None) for name in ("model", "weights")}
+    later = {name: parts.pop(name, None) for name in ("model", "weights", "family")}
     result = attach(restore(kind, header, arrays), Code(**parts))
     if any(part is not None for part in later.values()):
         vars(result)["_unattached"] = later

@@ -18,7 +18,9 @@ from jaxcal.core.black_box import BlackBox
 from jaxcal.core.model import Model
 from jaxcal.core.runs import Runs
 from jaxcal.core.solution import Solution
+from jaxcal.fitting.families.likelihood import Likelihood
 from jaxcal.fitting.problem import LeastSquares
+from jaxcal.fitting.terms import Weighting
 from jaxcal.fitting.weights import Covariance, OfFitted
 from jaxcal.runtime.binding import bind
 from jaxcal.runtime.fingerprint import fingerprint, is_complete
@@ -83,7 +85,7 @@ def _check_curve(problem: LeastSquares, solution: Solution, vector: np.ndarray) 
     with np.errstate(all="ignore"):
         change, residuals, size = (
             np.linalg.norm(white(np.where(finite, values, 0)))
-            for values in (now - then, problem.y.ravel() - then, then)
+            for values in (now - then, problem.observed.y - then, then)
         )
     terms = np.linalg.norm(solution.scale * solution.theta)
     rounding = 1e3 * np.finfo(model.dtype).eps * (size + terms)
@@ -91,15 +93,32 @@ def _check_curve(problem: LeastSquares, solution: Solution, vector: np.ndarray) 
         raise ValueError(CHANGED)
 
 
-def check_weights(problem: LeastSquares, solution: Solution) -> None:
-    """Raise unless the function of the fitted values still gives the fit's weights."""
-    details = solution.details
+def check_family(problem: LeastSquares, solution: Solution) -> None:
+    """Raise unless the user's function of weights, or own family, still gives the fit's values."""
+    details, dtype = solution.details, problem.model.dtype
     fitted = details.curve.fitted.reshape(problem.y.shape)
+    if problem.family.law is not None:
+        weights, loglik = run(_of_own_family, dtype, problem, details.curve.fitted)
+        used = np.isfinite(problem.y).ravel()
+        same = np.allclose(weights[used], details.weighting.weights[used], 1e-2, 0)
+        if not same or (
+            details.joint_rank is None and not np.isclose(loglik, details.loglik, 1e-4, 1e-2)
+        ):
+            raise ValueError(CHANGED.replace("model", "family"))
+        return
     now = run(OfFitted.at, problem.model.dtype, problem.family.weights, fitted)
     used = np.isfinite(problem.y).ravel()
     # The stored weights are those of the last round, a little short of the fixed point.
     if not np.allclose(now[used], details.weighting.weights[used], 1e-2, 0):
         raise ValueError(CHANGED_WEIGHTS)
+
+
+def _of_own_family(problem: LeastSquares, fitted: Array) -> tuple[Array, Array]:
+    family, observed = problem.family, problem.observed
+    assert isinstance(family, Likelihood)
+    return family.weights_at(observed, Weighting(), fitted).weights, family.log_likelihood(
+        observed, fitted, None
+    )
 
 
 def check_outputs(simulation: Simulation, vector: np.ndarray, stored: np.ndarray) -> None:

@@ -11,11 +11,11 @@ from jaxcal.core.status import ConvergenceWarning, warn
 from jaxcal.runtime.programs import run
 from jaxcal.solve import driver
 from jaxcal.solve.local import RETRY_WITH_FALLBACKS
-from jaxcal.solve.problem import Problem, fast_path
+from jaxcal.solve.problem import Restartable, fast_path
 from jaxcal.solve.starts import is_doubtful, search_starts, wants_retry
 
 
-def solve_one(problem: Problem, cube: np.ndarray | None, max_steps: int) -> Solution:
+def solve_one(problem: Restartable, cube: np.ndarray | None, max_steps: int) -> Solution:
     """Solve on the fast path, and again with the fallbacks if it meets a case that needs them."""
     dtype = problem.model.dtype
     steps = np.array(max_steps, np.int32)
@@ -36,7 +36,7 @@ def solve_one(problem: Problem, cube: np.ndarray | None, max_steps: int) -> Solu
     return found.solution
 
 
-def _needs_fallbacks(problem: Problem, solution: Solution) -> bool:
+def _needs_fallbacks(problem: Restartable, solution: Solution) -> bool:
     if not solution.status and solution.determined.all():
         return False
     if not is_doubtful(solution):
@@ -44,5 +44,5 @@ def _needs_fallbacks(problem: Problem, solution: Solution) -> bool:
     return bool(run(wants_retry, problem.model.dtype, problem, solution))
 
 
-def _solve_on_fast_path(problem: Problem, max_steps: Array) -> Solution:
+def _solve_on_fast_path(problem: Restartable, max_steps: Array) -> Solution:
     return driver.solve(problem, fast_path(problem, max_steps))

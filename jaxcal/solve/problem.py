@@ -132,6 +132,10 @@ class Problem(Protocol):
     def resample(self, solution: Solution, key: Array) -> Self:
         """One bootstrap replicate."""
 
+
+class Restartable(Problem, Protocol):
+    """A problem that can judge solutions from several starts."""
+
     def multistart_criterion(self, solution: Solution) -> Array:
         """A number by which solutions from different starts compare: the least is best.
 

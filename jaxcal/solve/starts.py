@@ -22,7 +22,7 @@ from jaxcal.numerics.lanes import replace_if, select
 from jaxcal.numerics.namespace import AnyArray
 from jaxcal.solve import driver
 from jaxcal.solve.local import RETRY_WITH_FALLBACKS
-from jaxcal.solve.problem import Effort, Problem
+from jaxcal.solve.problem import Effort, Restartable
 from jaxcal.solve.start_points import latin_hypercube, probe, spread
 
 MAX_STARTS = 100_000
@@ -31,7 +31,7 @@ _PROBES = 2  # beside each point that will not do
 _RESTARTS = 10  # spread round the start, while the best point misfits
 _FAR = 10  # the factor by which a parameter that has run off differs from its start
 _FEW_STEPS = 200
-# Differences of `Problem.multistart_criterion`, which rises by a half at one standard error.
+# Differences of `Restartable.multistart_criterion`, which rises by a half at one standard error.
 _SLIGHT, _CLEAR = 1e-4, 0.5
 
 
@@ -61,7 +61,7 @@ def extra_starts(starts: int, size: int, seed: int) -> np.ndarray | None:
     return latin_hypercube(extra, size, int(seed)) if extra else None
 
 
-def solve_from_starts(problem: Problem, cube: AnyArray, effort: Effort) -> Solution:
+def solve_from_starts(problem: Restartable, cube: AnyArray, effort: Effort) -> Solution:
     """The best solution. Without fallbacks, it takes no `cube`."""
     if effort.with_fallbacks:
         return search_starts(problem, cube, effort.max_steps).solution
@@ -79,12 +79,12 @@ def is_doubtful(solution: Solution) -> AnyArray:
     return lost_rank | (status == Status.STALLED) | (status == Status.DIVERGED)
 
 
-def wants_retry(problem: Problem, solution: Solution) -> Array:
+def wants_retry(problem: Restartable, solution: Solution) -> Array:
     """Whether another start may do better than a doubtful solution."""
     return _may_do_better(problem, solution, problem.misfits(solution))
 
 
-def _may_do_better(problem: Problem, solution: Solution, misfits: Array) -> Array:
+def _may_do_better(problem: Restartable, solution: Solution, misfits: Array) -> Array:
     # A search that ran off has usually only noise to fit, and in a batch it must cost little.
     ratio = jnp.abs(solution.theta / problem.model.free_part(problem.start))
     far = (ratio > _FAR) | (ratio < 1 / _FAR)
@@ -96,7 +96,7 @@ def _may_do_better(problem: Problem, solution: Solution, misfits: Array) -> Arra
     return ~problem.is_exact(solution) & (~ran_off | misfits)
 
 
-def search_starts(problem: Problem, cube: AnyArray, max_steps: Array) -> Found:
+def search_starts(problem: Restartable, cube: AnyArray, max_steps: Array) -> Found:
     model, bounds = problem.model, problem.bounds
     start = model.free_part(problem.start)
     asked = 0 if cube is None else len(cube)

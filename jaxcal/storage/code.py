@@ -15,6 +15,7 @@ import numpy as np
 from jaxcal.core.arrays import as_tree
 from jaxcal.core.model import Model
 from jaxcal.core.parameters import Node, Parameters, first_names, read_start
+from jaxcal.fitting.families.custom import Custom
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.runtime.fingerprint import KeyedCode
 
@@ -34,6 +35,7 @@ class Code(NamedTuple):
 
     model: Callable[..., Any] | None = None
     weights: Callable[[Any], Any] | None = None
+    family: Any = None
     inputs: Any = None
     contrast: Any = None
     start: Any = None
@@ -43,8 +45,8 @@ class Code(NamedTuple):
 def code_of_least_squares(problem: LeastSquares) -> dict[str, Any]:
     """The parts of `Code`, other than the model and `start`, that the problem has a use for."""
     code = {"x": if_of_own_classes(problem.x)}
-    if (weights := problem.family.weights.function) is not None:
-        code["weights"] = weights.code
+    if (own := problem.family.code) is not None:
+        code["weights" if problem.family.law is None else "family"] = own.code
     return code
 
 
@@ -56,6 +58,9 @@ def least_squares_with(problem: Fitted, code: Code) -> Fitted:
             raise TypeError("weights must be the function of the fitted values that the fit had.")
         weights = replace(family.weights, function=KeyedCode(code.weights, None))
         family = replace(family, weights=weights).rebound(problem.y, problem.model.dtype)
+    if code.family is not None:
+        law = Custom.of(code.family, problem.y, problem.model.dtype)
+        family = replace(family, law=law)
     x = in_classes_of(code.x, problem.x)
     return replace(problem, model=model_with(problem.model, code), x=x, family=family)
 

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+from jaxcal import families
+from jaxcal.fitting.censoring import Censoring
+from jaxcal.fitting.families.autoregressive import Autoregressive
 from jaxcal.fitting.families.base import Family
-from jaxcal.fitting.families.gaussian import Gaussian
-from jaxcal.fitting.families.robust import Robust
+from jaxcal.fitting.families.custom import Custom
+from jaxcal.fitting.families.law import Law
+from jaxcal.fitting.families.likelihood import Likelihood
+from jaxcal.fitting.input_noise import InputNoise, Placement
+from jaxcal.fitting.read_family import normal_family
 from jaxcal.fitting.weights import Covariance, Diagonal, OfFitted, Weights
 from jaxcal.storage.archive import Record
 
@@ -19,12 +25,50 @@ def write_family(family: Family) -> Record:
         "values": weights.given,
         "group_count": family.group_count,
         "groups": family.groups,
+        "law": _write_law(family.law),
+        "censoring": family.censoring and family.censoring._asdict(),
+        "correlation": "ar1" if isinstance(family, Autoregressive) else None,
     }
 
 
-def read_family(record: Record) -> Family:
-    kind = Gaussian if record["loss"] == "squares" else Robust
-    return kind(_read_weights(record), record["groups"], record["group_count"], record["loss"])
+def read_family(record: Record, has_prior: bool) -> Family:
+    censoring = record["censoring"] and Censoring(**record["censoring"])
+    if record["law"] is not None:
+        return Likelihood(_read_law(record["law"]), censoring)
+    parts = (
+        _read_weights(record),
+        record["groups"],
+        record["group_count"],
+        record["loss"],
+        has_prior,
+    )
+    return normal_family(*parts, censoring, record["correlation"])
+
+
+def write_input_noise(noise: InputNoise | None) -> Record | None:
+    if noise is None:
+        return None
+    return {"sigma_x": noise.sigma_x, "of_x": noise.of_x, "of_y": noise.of_y}
+
+
+def read_input_noise(record: Record | None) -> InputNoise | None:
+    if record is None:
+        return None
+    of_x = tuple(place and Placement(*place) for place in record["of_x"])
+    return InputNoise(record["sigma_x"], of_x, Placement(*record["of_y"]))
+
+
+def _write_law(law: Law | None) -> Record | None:
+    if law is None:
+        return None
+    return {"kind": "code", "label": law.name} if law.code else {"kind": law.name, **law.arrays()}
+
+
+def _read_law(record: Record) -> Law:
+    if record["kind"] == "code":
+        return Custom(label=record["label"])
+    kinds = {name: getattr(families, name) for name in families.__all__}
+    return kinds[record["kind"]](**{name: part for name, part in record.items() if name != "kind"})
 
 
 def _read_weights(record: Record) -> Weights:

@@ -21,7 +21,7 @@ def _to_version_2(kind: str, record: Record) -> Record:
     if kind == "calibration":
         return {**record, "tabulated": ()}  # the host drew every distribution
     if kind == "fits":
-        solution = FIT_SOLUTION.read({**record["solution"], "components": None})
+        solution = FIT_SOLUTION.read({**record["solution"], "components": None, "details": None})
         return {**record, "stderr": standard_errors(solution)}
     return record
 
@@ -38,6 +38,10 @@ def _to_version_3(kind: str, record: Record) -> Record:
 
 
 def _to_version_4(kind: str, record: Record) -> Record:
+    if "noise" in record.get("problem", {}):
+        record = _as_plain_least_squares(record)
+    if kind == "fits":
+        return {**record, "shape": (len(record["ys"]),), "shared": ()}
     if kind == "prediction":
         return {**record, "gradient": None, "parameters": None}
     if kind == "calibration":
@@ -45,6 +49,26 @@ def _to_version_4(kind: str, record: Record) -> Record:
     if kind == "calibration" and record["contrast"]["kind"] != "regression":
         return {**record, "problem": {**record["problem"], "sampling": write_sampling(SIMPLE)}}
     return record
+
+
+def _as_plain_least_squares(record: Record) -> Record:
+    problem, solution = record["problem"], record["solution"]
+    noise = _with_nulls(problem["noise"], "law", "censoring", "correlation")
+    problem = _with_nulls(problem, "prior", "errors", "input_noise") | {"noise": noise}
+    details = _with_nulls(
+        solution["details"], "loglik", "deviance", "dispersion", "rho", "joint_rank", "hat_factor"
+    )
+    details["weighting"] = details["weighting"] and _with_nulls(details["weighting"], "odds")
+    components = solution["components"] and _with_nulls(solution["components"], "slopes")
+    return {
+        **record,
+        "problem": problem,
+        "solution": {**solution, "details": details, "components": components},
+    }
+
+
+def _with_nulls(record: Record, *names: str) -> Record:
+    return record | dict.fromkeys(names)
 
 
 def _without_labels(owner: Record) -> Record:

@@ -12,6 +12,7 @@ from jaxcal.core.model import Model, Traits
 from jaxcal.core.new_inputs import InputLabels
 from jaxcal.core.solution import Components, Solution
 from jaxcal.fitting.linear import linear_model
+from jaxcal.fitting.prior import Prior
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.fitting.terms import Curve, FitDetails, Weighting
 from jaxcal.inference.errors import read as errors
@@ -28,7 +29,7 @@ from jaxcal.simulation.sampling.design import Sampling
 from jaxcal.simulation.sampling.strata import Strata
 from jaxcal.simulation.simulation import Simulation
 from jaxcal.storage.archive import Record
-from jaxcal.storage.families import read_family, write_family
+from jaxcal.storage.families import read_family, read_input_noise, write_family, write_input_noise
 from jaxcal.storage.fields import Fields
 from jaxcal.storage.values import (
     read_parameters,
@@ -53,22 +54,18 @@ def _solution(details: Fields) -> Fields:
         t_dof="dof",
         rise="profile_scale",
         details=("details", details),
-        components=("components", Fields(Components, roots="roots", dof="dof")),
+        components=("components", Fields(Components, "roots", "dof", "slopes")),
     )
 
 
 FIT_SOLUTION = _solution(
     Fields(
         FitDetails,
-        rss="rss",
-        count="count",
-        dof="dof",
-        sigma="sigma",
-        group_dof="group_dof",
-        log_det="log_det",
+        *("rss", "count", "dof", "sigma", "group_dof", "log_det"),
+        *("loglik", "deviance", "dispersion", "rho", "joint_rank", "hat_factor"),
         weighting=(
             "weighting",
-            Fields(Weighting, weights="weights", levels="levels", settled="settled"),
+            Fields(Weighting, "weights", "levels", "settled", "odds"),
         ),
         curve=("curve", Fields(Curve, fitted="fitted", derivatives="columns")),
     )
@@ -121,6 +118,9 @@ def write_least_squares(problem: LeastSquares) -> Record:
         "bounds": problem.bounds,
         "omit": bool(problem.omit),
         "noise": write_family(problem.family),
+        "prior": problem.prior and problem.prior._asdict(),
+        "errors": errors.write_record(problem.errors),
+        "input_noise": write_input_noise(problem.input_noise),
     }
 
 
@@ -129,7 +129,10 @@ def read_least_squares(record: Record, detailed: bool = True) -> LeastSquares:
         model=_read_model(record["model"]),
         x=read_tree(record["x"]),
         y=record["y"],
-        family=read_family(record["noise"]),
+        family=read_family(record["noise"], has_prior=record["prior"] is not None),
+        prior=record["prior"] and Prior(**record["prior"]),
+        errors=errors.read_record(record["errors"]),
+        input_noise=read_input_noise(record["input_noise"]),
         start=record["start"],
         bounds=record["bounds"],
         omit=record["omit"],

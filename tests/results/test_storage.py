@@ -77,6 +77,8 @@ def assert_same(new, old):
         for name in dir(old):
             if name == "contrast":
                 assert repr(new.contrast) == repr(old.contrast)
+            elif isinstance(old, jc.Fits) and name in ("fitted", "residuals"):
+                continue  # which a batch computes from the model
             elif not name.startswith("_") and not callable(getattr(old, name)):
                 assert_same(getattr(new, name), getattr(old, name))
     else:

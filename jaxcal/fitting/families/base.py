@@ -12,31 +12,50 @@ import numpy as np
 from jax import Array
 
 from jaxcal.core.solution import Components
+from jaxcal.fitting.censoring import Censoring
 from jaxcal.fitting.terms import Curve, FitDetails, Observed, Terms, Weighting
 from jaxcal.fitting.weights import Weights
 from jaxcal.fitting.whitening import Whitener
 from jaxcal.numerics.curvature import Root
 from jaxcal.numerics.namespace import AnyArray, namespace
+from jaxcal.runtime.fingerprint import KeyedCode
 
 
 class Minimum(NamedTuple):
     """Where the search has ended."""
 
     curve: Curve  # None unless it is wanted, or a nuisance is estimated
-    weighting: Weighting | None
+    weighting: Weighting  # None where the family has no nuisance
     root: Root  # of the information
     length: AnyArray  # the norm of the information's residuals
     count: AnyArray
     dof: AnyArray
+    terms: Terms  # the data's own; None where the search's sums are all that is needed
+    # The model's second derivatives in the parameters, summed with a factor for each element.
+    model_curvature: Callable[[Array], Array]
+
+    @property
+    def scores(self) -> AnyArray:
+        """Each term's gradient, in the coordinates where the information is the identity."""
+        basis = self.root.basis * self.root.determined
+        return basis.T @ self.terms.columns * self.terms.residuals
 
 
 class NoiseEstimate(NamedTuple):
-    """The covariance is `factor²` times the inverse of the information."""
+    """The covariance is `factor²` times the inverse of the information.
+
+    The matrices are in the coordinates of `Minimum.scores`. None stands for the identity.
+    """
 
     factor: AnyArray
     t_dof: AnyArray  # infinite for the normal law
-    profile_scale: AnyArray  # as in `Solution`
     details: FitDetails
+    hessian: AnyArray = (
+        None  # the objective's, with the nuisance held; or a multiple of the identity
+    )
+    information: AnyArray = None  # with the nuisance free
+    scores: AnyArray = None  # those that go with `information`, if not the minimum's own
+    components: Components | None = None
 
 
 class Family(abc.ABC):
@@ -48,6 +67,15 @@ class Family(abc.ABC):
     groups: AnyArray
     group_count: int
     loss: str
+    law: Any = None  # the `Law`, if the noise is not normal
+    censoring: Censoring | None = None
+    needs_curve: ClassVar[bool] = False  # whether its errors take more than the search's own sums
+    can_resample: ClassVar[bool] = True  # else a bootstrap gives the observations random weights
+
+    @property
+    def code(self) -> KeyedCode | None:
+        """The user's code that it holds, if any."""
+        return self.weights.function
 
     @property
     @abc.abstractmethod
@@ -58,6 +86,18 @@ class Family(abc.ABC):
     @abc.abstractmethod
     def estimated_count(self) -> int:
         """The numbers that it estimates, which count as parameters in AIC."""
+
+    def response(self, y: AnyArray) -> AnyArray:
+        """The observations on the scale of the model's output."""
+        return y
+
+    def is_unsound(self, y: Array, observed: Observed) -> Array | bool:
+        """Whether these observations are ones that the family cannot give."""
+        return False
+
+    def rough_whitener(self, observed: Observed) -> Whitener:
+        """The whitening at a noise level of one, where the data stand for the fitted values."""
+        return self.whitener(observed, self.weights_at(observed, Weighting(), observed.y))
 
     @abc.abstractmethod
     def whitener(self, observed: Observed, weighting: Weighting | None) -> Whitener:
@@ -81,6 +121,12 @@ class Family(abc.ABC):
     def refresh(self, observed: Observed, old: Weighting, curve: Curve, root: Root) -> Weighting:
         """Estimate the nuisance from a fit under the `old` one, whose curvature has this root."""
 
+    def equations(
+        self, observed: Observed, weighting: Weighting, curve: Curve, root: Root
+    ) -> Array:
+        """Zero where the nuisance's `estimates` suit the curve. It must be differentiable."""
+        return weighting.levels - self.refresh(observed, weighting, curve, root).levels
+
     @abc.abstractmethod
     def estimates(self, details: FitDetails) -> Weighting:
         """The part of the nuisance that a solution reports, which is all but the `weights`."""
@@ -88,6 +134,19 @@ class Family(abc.ABC):
     @abc.abstractmethod
     def weights_at(self, observed: Observed, estimates: Weighting, fitted: Array) -> Weighting:
         """`estimates`, with the weights that follow from the fitted values."""
+
+    def reported(
+        self, observed: Observed, weighting: Weighting | None, fitted: Array
+    ) -> Weighting | None:
+        """The last round's nuisance, with all that `whitener` needs on the host."""
+        return weighting
+
+    @abc.abstractmethod
+    def rss(self, observed: Observed, weighting: Weighting | None, fitted: Array) -> Array: ...
+
+    def noise_level(self, details: FitDetails) -> AnyArray:
+        """The estimate of `sigma` whose square is about unbiased."""
+        return details.sigma
 
     @abc.abstractmethod
     def estimate_noise(self, observed: Observed, minimum: Minimum) -> NoiseEstimate: ...
@@ -109,11 +168,15 @@ class Family(abc.ABC):
 
     @abc.abstractmethod
     def multistart_criterion(self, value: Array, details: FitDetails) -> Array:
-        """Minus a log-likelihood, up to a constant, from the objective's least `value`."""
+        """Minus a log-likelihood, up to a constant, from the data's part of the objective."""
 
     @abc.abstractmethod
     def rebound(self, y: np.ndarray, dtype: str) -> Self:
         """With the user's code identified as it is now."""
+
+    @abc.abstractmethod
+    def arrays(self) -> dict[str, AnyArray]:
+        """Those of which a batch's members may each have their own."""
 
     @abc.abstractmethod
     def with_arrays(self, arrays: dict[str, AnyArray]) -> Self:
@@ -134,6 +197,6 @@ def count_used(observed: Observed, white: Whitener) -> Array:
     return used_parts(observed, white).sum().astype(dtype)
 
 
-def leverage(columns: Array, root: Root) -> Array:
+def leverage(columns: AnyArray, root: Root) -> AnyArray:
     """The diagonal of the hat matrix, from the whitened columns and the root of their curvature."""
-    return jnp.sum(((root.basis * root.determined).T @ columns) ** 2, axis=0)
+    return (((root.basis * root.determined).T @ columns) ** 2).sum(axis=0)

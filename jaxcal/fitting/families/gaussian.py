@@ -13,7 +13,14 @@ import numpy as np
 from jax import Array
 
 from jaxcal.core.solution import Components
-from jaxcal.fitting.families.base import Family, Minimum, NoiseEstimate, leverage, used_parts
+from jaxcal.fitting.families.base import (
+    Family,
+    Minimum,
+    NoiseEstimate,
+    count_used,
+    leverage,
+    used_parts,
+)
 from jaxcal.fitting.terms import Curve, FitDetails, Observed, Terms, Weighting
 from jaxcal.fitting.weights import Weights
 from jaxcal.fitting.whitening import Whitener
@@ -21,6 +28,7 @@ from jaxcal.numerics.curvature import Root
 from jaxcal.numerics.namespace import AnyArray, namespace
 
 _LEAST_LEVEL = 100  # roundings of the data
+_FIRST_LEVEL = 1e-3  # of the data's size
 
 
 @jax.tree_util.register_dataclass
@@ -32,11 +40,12 @@ class Gaussian(Family):
     groups: AnyArray = None  # the number of each observation's group, shaped like y
     group_count: int = dataclasses.field(default=0, metadata={"static": True})
     loss: str = dataclasses.field(default="squares", metadata={"static": True})
+    has_prior: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def level_count(self) -> int:
-        """The noise levels that the estimate depends on. A single one of squares cancels."""
-        return self.group_count
+        """The noise levels that the estimate depends on. A single one cancels, but for a prior."""
+        return self.group_count or int(self.has_prior and not self.weights.known)
 
     @property
     def reweights(self) -> bool:
@@ -76,10 +85,17 @@ class Gaussian(Family):
             weights = jnp.ones(observed.y.size, dtype)
         if self.level_count:
             levels = jnp.ones(self.level_count, dtype)
-        return Weighting(weights, levels, settled=jnp.bool_(False))
+        first = Weighting(weights, levels, settled=jnp.bool_(False))
+        if not (self.level_count and self.has_prior):
+            return first
+        # The data lead the way, whatever their units. From the prior's side, their misfit could pass
+        # for noise.
+        white, total = self.whitener(observed, first), observed.pool.total
+        size = jnp.sqrt(total(jnp.sum(white(observed.y) ** 2)) / total(count_used(observed, white)))
+        return first._replace(levels=first.levels * _FIRST_LEVEL * jnp.where(size > 0, size, 1))
 
     def refresh(self, observed: Observed, old: Weighting, curve: Curve, root: Root) -> Weighting:
-        new = self.weights_at(observed, Weighting(settled=jnp.bool_(True)), curve.fitted)
+        new = self.weights_at(observed, old._replace(settled=jnp.bool_(True)), curve.fitted)
         if not self.level_count:
             return new
         group_dof = self._group_dof(observed, old, curve, root)
@@ -92,8 +108,13 @@ class Gaussian(Family):
     def weights_at(self, observed: Observed, estimates: Weighting, fitted: Array) -> Weighting:
         return estimates._replace(weights=self.weights.at(fitted.reshape(observed.shape)))
 
+    def rss(self, observed: Observed, weighting: Weighting | None, fitted: Array) -> Array:
+        if weighting is not None and not self.group_count:
+            weighting = weighting._replace(levels=None)
+        return jnp.sum(self.whitener(observed, weighting)(fitted - observed.y) ** 2)
+
     def estimate_noise(self, observed: Observed, minimum: Minimum) -> NoiseEstimate:
-        curve, weighting, root, length, count, dof = minimum
+        curve, weighting, root, length, count, dof = minimum[:6]
         weighting = weighting or Weighting()
         xp, rss = namespace(length), length**2
         sigma = length / xp.sqrt(xp.where(dof > 0, dof, np.nan))
@@ -108,11 +129,12 @@ class Gaussian(Family):
             rss = rss * sigma**2
             weighting = weighting._replace(levels=None)
         log_det = self.whitener(observed, weighting).log_det(observed.y.size) * observed.parts
+        log_det = observed.pool.total(log_det)
         details = FitDetails(rss, count, dof, sigma, group_dof, xp.asarray(log_det, rss.dtype))
-        return NoiseEstimate(factor, t_dof, factor**2, details)
+        return NoiseEstimate(factor, t_dof, details)
 
     def components(self, observed: Observed, details: FitDetails, root: Root) -> Components | None:
-        if not self.group_count or details.curve is None:
+        if not self.group_count or details.curve is None or observed.pool.axis:
             return None
         white, basis = self.whitener(observed, details.weighting), root.basis * root.determined
         rows = white(details.curve.columns).T @ basis
@@ -137,19 +159,23 @@ class Gaussian(Family):
         assert details.curve is not None
         white, fitted = self.whitener(observed, details.weighting), details.curve.fitted
         used, residuals = used_parts(observed, white), white(observed.y - fitted)
-        pool = jnp.where(used, residuals - jnp.mean(residuals, where=used), 0)
-        if white.used is not None:
-            pool = pool[jnp.argsort(~used)]
-        pool = pool * jnp.sqrt(details.count / details.dof)
-        uniform = jax.random.uniform(key, pool.shape, jnp.float32)
-        drawn = pool[(uniform * used.sum()).astype(int)]
+        shape, used = used.shape, observed.pool.gathered(used)
+        residuals = observed.pool.gathered(residuals)
+        residuals = jnp.where(used, residuals - jnp.mean(residuals, where=used), 0)
+        if white.used is not None or observed.pool.axis:
+            residuals = residuals[jnp.argsort(~used)]
+        residuals = residuals * jnp.sqrt((details.dof + details.rank) / details.dof)
+        uniform = jax.random.uniform(key, shape, jnp.float32)
+        drawn = residuals[(uniform * used.sum()).astype(int)]
         if self.weights.known:
-            normal = jax.random.normal(key, pool.shape, pool.dtype)
+            normal = jax.random.normal(key, shape, drawn.dtype)
             # Normal, wherever the errors assume so.
             drawn = normal if self.loss == "squares" else jnp.where(jnp.isinf(t_dof), normal, drawn)
         return fitted + _coloured(white, drawn.reshape(observed.parts, -1))
 
     def loglik(self, details: FitDetails) -> AnyArray:
+        if details.loglik is not None:
+            return details.loglik
         xp, n = namespace(details.rss), details.count
         misfit = details.rss if self.weights.known else n * (1 + xp.log(details.rss / n))
         return details.log_det - (n * np.log(2 * np.pi) + misfit) / 2
@@ -162,6 +188,9 @@ class Gaussian(Family):
     def rebound(self, y: np.ndarray, dtype: str) -> Self:
         return dataclasses.replace(self, weights=self.weights.rebound(y, dtype))
 
+    def arrays(self) -> dict[str, AnyArray]:
+        return {"noise": self.weights.values}
+
     def with_arrays(self, arrays: dict[str, AnyArray]) -> Self:
         if "noise" not in arrays:
             return self
@@ -169,19 +198,28 @@ class Gaussian(Family):
         return dataclasses.replace(self, weights=weights)
 
     def _levels(self, observed: Observed, new: Weighting, fitted: Array, group_dof: Array) -> Array:
-        white = self.whitener(observed, new._replace(levels=None))
-        residuals, members = white(observed.y - fitted), self._members(observed, white)
-        counts = members.sum(axis=1)
-        levels = self._spreads(observed, residuals, members, group_dof)
-        # Exact data leave only rounding, which must not be mistaken for outliers.
-        typical = jnp.mean(jnp.abs(white(fitted)) + jnp.abs(residuals) / counts.sum())
-        least = _LEAST_LEVEL * jnp.finfo(levels.dtype).eps * jnp.where(typical > 0, typical, 1)
-        return jnp.where(counts > 0, jnp.maximum(levels, least), 1)
+        """From the residuals as the old levels, which `new` still has, standardise them."""
+        white = self.whitener(observed, new)
+        members = self._members(observed, white)
+        levels = new.levels * self._spreads(
+            observed, white(observed.y - fitted), members, group_dof
+        )
+        levels = jnp.fmax(levels, self._least_level(observed, new, fitted))
+        return jnp.where(observed.pool.total(members.sum(axis=1)) > 0, levels, 1)
+
+    def _least_level(self, observed: Observed, weighting: Weighting, fitted: Array) -> Array:
+        """Exact data leave only rounding, which must not be mistaken for outliers."""
+        white, total = self.whitener(observed, weighting._replace(levels=None)), observed.pool.total
+        count = total(count_used(observed, white))
+        sizes = jnp.abs(white(fitted)) + jnp.abs(white(observed.y - fitted)) / count
+        typical = total(sizes.sum()) / count
+        return _LEAST_LEVEL * jnp.finfo(typical.dtype).eps * jnp.where(typical > 0, typical, 1)
 
     def _spreads(
         self, observed: Observed, residuals: Array, members: Array, group_dof: Array
     ) -> Array:
-        return jnp.sqrt(jnp.sum(jnp.where(members, residuals**2, 0), axis=1) / group_dof)
+        squares = observed.pool.total(jnp.sum(jnp.where(members, residuals**2, 0), axis=1))
+        return jnp.sqrt(squares / group_dof)
 
     def _group_dof(
         self, observed: Observed, weighting: Weighting, curve: Curve, root: Root
@@ -189,7 +227,7 @@ class Gaussian(Family):
         """Each group's size less its share of the leverage, which makes its variance unbiased."""
         white = self.whitener(observed, weighting)
         spare = 1 - leverage(white(curve.columns), root)
-        return jnp.sum(jnp.where(self._members(observed, white), spare, 0), axis=1)
+        return observed.pool.total(jnp.where(self._members(observed, white), spare, 0).sum(axis=1))
 
     def _members(self, observed: Observed, white: Whitener) -> Array:
         """For each group, which of the whitened residuals belong to it."""

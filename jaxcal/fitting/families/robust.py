@@ -56,6 +56,8 @@ LOSSES = {
 class Robust(Gaussian):
     """An M-estimate, which minimises `Σ ρ(r / s)` for `s` a median absolute residual."""
 
+    needs_curve = True
+
     @property
     def level_count(self) -> int:
         return self.group_count or int(not self.weights.known)
@@ -71,7 +73,7 @@ class Robust(Gaussian):
         settled = weighting is None or weighting.settled
 
         def terms(curve: Curve) -> Terms:
-            columns, r, _, size = plain(curve)
+            columns, r, _, size, _ = plain(curve)
             losses = jnp.where(settled, final.rho(r), first.rho(r))
             root_weights = jnp.sqrt(jnp.where(settled, final.weight(r), first.weight(r)))
             return Terms(columns * root_weights, r * root_weights, losses, size)
@@ -92,11 +94,12 @@ class Robust(Gaussian):
         white, loss = self.whitener(observed, minimum.weighting), LOSSES[self.loss]
         residuals, used = white(minimum.curve.fitted - observed.y), used_parts(observed, white)
         count, dof = minimum.count, minimum.dof
-        seconds = loss.rho_second(residuals)
-        second = jnp.mean(seconds, where=used)
-        correction = 1 + (count - dof) / count * jnp.var(seconds, where=used) / second**2
-        scores = residuals * loss.weight(residuals)
-        factor = correction * jnp.sqrt(scores @ scores / dof) / jnp.maximum(second, 0)
+        total, seconds = observed.pool.total, loss.rho_second(residuals)
+        second = total(jnp.sum(seconds, where=used)) / count
+        variance = total(jnp.sum((seconds - second) ** 2, where=used)) / count
+        correction = 1 + (count - dof) / count * variance / second**2
+        psi = residuals * loss.weight(residuals)
+        factor = correction * jnp.sqrt(total(psi @ psi) / dof) / jnp.maximum(second, 0)
         t_dof = dof
         if self.weights.known:
             # Outliers add to the known noise, but small residuals take nothing from it.
@@ -104,7 +107,8 @@ class Robust(Gaussian):
             t_dof = jnp.where(factor > least, dof, math.inf)
             factor = jnp.fmax(factor, least)
         details = super().estimate_noise(observed, minimum).details
-        return NoiseEstimate(factor, t_dof, factor**2 * second, details)
+        scores = minimum.scores * loss.weight(residuals) / second
+        return NoiseEstimate(factor, t_dof, details, hessian=second, scores=scores)
 
     def multistart_criterion(self, value: Array, details: FitDetails) -> Array:
         if self.weights.known:
@@ -115,9 +119,13 @@ class Robust(Gaussian):
     def _spreads(
         self, observed: Observed, residuals: Array, members: Array, group_dof: Array
     ) -> Array:
+        pool = observed.pool
+        members, residuals = pool.gathered(members), pool.gathered(residuals)
         counts = members.sum(axis=1)
         # A fit can pass through p points, so with few others the median is taken higher up.
-        through = counts * observed.free / counts.sum()
+        through = (
+            counts * pool.over_parameters(jnp.ones(observed.free, counts.dtype)) / counts.sum()
+        )
         middle = jnp.maximum((counts - 1) / 2, through + (counts - 1 - through) / 4)
         sizes = jnp.where(members, jnp.abs(residuals), jnp.inf)
         return jax.vmap(at_positions)(sizes, jnp.minimum(middle, counts - 1)) / _MAD_OF_NORMAL

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import math
 from typing import ClassVar, NamedTuple
 
 import jax
@@ -32,6 +33,10 @@ class Errors(abc.ABC):
     """A way to estimate the middle of a sandwich covariance. A frozen dataclass and a pytree."""
 
     name: ClassVar[str]  # in reports and saved files
+
+    def observations_in(self, shape: tuple[int, ...]) -> int:
+        """How many observations a fit's `y` of this shape holds."""
+        return math.prod(shape)
 
     @abc.abstractmethod
     def variance(self, scores: Scores) -> Variance:

@@ -27,10 +27,13 @@ class Clustered(Errors):
     name = "clustered"
 
     @classmethod
-    def of_labels(cls, labels: Array) -> Clustered:
+    def of_labels(cls, labels: AnyArray) -> Clustered:
         """From numeric labels that may be traced."""
         size = labels.size
-        numbers = jnp.unique(labels.ravel(), return_inverse=True, size=size)[1]
+        if isinstance(labels, jax.Array):
+            numbers = jnp.unique(labels.ravel(), return_inverse=True, size=size)[1]
+        else:
+            numbers = np.unique(labels.ravel(), return_inverse=True)[1]
         return cls(numbers.astype(jnp.int32), size)
 
     def variance(self, scores: Scores) -> Variance:

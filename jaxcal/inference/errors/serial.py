@@ -31,6 +31,9 @@ class Serial(Errors):
 
     name = "serial"
 
+    def observations_in(self, shape: tuple[int, ...]) -> int:
+        return next((size for size in shape if size > 1), 1)
+
     def variance(self, scores: Scores) -> Variance:
         xp, length = namespace(scores.values), scores.values.shape[1]
         n = scores.used.sum().astype(scores.values.dtype)

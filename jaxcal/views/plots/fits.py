@@ -24,6 +24,7 @@ class FitValues(NamedTuple):
     """What a fit's figure shows. The arrays are flat, with an entry for each element of `y`."""
 
     y: np.ndarray
+    sides: np.ndarray  # −1 or 1 where `y` is a limit that the value lay below or above; else 0
     fitted: np.ndarray
     root_weights: np.ndarray  # what each residual is multiplied by
     layout: Layout
@@ -79,15 +80,19 @@ def _draw_data(top: Axes, bottom: Axes, fit: FitValues, k: int, part: Part) -> N
     fitted = part(fit.fitted[elements])
     x = fitted if layout.x is None else layout.x
     weights = fit.root_weights[elements]
+    sides = fit.sides[elements]
     ignored = (weights == 0) & np.isfinite(y)
     uneven = len(np.unique(weights[weights > 0])) > 1
     residuals = (y - fitted) * (weights if uneven else 1)
     for i, (label, rows) in enumerate(layout.series or [("", np.arange(len(y)))]):
-        rows, colour = rows[~ignored[rows]], f"C{i}" if label else DATA
+        rows, colour = rows[~ignored[rows] & (sides[rows] == 0)], f"C{i}" if label else DATA
         canvas.points(top, x[rows], y[rows], colour, **keyed(label or "data"))
         canvas.points(bottom, x[rows], residuals[rows], colour)
     if ignored.any():
         top.plot(x[ignored], y[ignored], "x", color=ALERT, **keyed("zero weight"))
+    for side, marker, label in ((-1, "v", "below this limit"), (1, "^", "above this limit")):
+        if (limits := (sides == side) & ~ignored).any():
+            top.plot(x[limits], y[limits], marker, color=DATA, fillstyle="none", **keyed(label))
     bottom.axhline(0, **GUIDE)
     bottom.set_ylabel("weighted\nresidual" if uneven else "residual")
 

@@ -1,0 +1,165 @@
+"""Normal noise, where some observations are only limits."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import log_ndtr
+
+from jaxcal.fitting.censoring import Censoring
+from jaxcal.fitting.families.base import Minimum, NoiseEstimate, used_parts
+from jaxcal.fitting.families.gaussian import Gaussian
+from jaxcal.fitting.families.levels import Levels
+from jaxcal.fitting.terms import Curve, FitDetails, Observed, Terms, Weighting
+from jaxcal.numerics.curvature import Root
+from jaxcal.numerics.namespace import AnyArray
+
+_LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
+_CERTAIN = 10  # standard deviations inside its limit, beyond which an observation says nothing
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Censored(Gaussian):
+    """Maximum likelihood, in which a limit counts by the chance of lying beyond it (Tobin, 1958).
+
+    The errors come from the observed information in the parameters and the noise level together.
+    """
+
+    censoring: Censoring
+
+    can_resample = False  # the limits of the other observations are not known
+    needs_curve = True
+
+    @property
+    def level_count(self) -> int:
+        return self.group_count or int(not self.weights.known)
+
+    @property
+    def reweights(self) -> bool:
+        return True
+
+    def terms(self, observed: Observed, weighting: Weighting | None) -> Callable[[Curve], Terms]:
+        plain, sides = super().terms(observed, weighting), self._sides(observed)
+        # The first round takes the limits as values, which needs no noise level.
+        sides = jnp.where(weighting is None or weighting.settled, sides, 0)
+
+        def terms(curve: Curve) -> Terms:
+            usual = plain(curve)
+            inside = jnp.minimum(sides * usual.residuals, _CERTAIN)
+            hazard, excess = _hazard(inside)
+            root_weights = jnp.where(sides == 0, 1, jnp.sqrt(hazard * excess))
+            residuals = jnp.where(sides == 0, usual.residuals, -sides * jnp.sqrt(hazard / excess))
+            losses = _losses(usual.residuals, sides)
+            return Terms(usual.columns * root_weights, residuals, losses, usual.size)
+
+        return terms
+
+    def information(self, observed: Observed, weighting: Weighting | None, curve: Curve) -> Terms:
+        return self.terms(observed, weighting)(curve)
+
+    def refresh(self, observed: Observed, old: Weighting, curve: Curve, root: Root) -> Weighting:
+        new = self.weights_at(observed, old._replace(settled=jnp.bool_(True)), curve.fitted)
+        if not self.level_count:
+            return new
+        plain = self._levels(
+            observed, new, curve.fitted, self._group_dof(observed, old, curve, root)
+        )
+        start = jnp.where(old.settled, old.levels, plain)
+        least = self._least_level(observed, new, curve.fitted)
+        root = Root(root.basis * old.settled, root.determined)  # the first was that of other terms
+        return new._replace(
+            levels=self._likelihood(observed, new).refreshed(curve, start, root, least)
+        )
+
+    def equations(
+        self, observed: Observed, weighting: Weighting, curve: Curve, root: Root
+    ) -> Array:
+        return self._likelihood(observed, weighting).slope(curve.fitted, jnp.log(weighting.levels))
+
+    def rss(self, observed: Observed, weighting: Weighting | None, fitted: Array) -> Array:
+        """Of the observations that are values."""
+        exact = jnp.where(self._sides(observed) == 0, fitted, observed.y)
+        return super().rss(observed, weighting, exact)
+
+    def estimate_noise(self, observed: Observed, minimum: Minimum) -> NoiseEstimate:
+        weighting, fitted, pool = minimum.weighting, minimum.curve.fitted, observed.pool
+        white, sides = self.whitener(observed, weighting), self._sides(observed)
+        losses = _losses(white(fitted - observed.y), sides).sum()
+        values = white._replace(used=used_parts(observed, white) & (sides == 0))
+        loglik = values.log_det(observed.y.size) - _LOG_ROOT_TWO_PI * values.used.sum() - losses
+        usual = super().estimate_noise(observed, minimum)
+        details = usual.details._replace(
+            rss=self.rss(observed, weighting, fitted),
+            loglik=pool.total(loglik),
+            deviance=2 * losses,
+        )
+        if not self.level_count:
+            return usual._replace(details=details)
+        likelihood, logs = self._likelihood(observed, weighting), jnp.log(weighting.levels)
+        _, cross, profiled = likelihood.coupling(minimum.curve, logs, minimum.root)
+        shares = cross.T / (profiled + jnp.sum(cross**2, axis=1))
+        # As for least squares, whose variance by maximum likelihood is too small by this factor.
+        spare = jnp.where(minimum.dof > 0, minimum.dof / minimum.count, jnp.nan)
+        return NoiseEstimate(
+            factor=spare**-0.5,
+            t_dof=minimum.dof,
+            details=details._replace(group_dof=(spare * profiled / 2).reshape(details.sigma.shape)),
+            information=jnp.eye(len(shares), dtype=shares.dtype) - shares @ cross,
+            scores=minimum.scores - shares @ likelihood.scores(fitted, logs),
+        )
+
+    def noise_level(self, details: FitDetails) -> AnyArray:
+        if self.weights.known:
+            return details.sigma
+        return details.sigma * np.sqrt((details.dof + details.rank) / details.dof)
+
+    def multistart_criterion(self, value: Array, details: FitDetails) -> Array:
+        return -details.loglik
+
+    def is_unsound(self, y: Array, observed: Observed) -> Array:
+        used = used_parts(observed, self.whitener(observed, None))
+        return self.censoring.is_unsound(observed.shape, used)
+
+    def arrays(self) -> dict[str, AnyArray]:
+        return super().arrays() | self.censoring._asdict()
+
+    def with_arrays(self, arrays: dict[str, AnyArray]) -> Self:
+        censoring = self.censoring.with_arrays(arrays)
+        return dataclasses.replace(super().with_arrays(arrays), censoring=censoring)
+
+    def _sides(self, observed: Observed) -> Array:
+        used = used_parts(observed, self.whitener(observed, None))
+        return jnp.where(used, self.censoring.sides(observed.shape), 0).astype(observed.y.dtype)
+
+    def _likelihood(self, observed: Observed, weighting: Weighting) -> Levels:
+        white = self.whitener(observed, weighting._replace(levels=None))
+        sides = self._sides(observed)
+
+        def losses(fitted: Array, logs: Array) -> Array:
+            standard = white(fitted - observed.y) * jnp.exp(-logs)
+            return _losses(standard, sides) + jnp.where(sides == 0, logs, 0)
+
+        index = self.groups.ravel() if self.group_count else 0
+        return Levels(observed, losses, self._members(observed, white), index)
+
+
+def _losses(standard: Array, sides: Array) -> Array:
+    """From the standardised residuals, fitted less observed."""
+    return jnp.where(sides == 0, standard**2 / 2, -log_ndtr(sides * standard))
+
+
+def _hazard(u: Array) -> tuple[Array, Array]:
+    """`λ = φ(u) / Φ(u)` and `λ + u`. Minus `log Φ` has the derivatives `−λ` and `λ (λ + u)`."""
+    far = u < -(jnp.finfo(u.dtype).eps ** -0.125)  # where `λ + u` would cancel
+    near, depth = jnp.where(far, 0, u), jnp.where(far, -u, 1)
+    hazard = jnp.exp(-(near**2) / 2 - _LOG_ROOT_TWO_PI - log_ndtr(near))
+    excess = 1 / (depth + 2 / (depth + 3 / depth))  # Laplace's continued fraction
+    return jnp.where(far, depth + excess, hazard), jnp.where(far, excess, hazard + near)

@@ -1,0 +1,128 @@
+"""The law of one observation, given the model's output: what `family=` takes."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcal.core.arrays import first_position
+from jaxcal.numerics.namespace import AnyArray, namespace
+from jaxcal.runtime.fingerprint import KeyedCode
+
+# A count of zero draws its mean down to zero, where a steep parabola takes over and holds it.
+_SOFTNESS = 1e-6
+_NEGATIVE = -1e-2  # a mean below this is refused
+_EMPTY = 1e-5  # a mean below this has met that floor, and its variance says nothing
+_WHOLE = 1e-6  # how far from a whole number a count may be, after the user's arithmetic
+
+Fault = tuple[AnyArray, str]  # the elements that have it, and what is wrong
+
+
+class Pointwise(NamedTuple):
+    """Each observation's part of the objective, as a function of its fitted value."""
+
+    loss: Array  # minus the log-likelihood, up to a constant: half the deviance where there is one
+    slope: Array
+    weight: Array  # a positive stand-in for the second derivative
+
+
+class Law(abc.ABC):
+    """The base of the built-in families. A frozen dataclass and a pytree, whose fields are arrays.
+
+    In its methods, `y` is on the scale of the model's output: the observations divided by `scale`.
+    """
+
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+
+    has_dispersion: ClassVar[bool] = False
+    is_count: ClassVar[bool] = True
+    code: KeyedCode | None = None  # the user's, if it is their own
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    @property
+    def scale(self) -> AnyArray:
+        """The mean of an observation where the model gives one. Zero drops the observation."""
+        return 1
+
+    @abc.abstractmethod
+    def logpdf(self, y: Array, fitted: Array, dispersion: AnyArray = None) -> Array: ...
+
+    @abc.abstractmethod
+    def pointwise(self, y: Array, fitted: Array, dispersion: AnyArray) -> Pointwise: ...
+
+    @abc.abstractmethod
+    def variance(self, fitted: AnyArray, dispersion: AnyArray) -> AnyArray:
+        """That of `y`, in NumPy or JAX."""
+
+    @abc.abstractmethod
+    def sample(self, key: Array, fitted: Array, dispersion: AnyArray = None) -> Array:
+        """Observations, on their own scale."""
+
+    @abc.abstractmethod
+    def quantile(self, level: float, fitted: np.ndarray, dispersion: AnyArray) -> np.ndarray:
+        """That of an observation, on its own scale, on the host."""
+
+    @abc.abstractmethod
+    def log_tail(self, y: Array, fitted: Array, dispersion: AnyArray, above: Array) -> Array:
+        """The log of the chance of `y` or more where `above`, and else of `y` or less."""
+
+    def information(self, y: Array, fitted: Array, dispersion: AnyArray) -> Array:
+        """Fisher's, in the fitted value. An empty cell counts as if it expected one."""
+        variance = self.variance(fitted, dispersion) * self.scale**2
+        return self.scale**2 / jnp.where(variance < _EMPTY, 1, variance)
+
+    def faults(self, observations: AnyArray) -> list[Fault]:
+        """What the observations, on their own scale, must not be."""
+        xp = namespace(observations)
+        return [
+            (observations < 0, "a count cannot be negative"),
+            (xp.abs(observations - xp.round(observations)) > _WHOLE, "a count is a whole number"),
+        ]
+
+    def start_faults(self, y: np.ndarray, fitted: np.ndarray) -> list[Fault]:
+        """What the model's output at the start must not be."""
+        return [
+            (fitted < 0, "a mean cannot be negative"),
+            ((fitted == 0) & (y > 0), "a mean of zero cannot give the count there"),
+        ]
+
+    def rebound(self, y: np.ndarray, dtype: str) -> Self:
+        """With the user's code identified as it is now."""
+        return self
+
+    def arrays(self) -> dict[str, AnyArray]:
+        """Those that have a value for each observation."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+
+def count_terms(count: Array, mean: Array) -> Pointwise:
+    """Those of a Poisson count, from which the other counts' are built."""
+    seen = count > 0
+    ratio = mean / jnp.where(seen, count, 1)
+    # In this form, rounding moves the loss no more than it moves the mean.
+    of_seen = count * (ratio - 1 - jnp.log(jnp.where(seen, ratio, 1)))
+    below = jnp.minimum(mean, 0)
+    of_unseen = jnp.where(mean < _NEGATIVE, jnp.nan, mean + below**2 / (2 * _SOFTNESS))
+    inverse = 1 / jnp.where(seen, mean, mean - below + _SOFTNESS)
+    return Pointwise(
+        loss=jnp.where(seen, of_seen, of_unseen),
+        slope=1 + jnp.where(seen, -count, below) * inverse,
+        weight=inverse,
+    )
+
+
+def first_fault(faults: list[Fault], used: AnyArray) -> tuple[np.ndarray, str, str] | None:
+    """The elements with the first fault that any has, their first position, and what is wrong."""
+    for found, reason in faults:
+        bad = np.atleast_1d(found & used)
+        if bad.any():
+            return bad, first_position(bad), reason
+    return None

@@ -1,0 +1,149 @@
+"""From `sigma_x` to the noise of each point's inputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcal.core.arrays import as_array, as_tree, first_position, squeezed
+from jaxcal.core.model import Model
+from jaxcal.fitting.input_noise import InputNoise, Placement
+from jaxcal.numerics.namespace import AnyArray, PyTree
+from jaxcal.runtime.programs import run
+from jaxcal.solve.local import generic_direction
+
+_TRIES = 4  # halves of the points that are moved, while the others must stay
+
+
+def read_input_noise(
+    sigma_x: Any, model: Model, x: PyTree, start: AnyArray, shape: tuple[int, ...], per_fit: bool
+) -> InputNoise:
+    """In the user's own trace, the model cannot be tried here. Use `couples_points` there."""
+    spreads = _for_each_array(sigma_x, model, x, per_fit)
+    candidates = list(_arrangements(spreads, x, shape))
+    if not candidates:
+        shapes = [
+            leaf.shape
+            for leaf, own in zip(jax.tree.leaves(x), spreads, strict=True)
+            if own is not None
+        ]
+        raise ValueError(
+            f"sigma_x applies to inputs of shapes {shapes}, which do not have a value for each point "
+            f"of y, of shape {shape}. If x is a dict, give sigma_x as a dict of only its noisy parts."
+        )
+    if isinstance(start, jax.Array):
+        return candidates[0]
+    for candidate in candidates:
+        first = jax.tree.map(lambda own: own[0], candidate) if per_fit else candidate
+        if not run(couples_points, model.dtype, first, model, x, np.nan_to_num(start)):
+            return candidate
+    raise ValueError(
+        "sigma_x needs a model that treats each point alone, but in this one an input changes the "
+        "output at other points too, as in a cumulative sum, a convolution or a mean of x. Compute "
+        "such a quantity outside the model, or drop sigma_x."
+    )
+
+
+def couples_points(noise: InputNoise, model: Model, x: PyTree, start: Array) -> Array:
+    """Whether moving some points' inputs changes the output at others."""
+    # Any zero in the start might hide the coupling.
+    theta = model.free_part(start)
+    vector = model.merged(start, jnp.where(theta == 0, 1e-3 * generic_direction(theta), theta))
+    inputs, points = noise.shape_of_shifts(x)
+
+    def output(shifts: Array) -> Array:
+        values = model(noise.shifted(x, shifts), vector).ravel()
+        return noise.of_y.by_point(jnp.broadcast_to(values, max(values.size, points)))
+
+    random = np.random.default_rng(0)
+    halves = random.random((_TRIES // 2, points)) < 0.5
+    halves[0] = np.arange(points) % 2
+    moved = np.concatenate([np.zeros((1, points), bool), halves, ~halves])
+    sizes = random.uniform(0.05, 0.1, (inputs, points)).astype(start.dtype)
+    outputs = jax.lax.map(output, jnp.asarray(moved)[:, None] * jnp.asarray(sizes))
+    changes = jnp.nan_to_num(jnp.abs(outputs - outputs[0]), posinf=0)
+    rounding = max(1e3 * float(jnp.finfo(start.dtype).eps), 10 * model.traits.resolution)
+    return jnp.any(
+        ~moved[:, None] & (changes > rounding * jnp.abs(outputs[0]) + 1e-6 * changes.max())
+    )
+
+
+def _for_each_array(sigma_x: Any, model: Model, x: PyTree, per_fit: bool) -> tuple[AnyArray, ...]:
+    """The noise of each array of `x`, or None for one that is exact or unused."""
+    leaves = jax.tree.leaves_with_path(x)
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(sigma_x))
+    if isinstance(x, tuple | list) and isinstance(sigma_x, tuple | list) and len(sigma_x) == len(x):
+        sigma_x = dict(enumerate(sigma_x))
+    elif not is_traced:
+        sigma_x = as_tree(sigma_x, "sigma_x")
+    keys = [
+        getattr(path[0], "key", getattr(path[0], "idx", None)) if path else None
+        for path, _ in leaves
+    ]
+    if isinstance(sigma_x, Mapping):
+        for name in sigma_x.keys() - set(keys):
+            raise ValueError(f"sigma_x names {name!r}, which is not a part of x.")
+        given = [sigma_x.get(key) for key in keys]
+    else:
+        given = [sigma_x] * len(leaves)
+    spreads = []
+    for (path, leaf), own, is_read in zip(leaves, given, model.traits.reads, strict=True):
+        is_noisy = own is not None and is_read and leaf.dtype.kind == "f"
+        name = "sigma_x" + jax.tree_util.keystr(path)
+        spreads.append(_checked(own, name, leaf.shape, per_fit) if is_noisy else None)
+    return tuple(spreads)
+
+
+def _checked(spread: Any, name: str, shape: tuple[int, ...], per_fit: bool) -> AnyArray:
+    if not isinstance(spread, jax.core.Tracer):
+        spread = as_array(spread, name)
+        if (bad := ~(np.isfinite(spread) & (spread >= 0))).any():
+            where = f" at position {first_position(bad)}" if bad.ndim else ""
+            raise ValueError(
+                f"{name} must be finite and not negative, but it is {spread[bad][0]:g}{where}."
+            )
+    fits, own = spread.shape[:per_fit], spread.shape[per_fit:]
+    if squeezed(own) == squeezed(shape):
+        return spread.reshape(fits + shape)
+    if len(own) <= len(shape) and all(
+        a in (1, b) for a, b in zip(own[::-1], shape[::-1], strict=False)
+    ):
+        return spread
+    if len(shape) == 2 and own == shape[:1]:  # one for each row of stacked inputs
+        return spread[..., None]
+    raise ValueError(
+        f"{name} has shape {own}, which does not match x of shape {shape}. Give one value, or one "
+        "for each input."
+    )
+
+
+def _arrangements(spreads: tuple[AnyArray, ...], x: PyTree, shape: tuple[int, ...]) -> Any:
+    """Each way in which the noisy arrays and `y` could be divided into the same points."""
+    shape = squeezed(shape)
+    for points, y_leads in dict.fromkeys([(shape, True), (shape[:1], True), (shape[-1:], False)]):
+        for prefer_leading in (False, True):
+            places = [
+                None if own is None else _placement(squeezed(leaf.shape), points, prefer_leading)
+                for leaf, own in zip(jax.tree.leaves(x), spreads, strict=True)
+            ]
+            fits = [
+                (place is None) == (own is None) for place, own in zip(places, spreads, strict=True)
+            ]
+            if any(places) and all(fits):
+                yield InputNoise(spreads, tuple(places), Placement(math.prod(points), y_leads))
+
+
+def _placement(
+    shape: tuple[int, ...], points: tuple[int, ...], prefer_leading: bool
+) -> Placement | None:
+    leads = shape[: len(points)] == points
+    trails = shape[len(shape) - len(points) :] == points
+    if not (leads or trails):
+        return None
+    return Placement(math.prod(points), leads and (prefer_leading or not trails))
