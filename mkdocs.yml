@@ -10,12 +10,13 @@ nav:
   - Getting started: index.md
   - Guide:
       - Least squares: least-squares.md
+      - Counts, limits and dependent noise: measurements.md
       - Calibrating a simulator: calibration.md
       - Intervals, statuses and warnings: intervals.md
       - Batches and studies: batches.md
       - GPUs and clusters: devices.md
       - Saving results: saving.md
-      - From curve_fit and lmfit: migrating.md
+      - From other tools: migrating.md
   - Reference:
       - Methods: methods.md
       - Limits: limits.md

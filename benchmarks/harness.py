@@ -111,7 +111,17 @@ def print_machine():
     lines = cpu.read_text().splitlines() if cpu.exists() else []
     name = next((line.split(": ")[1] for line in lines if "model name" in line), platform.machine())
     installed = {package.name.lower(): package.version for package in metadata.distributions()}
-    names = ("jax", "numpy", "scipy", "optimistix", "lmfit", "statsmodels", "kdepy")
+    names = (
+        "jax",
+        "numpy",
+        "scipy",
+        "optimistix",
+        "lmfit",
+        "statsmodels",
+        "kdepy",
+        "iminuit",
+        "odrpack",
+    )
     print(f"{name}, {os.cpu_count()} cores; {jax.device_count()} × {jax.devices()[0].device_kind}")
     print(
         f"Python {platform.python_version()};",

@@ -92,5 +92,6 @@ def test_the_table_of_limits_has_every_constant_at_its_value():
 def test_the_api_page_has_every_public_name():
     public = {name for name in jc.__all__ if name not in ("contrasts", "kde")}
     public |= {f"contrasts.{name}" for name in jc.contrasts.__all__}
+    public |= {f"families.{name}" for name in jc.families.__all__}
     public |= {f"kde.{name}" for name in jc.kde.__all__}
     assert set(re.findall(r"^::: jaxcal\.(\S+)", read("api.md"), re.MULTILINE)) == public

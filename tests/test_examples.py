@@ -12,6 +12,7 @@ from scipy import stats
 
 import jaxcal as jc
 from jaxcal.examples import (
+    assay,
     conditional_expectation,
     density_prediction,
     fuel_mass,
@@ -159,3 +160,11 @@ def test_an_unknown_example_is_refused_with_the_known_names(capsys):
     with pytest.raises(SystemExit):
         main(["sprung"])
     assert "Choose from height_weight, spring" in capsys.readouterr().err
+
+
+def test_the_assays_concentrations_are_the_curves_closed_form_inverse():
+    fit, readings = assay.estimate(), assay.READINGS.mean(axis=1)
+    found = fit.invert(readings, replicates=assay.WELLS)
+    bottom, top, ec50, slope = fit.theta.values()
+    assert_allclose(found.value, ec50 * ((readings - bottom) / (top - readings)) ** (1 / slope))
+    assert (np.abs(found.value - assay.UNKNOWNS) < 3 * found.stderr).all()

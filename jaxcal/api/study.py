@@ -39,9 +39,11 @@ def study_fit(
             judged against, and may be None.
         replications: The number of data sets.
         noise: The standard deviation of the Gaussian noise that is added to the model at `truth`:
-            one number, or one for each observation. By default, `sigma`.
+            one number, or one for each observation. By default, `sigma`, or the draws of the
+            `family`.
         generate: In place of `noise`, a JAX function of a random key that returns `y`, `(x, y)`,
-            or a dict of `y` and any of `x` and `weights`.
+            or a dict of `y` and any of `x`, `weights`, `left_censored`, `right_censored` and
+            `clusters`.
         start: Where each fit starts; by default, at `truth`.
         level: The level of the intervals.
         checkpoint: A file that keeps the progress, from which the same call resumes. With more

@@ -50,8 +50,8 @@ _MESSAGES = {
         "parameters with fixed=."
     ),
     Status.BAD_DATA: (
-        "The data are not finite, or cannot serve this contrast. For missing values, pass "
-        'nan_policy="omit".'
+        "The data are not finite, or cannot serve this family or contrast, or are all censored. "
+        'For missing values, pass nan_policy="omit".'
     ),
     Status.BAD_WEIGHTS: (
         "The weights that follow from the fit are negative or not finite. Check the weights "

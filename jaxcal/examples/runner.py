@@ -20,6 +20,7 @@ NAMES = (
     "heat_rod",
     "spring_ode",
     "experiments",
+    "assay",
     "fuel_mass",
     "density_prediction",
     "conditional_expectation",
