@@ -11,18 +11,17 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import optimize, stats
+from scipy import stats
 
 import jaxcal as jc
-from benchmarks.coverage import numbers, percent
+from benchmarks.coverage import percent
 from benchmarks.harness import print_header, print_row
-from jaxcal.contrasts import Exceedance, L2Density, LogDensity, Moments, Quantile
+from jaxcal.contrasts import Exceedance, L2Density, Moments, Quantile
 
 N = 1000
-M = 8192
-REPLICATIONS = 500
+REPLICATIONS = 400
 STRESS = np.resize([0.0, 0.5, 1.0], N)
-SPREAD_STRESS = np.linspace(0, 1, N)
+SPREAD_STRESS = np.resize(np.linspace(0, 1, 200), N)
 
 
 class Model(NamedTuple):
@@ -133,13 +132,13 @@ def censored(model, low=None, high=None, step=None):
     return generate
 
 
-def life_test(stress, end):
+def life_test(stress, end, **options):
     def generate(key):
         own, other = jax.random.exponential(key, (2, N))
         life, limit = life_under_stress({"stress": stress, "e": own}, LIFE.truth), end(other)
         return {"y": jnp.minimum(life, limit), "right_censored": life > limit}
 
-    return Case(LIFE, generate, {"conditions": {"stress": stress}})
+    return Case(LIFE, generate, {"conditions": {"stress": stress}, **options})
 
 
 def worn(key):
@@ -189,7 +188,6 @@ RANDOM_END = censored(WEIBULL, high=lambda u: 4 * u)
 SERIAL = {"errors": "serial"}
 CASES = {
     "weights, Gumbel": Case(GUMBEL, tilted(GUMBEL)),
-    "weights, lognormal": Case(LOGNORMAL, tilted(LOGNORMAL)),
     "weights, Gumbel, Quantile": Case(GUMBEL, tilted(GUMBEL), {"contrast": Quantile([0.2, 0.8])}),
     "end of test (50%), Weibull": Case(WEIBULL, censored(WEIBULL, high=lambda u: 1.57)),
     "end of test (90%), Weibull": Case(WEIBULL, censored(WEIBULL, high=lambda u: 0.45)),
@@ -202,42 +200,42 @@ CASES = {
     "random right, rounded to 0.5": Case(
         WEIBULL, censored(WEIBULL, high=lambda u: 4 * u, step=0.5)
     ),
-    "random right, a simulator that jumps": Case(WEAR, worn, {"bounds": ([0, 0], [np.inf, 1])}),
+    "random right, a simulator that jumps": Case(WEAR, worn, {"m": 8192, "bounds": (0, None)}),
     "random left, Gumbel": Case(GUMBEL, censored(GUMBEL, low=lambda u: 2 + 5 * u)),
     "random on both sides, Gumbel": Case(
         GUMBEL, censored(GUMBEL, low=lambda u: 2 + 4 * u, high=lambda u: 6 + 6 * u)
     ),
-    "3 stresses, each with its own end": life_test(STRESS, lambda e: 2 - 0.9 * STRESS),
-    "1,000 stresses, one end": life_test(SPREAD_STRESS, lambda e: 1.6),
-    "1,000 stresses, ends that follow them": life_test(
-        SPREAD_STRESS, lambda e: 4 * e * np.exp(-1.5 * SPREAD_STRESS)
+    "3 stresses, each with its own end": life_test(STRESS, lambda e: 2 - 0.9 * STRESS, m=4096),
+    "200 stresses, one end": life_test(SPREAD_STRESS, lambda e: 1.6, m=1024),
+    "200 stresses, ends that follow them": life_test(
+        SPREAD_STRESS, lambda e: 4 * e * np.exp(-1.5 * SPREAD_STRESS), m=1024
     ),
     "50 clusters, Weibull": Case(WEIBULL, in_clusters(WEIBULL, 50)),
     "100 clusters, weights and a detection limit": Case(LOGNORMAL, survey),
     "series, Gumbel": Case(GUMBEL, series(GUMBEL), SERIAL),
     "series, taken as independent": Case(GUMBEL, series(GUMBEL)),
-    "Ornstein–Uhlenbeck, lagged pairs": Case(PAIRS, pairs, SERIAL),
+    "Ornstein–Uhlenbeck, lagged pairs": Case(PAIRS, pairs, {"m": 4096, **SERIAL}),
     "Ornstein–Uhlenbeck, given the last value": Case(
-        STEPS, transitions, {"conditions": {"last": np.zeros(N)}, **SERIAL}
+        STEPS, transitions, {"conditions": {"last": np.zeros(N)}, "m": 512, **SERIAL}
     ),
 }
 
 
-def likelihood_spread(case, samples=100):
-    """That of weighted or censored maximum likelihood, where SciPy has the law."""
-    model, estimates = case.model, []
-    for seed in range(samples):
-        made = jax.device_get(case.generate(jax.random.key(seed)))
-        y, none = made["y"].astype(float), np.zeros(N, bool)
-        left, right = (made.get(f"{side}_censored", none) for side in ("left", "right"))
+def likelihood_spread(case, samples=100, step=1e-5):
+    """That of weighted or censored maximum likelihood, from its scores at the truth."""
+    model = case.model
+    made = jax.vmap(case.generate)(jax.random.split(jax.random.key(0), samples))
+    made = {name: np.array(part, float).ravel() for name, part in made.items()}
+    y, weights = made["y"], made.get("weights", 1)
+    masks = [made.get(f"{side}_censored", 0 * y) > 0 for side in ("left", "right")]
 
-        def loss(theta, y=y, left=left, right=right, made=made):
-            law = model.law(theta)
-            logs = np.select([left, right], [law.logcdf(y), law.logsf(y)], law.logpdf(y))
-            return -np.mean(made.get("weights", 1) * logs)
+    def logs(change):
+        law = model.law(model.truth + change)
+        return np.select(masks, [law.logcdf(y), law.logsf(y)], law.logpdf(y))
 
-        estimates.append(optimize.minimize(loss, model.truth, method="Nelder-Mead").x)
-    return np.std(estimates, axis=0)
+    scores = np.array([logs(own) - logs(-own) for own in step * np.eye(2)]) / (2 * step)
+    influence = np.linalg.solve(weights * scores @ scores.T, weights * scores)
+    return np.linalg.norm(influence, axis=1) * np.sqrt(samples)
 
 
 def run(name, case, replications=REPLICATIONS):
@@ -250,18 +248,21 @@ def run(name, case, replications=REPLICATIONS):
         generate=case.generate,
         replications=replications,
         progress=False,
-        **{"m": M, "contrast": LogDensity(), **(case.options or {})},
+        **(case.options or {}),
     )
     converged = study.status == jc.Status.CONVERGED
     spread = study.theta[converged].std(axis=0)
-    ratios = np.median(study.stderr[converged], axis=0) / spread, study.bias / spread
+    is_independent = "cluster" not in name and "series" not in name
+    best = likelihood_spread(case) if model.law and is_independent else None
+    errors = np.median(study.stderr[converged], axis=0)
+    ratios = errors / spread, study.bias / spread, [] if best is None else spread / best
     shown = (", ".join(f"{value:.2f}" for value in ratio) for ratio in ratios)
-    print_row(name, percent(study.coverage), str(study.failures), *shown, numbers(spread))
+    print_row(name, percent(study.coverage), str(study.failures), *shown)
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", jc.JaxcalWarning)  # failures count as not covering
-    print_header("Data", "Coverage", "Failures", "Error ÷ spread", "Bias ÷ spread", "Spread")
+    print_header("Data", "Coverage", "Failures", "Error ÷ spread", "Bias ÷ spread", "Spread ÷ ML's")
     for name, case in CASES.items():
         if len(sys.argv) == 1 or any(word in name for word in sys.argv[1:]):
             run(name, case)

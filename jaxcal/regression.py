@@ -8,13 +8,17 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxcal.contrasts import Mean
+from jaxcal.core.arrays import as_array, masked
+from jaxcal.core.labels import check_row_labels
 from jaxcal.core.model import Model
 from jaxcal.fitting.build import build_fit
 from jaxcal.fitting.options import FitOptions
 from jaxcal.fitting.problem import LeastSquares
+from jaxcal.numerics import trees
 from jaxcal.simulation.build import (
     CalibrateOptions,
     bind_simulator,
@@ -25,8 +29,8 @@ from jaxcal.simulation.contrasts.protocol import Caps
 from jaxcal.simulation.draws.blocks import Draws
 from jaxcal.simulation.draws.inputs import Inputs, read_inputs, with_source
 from jaxcal.simulation.resolution import given_steps
-from jaxcal.simulation.sampling.design import SIMPLE, Sampling
-from jaxcal.simulation.sampling.read import OF_OBSERVATIONS
+from jaxcal.simulation.sampling.design import Sampling, kish_size, representative_rows
+from jaxcal.simulation.sampling.read import OF_OBSERVATIONS, one_each, read_sampling, read_weights
 from jaxcal.simulation.simulation import Simulation
 
 
@@ -36,15 +40,15 @@ class RegressionProblem(LeastSquares):
     """Least squares that can also simulate, as a `ContrastProblem` can. Its draws only predict."""
 
     simulation: Simulation
-    sampling: ClassVar[Sampling] = SIMPLE
+    sampling: Sampling  # of the complete rows, for the check of fit, risks and plots
 
     resolution: ClassVar[None] = None  # the observations are taken as exact
     draws_move_estimate: ClassVar[bool] = False
     takes_differences: ClassVar[bool] = False
 
     @classmethod
-    def of(cls, problem: LeastSquares, simulation: Simulation) -> Self:
-        return cls(**_least_squares_fields(problem), simulation=simulation)
+    def of(cls, problem: LeastSquares, simulation: Simulation, sampling: Sampling) -> Self:
+        return cls(**_least_squares_fields(problem), simulation=simulation, sampling=sampling)
 
     @property
     def least_squares(self) -> LeastSquares:
@@ -61,25 +65,36 @@ def _least_squares_fields(problem: LeastSquares) -> dict[str, Any]:
 
 
 def build_regression(
-    simulator: Callable[..., Any], x: Any, y: Any, start: Any, options: CalibrateOptions
+    simulator: Callable[..., Any],
+    x: Any,
+    y: Any,
+    start: Any,
+    options: CalibrateOptions,
+    is_observed: bool = True,
 ) -> tuple[RegressionProblem, Inputs]:
-    """The problem, and the law of its inputs. It has no draws yet."""
+    """The problem, and the law of its inputs. It has no draws yet.
+
+    In a study, `y` and the masks are stand-ins, and not `is_observed`.
+    """
     if options.conditions is not None:
         raise ValueError("Regression(x) has every input recorded, so put the conditions in its x.")
-    for name in (*OF_OBSERVATIONS, "errors"):
-        if getattr(options, name) is not None:
-            raise ValueError(f"Regression takes no {name}. Use jc.fit, or another contrast.")
-    shared = {
-        name: getattr(options, name) for name in FitOptions._fields if name in options._fields
-    }
-    problem, _, lost = build_fit(simulator, x, y, start, FitOptions(**shared), each_draw=True)
+    check_row_labels(x=x, y=y, **{name: getattr(options, name) for name in OF_OBSERVATIONS})
+    data = np.atleast_1d(as_array(y, "y", allow_complex=True))
+    weights = read_weights(options.weights, len(data), options.nan_policy)
+    if weights is not None and not weights.all():
+        y = np.ma.masked_array(data, masked(y), copy=True)
+        y[weights == 0] = np.ma.masked
+    settings = _fit_options(options, weights, data)
+    problem, _, lost = build_fit(simulator, x, y, start, settings, True, is_observed)
+    complete = np.isfinite(problem.y).reshape(len(data), -1).all(axis=1)
+    sampling = read_sampling(options, weights, data, complete)
     problem = dataclasses.replace(
         problem, optimizer=pin_optimizer(options.optimizer, options.dtype)
     )
     given_steps(options.resolution, options.contrast, problem.y[0].size)
     if options.inputs is None:
         rows = slice(None) if lost is None else ~lost.reshape(len(lost), -1).any(axis=1)
-        inputs = Inputs(None, jax.tree.map(lambda leaf: leaf[rows], problem.x))
+        inputs = Inputs(None, _as_draws(*trees.take((problem.x, weights), rows)))
         inputs = with_source(inputs, options.draws)
         m = inputs.count(None, 0)
     else:
@@ -89,7 +104,40 @@ def build_regression(
         simulator, problem.model.parameters, problem.start, inputs, None, options.dtype
     )
     simulation, _ = simulate_under(model, inputs, m, None, len(problem.y), Mean(), options.seed)
-    return RegressionProblem.of(problem, simulation), inputs
+    return RegressionProblem.of(problem, simulation, sampling), inputs
+
+
+def _fit_options(
+    options: CalibrateOptions, weights: np.ndarray | None, data: np.ndarray
+) -> FitOptions:
+    """The options that `fit` shares. Weights and labels are of whole rows."""
+    shared = {
+        name: getattr(options, name) for name in FitOptions._fields if name in options._fields
+    }
+    column = (-1, *[1] * (data.ndim - 1))
+    if options.clusters is not None:
+        labels = one_each(np.asarray(options.clusters), len(data), "clusters")
+        shared["clusters"] = labels.reshape(column)
+    if weights is None or len(np.unique(weights[weights > 0])) == 1:
+        return FitOptions(**shared)._replace(weights=None)
+    if any(np.any(mask) for mask in (options.left_censored, options.right_censored)):
+        raise ValueError(
+            "Under Regression, weights cannot be combined with left_censored or right_censored, since "
+            "the censored likelihood would read them as precisions. Use LogDensity, with the "
+            "recorded inputs as conditions and the noise in the simulator."
+        )
+    if options.clusters is None and options.errors in (None, "model"):
+        shared["errors"] = "sandwich"  # sampling weights say nothing of the noise
+    return FitOptions(**shared)._replace(weights=weights.reshape(column))
+
+
+def _as_draws(x: Any, weights: np.ndarray | None) -> Any:
+    """Recorded inputs as equally likely draws: as many as the weighted ones are worth."""
+    if weights is None:
+        return x
+    order = np.argsort(jax.tree.leaves(x)[0].reshape(len(weights), -1)[:, 0])
+    size = max(round(kish_size(weights)), 2)
+    return trees.take(x, np.sort(order[representative_rows(weights[order], size)]))
 
 
 def regression_risk(

@@ -18,6 +18,7 @@ from jaxcal.core.status import MisfitWarning, OutOfReachWarning, warn
 from jaxcal.regression import build_regression
 from jaxcal.results.calibration import Calibration
 from jaxcal.results.regression import RegressionCalibration
+from jaxcal.results.sampling import dependence_notes
 from jaxcal.results.unchanged import remembering
 from jaxcal.runtime import devices
 from jaxcal.runtime.programs import run
@@ -34,6 +35,7 @@ from jaxcal.simulation.misfit import is_clear_misfit, solve_and_check
 from jaxcal.simulation.planning import with_draws
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.resolution import read_steps
+from jaxcal.simulation.sampling.design import Records, Sampling, weighted_on_host
 from jaxcal.simulation.sampling.read import read_sample
 from jaxcal.simulation.simulation import Simulation
 from jaxcal.solve.starts import extra_starts
@@ -86,7 +88,8 @@ def calibrate(
         inputs: The law of `x`: frozen `scipy.stats` distributions, arrays of draws or `keys()`,
             alone or in a pytree, or a JAX function `sampler(key, size)`.
         m: The number of draws: by default the arrays' length. Otherwise it is 16,384 for Sobol draws
-            of up to 3 inputs, 32,768 for up to 8, and else 100,000; but at least `20 * n`.
+            of up to 3 inputs, 32,768 for up to 8, and else 100,000; but at least `20 * n`. Heavy
+            censoring multiplies that by up to 8.
         draws: `"sobol"` for scrambled Sobol points, or `"random"` for independent draws. By
             default, Sobol points wherever `inputs` has distributions and no arrays.
         contrast: What to match, from `jc.contrasts`.
@@ -157,19 +160,19 @@ def calibrate(
         result = dataclasses.replace(estimate(simulator, y, start, options, max_steps), _runs=runs)
     result._raise_or_warn(_ADVICE)
     if isinstance(contrast, Density):  # the others are meant for imperfect simulators
-        _warn_of_misfit(result.check)
+        _warn_of_misfit(result.check, result._problem.sampling)
     return result
 
 
-def _warn_of_misfit(check: FitCheck) -> None:
+def _warn_of_misfit(check: FitCheck, sampling: Sampling) -> None:
     if is_clear_misfit(check):
-        warn(
+        message = (
             "The calibrated simulator does not reproduce the data: their distribution functions "
             f"differ by up to {check.distance:.2g} (p = {check.pvalue:.1g}), so its parameters and "
             "predictions may be biased. See plot() for where. Improve the simulator, try starts=20, "
-            "or calibrate with the contrast of the quantity that you will predict.",
-            MisfitWarning,
+            "or calibrate with the contrast of the quantity that you will predict."
         )
+        warn(" ".join([message, *dependence_notes(sampling, check.ranks)]), MisfitWarning)
     if check.out_of_reach:
         warn(
             f"{check.out_of_reach} of the {len(check.ranks)} observations lie far beyond anything that "
@@ -187,10 +190,10 @@ def _by_contrast(
         table = data.reshape(len(data), -1)
         raise_first(sampling.faults(table))
         read_contrast(options.contrast).check(table)  # type: ignore[union-attr]
-    problem, inputs = build_calibration(simulator, data, recorded, start, options)
+    problem, inputs = build_calibration(simulator, data, recorded, start, options, sampling)
     exact_values = sampling.is_exact(problem.y)
     steps = read_steps(options.resolution, options.contrast, problem.y, problem.group, exact_values)
-    problem = dataclasses.replace(problem, resolution=steps, sampling=sampling)
+    problem = dataclasses.replace(problem, resolution=steps)
     if sampling.is_censored:
         raise_first(problem.weighed_on_host().faults())
     problem = dataclasses.replace(problem, simulation=with_draws(problem.simulation, inputs))
@@ -216,7 +219,9 @@ def _by_regression(
     data = problem.y.reshape(len(problem.y), -1)
     data = data[np.isfinite(data).all(axis=1)]
     probe = run(Simulation.probe_outputs, options.dtype, simulation, vector)
-    check = check_fit(data, np.zeros(len(data), int), probe)
+    records = Records(data, np.zeros(len(data), np.int32))
+    caps = weighted_on_host(problem.sampling, records, options.dtype).caps
+    check = check_fit(data, records.group, probe, sampling=problem.sampling, caps=caps)
     return RegressionCalibration(problem, solution, max_steps, options.contrast, check, inputs)
 
 

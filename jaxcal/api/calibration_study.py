@@ -48,6 +48,7 @@ from jaxcal.simulation.planning import for_any_m
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.rare.planning import for_study
 from jaxcal.simulation.resolution import given_steps, read_steps
+from jaxcal.simulation.sampling.design import Sampling
 from jaxcal.simulation.sampling.generated import first_sampling
 from jaxcal.simulation.sampling.read import read_conditions, with_strata
 from jaxcal.simulation.simulation import Simulation
@@ -66,6 +67,7 @@ class _Arguments(NamedTuple):
     generator: Generator | None
     x: Any  # stand-ins for one replication's data; `x` is None unless it is generated
     y: np.ndarray
+    sampling: Sampling  # that of the first replication
     options: CalibrateOptions
 
     def design(self, parameters: Parameters) -> Design:
@@ -125,6 +127,9 @@ def prepare_calibration(
             generator=generator,
             x=made.x,
             y=made.y,
+            sampling=first_sampling(
+                settings, generator.first if generator and made.has_sampling else made
+            ),
             options=settings,
         )
         return _by_regression(run, given) if is_regression else _by_contrast(run, given)
@@ -135,7 +140,13 @@ def _by_contrast(run: Run, given: _Arguments) -> Prepared:
     contrast: Any = read_contrast(options.contrast)
     contrast.check_shape(given.n, given.y[0].size)
     problem, inputs = build_calibration(
-        given.simulator, given.y, given.conditions, given.start, options, apart=given.x is not None
+        given.simulator,
+        given.y,
+        given.conditions,
+        given.start,
+        options,
+        given.sampling,
+        apart=given.x is not None,
     )
     problem = _like_first_sample(problem, given)
     design = given.design(problem.model.parameters)
@@ -161,7 +172,11 @@ def _by_contrast(run: Run, given: _Arguments) -> Prepared:
 def _by_regression(run: Run, given: _Arguments) -> Prepared:
     options = given.options
     x = options.contrast.x if given.x is None else given.x
-    problem, inputs = build_regression(given.simulator, x, given.y, given.start, options)
+    assert given.generator is not None
+    options = _with_stand_ins(options, given.generator.stand_in())
+    problem, inputs = build_regression(
+        given.simulator, x, given.y, given.start, options, is_observed=False
+    )
     problem = dataclasses.replace(problem, detailed=False)
     design = given.design(problem.model.parameters)
     quantities, predictions = _read_predict(given.predict, problem.simulation)
@@ -172,10 +187,26 @@ def _by_regression(run: Run, given: _Arguments) -> Prepared:
     if not inputs.ready:
         drawn = _host_part(problem.simulation, inputs, options.seed, 0)
         return run.prepared(regression_replication, problem, design, targets, predictions, drawn)
+    if options.weights is not None:
+        raise ValueError(
+            "With weights, a study of Regression cannot predict from the recorded inputs. Give "
+            "inputs=, their law in the population."
+        )
     complete = np.isfinite(problem.y).reshape(given.n, -1).all(axis=1)
     rows = Inputs(None, np.flatnonzero(complete))
     problem = problem.with_draws(make_draws(rows, problem.simulation.draws.plan, options.seed))
     return run.prepared(recorded_replication, problem, design, targets, predictions)
+
+
+def _with_stand_ins(options: CalibrateOptions, made: Generated) -> CalibrateOptions:
+    """With distinct values for whatever each replication generates, so that none is left out."""
+    distinct = 1 + np.arange(len(made.y))
+    return options._replace(
+        weights=options.weights if made.weights is None else distinct,
+        clusters=options.clusters if made.clusters is None else distinct,
+        left_censored=made.left_censored,
+        right_censored=made.right_censored,
+    )
 
 
 def _targets(
@@ -231,7 +262,7 @@ def _with_first_sample(problem: ContrastProblem, generator: Generator) -> Contra
 def _like_first_sample(problem: ContrastProblem, given: _Arguments) -> ContrastProblem:
     """With the sampling and rounding of the data. If they are generated, the first stands for all."""
     options, generator = given.options, given.generator
-    sampling = first_sampling(options, generator.first if generator else Generated(given.y))
+    sampling = given.sampling
     steps = given_steps(options.resolution, options.contrast, problem.y.shape[1])
     if generator is not None:
         first = _with_first_sample(problem, generator)

@@ -85,6 +85,8 @@ def objective(
         chosen.check(table)
     law = read_inputs(inputs, draws)
     size = law.count(m, len(table), chosen.least_default_m)
+    if m is None and not law.ready and not _is_traced(left_censored, right_censored):
+        size *= sampling.draws_per_exact_value()
     seed = as_count(seed, "seed", least=0, most=2**32 - 1)
     law.check_size(size)
     if law.sampler is not None:

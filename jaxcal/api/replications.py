@@ -53,6 +53,11 @@ class Generated(NamedTuple):
     right_censored: Any = None
     clusters: Any = None
 
+    @property
+    def has_sampling(self) -> bool:
+        parts = self.weights, self.left_censored, self.right_censored, self.clusters
+        return any(part is not None for part in parts)
+
 
 class Generator:
     """A study's function `generate`, checked and fingerprinted."""

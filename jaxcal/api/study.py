@@ -84,7 +84,8 @@ def study_calibration(
         replications: The number of samples.
         predict: `{name: (quantity, true_value)}`, to record each replication's prediction too.
         generate: In place of the simulator at `truth`, a JAX function of a random key that returns
-            `y`, `(x, y)` or a dict of them. Its `x` serves `Regression`, and replaces `conditions`.
+            `y`, `(x, y)` or a dict of `y` and any of `x`, `weights`, `left_censored`,
+            `right_censored` and `clusters`. Its `x` serves `Regression`, and replaces `conditions`.
         start: As in `study_fit`.
         level: As in `study_fit`.
         checkpoint: As in `study_fit`.

@@ -26,7 +26,6 @@ from jaxcal.results.prediction import Prediction, prediction
 from jaxcal.results.sampling import (
     as_equal_weights,
     dependence_notes,
-    kish_size,
     plotted_sample,
     sampling_facts,
 )
@@ -46,7 +45,7 @@ from jaxcal.simulation.jumps.probing import Near, near_estimate
 from jaxcal.simulation.planning import repin_sampler, with_draws
 from jaxcal.simulation.predicting import Request, read_theta
 from jaxcal.simulation.problem import ContrastProblem
-from jaxcal.simulation.sampling.design import Weighted
+from jaxcal.simulation.sampling.design import Weighted, kish_size
 from jaxcal.simulation.simulation import Simulation
 from jaxcal.storage import laws, problems
 from jaxcal.storage.archive import Record
@@ -368,6 +367,10 @@ class Calibration(Estimate):
         shares = (weights / weights.max()).astype(np.float32)  # equal for any scale
         return np.column_stack([self._y, *sampling.masks(self._y), shares])
 
+    def _residuals(self) -> np.ndarray:
+        """What is independent from row to row (n, d), if the observations are."""
+        return self.check.ranks
+
     def _plotted(self) -> np.ndarray:
         return plotted_sample(self._weighted)
 
@@ -385,11 +388,12 @@ class Calibration(Estimate):
             steps = ", ".join(f"{step:g}" for step in np.ravel(self.resolution))
             remark = "matched as rounded data; resolution=0 takes them as exact"
             facts.append(("resolution", f"{steps} ({remark})"))
-        facts += sampling_facts(self._problem.sampling, self._weighted, self._solution.dof)
+        caps = None if isinstance(self.contrast, Regression) else self._weighted.caps
+        facts += sampling_facts(self._problem.sampling, caps, self._solution.dof)
         facts += strong_correlations(self.corr, self.names)
         facts.append(("check of fit", f"{self._verdict()} ({evidence})"))
         alerts = self._alerts()
-        notes = dependence_notes(self._problem.sampling, check.ranks)
+        notes = dependence_notes(self._problem.sampling, self._residuals())
         if not check.passed and isinstance(self.contrast, Density):
             alerts.append(
                 "THE SIMULATOR DOES NOT REPRODUCE THE DATA. These are the parameters that bring it "

@@ -6,6 +6,7 @@ import dataclasses
 from typing import Any, Self
 
 import jax
+import numpy as np
 
 from jaxcal.contrasts import Mean, Regression
 from jaxcal.fitting.problem import LeastSquares
@@ -25,6 +26,8 @@ from jaxcal.storage.code import (
     reproducing,
 )
 
+_EXACT = 1e3  # roundings of the data, below which a residual is none
+
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class RegressionCalibration(Calibration):
@@ -37,26 +40,42 @@ class RegressionCalibration(Calibration):
         return bind_and_check(self._problem.least_squares, function, self._solution, self._theta)
 
     def _rebound_with_draws(self) -> RegressionProblem:
-        return RegressionProblem.of(self._rebound_problem(), self._rebound_simulation())
+        return RegressionProblem.of(
+            self._rebound_problem(), self._rebound_simulation(), self._problem.sampling
+        )
 
     def _contrast_problem(self) -> ContrastProblem:
         model = self._simulation.model
         stand_in = pin_contrast(Mean(), model.traits.shape, model.dtype)
-        return ungrouped_problem(self._simulation, stand_in, self._y, self._theta)
+        problem = ungrouped_problem(self._simulation, stand_in, self._y, self._theta)
+        return dataclasses.replace(problem, sampling=self._problem.sampling)
+
+    def _residuals(self) -> np.ndarray:
+        y = self._problem.y.reshape(len(self._problem.y), -1)
+        residuals = y - self._solution.details.curve.fitted.reshape(y.shape)
+        residuals = residuals[np.isfinite(y).all(axis=1)]
+        # Those of a limit, or of an exact fit, show the model's trend and not the noise.
+        rounding = _EXACT * np.finfo(self._problem.model.dtype).eps * np.abs(self._y).max()
+        is_noise = self._problem.sampling.is_exact(self._y) & (np.abs(residuals) > rounding)
+        return np.where(is_noise, residuals, np.nan)
 
     def _problem_record(self) -> Record:
         return {
             "contrast": self.contrast.record(),
-            "problem": problems.write_least_squares(self._problem),
+            "problem": {
+                **problems.write_least_squares(self._problem),
+                "sampling": problems.write_sampling(self._problem.sampling),
+            },
             "solution": problems.FIT_SOLUTION.write(self._solution),
         }
 
     @staticmethod
     def _read_problem(record: Record, simulation: Simulation) -> dict[str, Any]:
         problem = problems.read_least_squares(record["problem"])
+        sampling = problems.read_sampling(record["problem"]["sampling"])
         return {
             "contrast": Regression(problem.x),
-            "_problem": RegressionProblem.of(problem, simulation),
+            "_problem": RegressionProblem.of(problem, simulation, sampling),
             "_solution": problems.FIT_SOLUTION.read(record["solution"]),
         }
 
@@ -74,7 +93,7 @@ class RegressionCalibration(Calibration):
                 checked = bind_and_check(
                     problem.least_squares, code.model, self._solution, self._theta
                 )
-            problem = RegressionProblem.of(checked, problem.simulation)
+            problem = RegressionProblem.of(checked, problem.simulation, problem.sampling)
         result = dataclasses.replace(
             self, _problem=problem, contrast=Regression(problem.x), _inputs=inputs
         )

@@ -4,29 +4,35 @@ from __future__ import annotations
 
 import numpy as np
 
-from jaxcal.simulation.check import clear_correlation
+from jaxcal.fitting.diagnostics import lag_correlation
+from jaxcal.inference.errors.sandwich import Sandwich
+from jaxcal.simulation.contrasts.protocol import Caps
 from jaxcal.simulation.contrasts.scales import evenly_weighted
-from jaxcal.simulation.sampling.design import Sampling, Weighted
+from jaxcal.simulation.sampling.design import Sampling, Weighted, kish_size
+
+_SORTED = 0.8  # the share of steps in one direction, from which the order is not that of time
 
 
-def sampling_facts(sampling: Sampling, weighted: Weighted, dof: float) -> list[tuple[str, str]]:
+def sampling_facts(sampling: Sampling, caps: Caps | None, dof: float) -> list[tuple[str, str]]:
     facts = []
     if sampling.weights is not None:
         facts.append(("weights", f"worth about {kish_size(sampling.weights):,.0f} equal ones"))
-    if weighted.caps is not None:
-        sides = (("left", sampling.left, "below"), ("right", sampling.right, "above"))
-        for (side, mask, beyond), cap in zip(sides, weighted.caps, strict=True):
-            if mask is not None:
-                facts.append((f"{side}-censored", f"{mask.sum():,}{_pooled(cap, beyond)}"))
+    low, high = caps or Caps(np.inf, np.inf)
+    if sampling.left is not None:
+        facts.append(("left-censored", f"{sampling.left.sum():,}{_pooled(low, 'below')}"))
+    if sampling.right is not None:
+        facts.append(("right-censored", f"{sampling.right.sum():,}{_pooled(high, 'above')}"))
     if sampling.errors is not None:
         facts.append(("errors", f"{sampling.errors.name}, on {dof:,.0f} degrees of freedom"))
     return facts
 
 
-def dependence_notes(sampling: Sampling, ranks: np.ndarray) -> list[str]:
-    if sampling.errors is not None and sampling.errors.name != "sandwich":
+def dependence_notes(sampling: Sampling, residuals: np.ndarray) -> list[str]:
+    """From residuals or ranks (n, d), in the order of observation. NaN marks a gap."""
+    if sampling.errors is not None and not isinstance(sampling.errors, Sandwich):
         return []
-    correlation = clear_correlation(ranks)
+    found = [lag_correlation(column) for column in residuals.T if not _is_sorted(column)]
+    correlation = max(filter(None, found), default=None)
     if correlation is None:
         return []
     return [
@@ -34,10 +40,6 @@ def dependence_notes(sampling: Sampling, ranks: np.ndarray) -> list[str]:
         'of fit take them to be independent. Pass errors="serial" for a series, or clusters= for '
         "groups."
     ]
-
-
-def kish_size(weights: np.ndarray) -> float:
-    return float(weights.sum() ** 2 / (weights @ weights))
 
 
 def as_equal_weights(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
@@ -65,8 +67,13 @@ def plotted_sample(weighted: Weighted) -> np.ndarray:
     return shown
 
 
+def _is_sorted(values: np.ndarray) -> bool:
+    steps = np.diff(values)
+    return bool(max((steps >= 0).sum(), (steps <= 0).sum()) > _SORTED * len(steps))
+
+
 def _pooled(cap: np.ndarray, beyond: str) -> str:
-    finite = np.unique(cap[np.isfinite(cap)])
+    finite = np.unique(np.extract(np.isfinite(cap), cap))
     if not len(finite):
         return ""
     if len(finite) == 1:

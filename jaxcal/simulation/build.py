@@ -33,6 +33,7 @@ from jaxcal.simulation.draws.randomness import check_sampler
 from jaxcal.simulation.indices import check_simulator
 from jaxcal.simulation.planning import plan_draws
 from jaxcal.simulation.problem import ContrastProblem
+from jaxcal.simulation.sampling.design import Sampling
 from jaxcal.simulation.simulation import Simulation
 
 DEFAULT_STEPS = 500
@@ -118,6 +119,7 @@ def build_calibration(
     recorded: PyTree,
     start: PyTree,
     options: CalibrateOptions,
+    sampling: Sampling,
     apart: bool = False,
 ) -> tuple[ContrastProblem, Inputs]:
     """The problem for checked observations, and the law of its inputs. It has no draws yet.
@@ -147,6 +149,8 @@ def build_calibration(
     contrast: Any = read_contrast(options.contrast)
     pinned = pin_contrast(contrast, model.traits.shape, options.dtype)
     m = inputs.count(options.m, len(y), contrast.least_default_m)
+    if options.m is None and not inputs.ready:
+        m *= sampling.draws_per_exact_value()
     simulation, group = simulate_under(
         model, inputs, m, recorded, len(y), contrast, options.seed, apart
     )
@@ -154,7 +158,16 @@ def build_calibration(
     largest = int(np.bincount(group).max())
     table = y.reshape(len(y), -1)
     problem = ContrastProblem(
-        simulation, pinned, table, group, vector, box, optimizer, largest, detailed=True
+        simulation,
+        pinned,
+        table,
+        group,
+        vector,
+        box,
+        optimizer,
+        largest,
+        detailed=True,
+        sampling=sampling,
     )
     return problem, inputs
 

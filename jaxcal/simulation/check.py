@@ -15,9 +15,8 @@ from jaxcal.simulation.sampling.design import SIMPLE, Sampling, representative_r
 _KEPT = 2**14
 _LEVELS = np.array([0.1, 0.3, 0.5, 0.7, 0.9])  # at which a distribution function's noise is taken
 _TAIL = 0.005  # at which Student's t widens the test
-_CLEAR = 3.5  # standard errors of a correlation
-_SLIGHT = 0.05  # a correlation that changes an error by 5%
-_SORTED = 0.3  # how far from a half the share of rises must be, to show that the data were sorted
+
+_Groups = dict[int, np.ndarray]  # the rows of each
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -71,16 +70,16 @@ def check_fit(
         y, ordered = rounded(y, steps, origin), rounded(ordered, steps, origin)
         extremes = None if extremes is None else rounded(extremes, steps, origin)
         caps = caps and Caps(*(rounded(cap, steps, origin) for cap in caps))
-    ordered = _onto_point_masses(ordered, np.where(exact, y, np.nan))
+    ordered = _onto_point_masses(ordered, y, exact)
+    groups = _by_group(group)
 
     if caps is None:
-        spans = _spans(ordered, y, group)
+        spans = _spans(ordered, y, groups)
     else:
-        spans = _within_caps(_spans(ordered, caps.clip(y), group), y, sampling, caps)
-        spans = _beyond_limits(spans, _spans(unrounded, recorded, group), y, sampling, caps)
-    ranks = _ranks(spans, group, random)
-    weights = np.ones(n) if sampling.weights is None else sampling.weights
-    distance = max(_distance(column, weights) for column in ranks.T)
+        spans = _within_caps(_spans(ordered, caps.clip(y), groups), y, sampling, caps)
+        spans = _beyond_limits(spans, _spans(unrounded, recorded, groups), y, sampling, caps)
+    ranks = _ranks(spans, groups, random)
+    distance = max(_distance(column, sampling.weights) for column in ranks.T)
     # Kolmogorov's law for two samples, with the corrections of Stephens (1970) and Bonferroni.
     root = (1 / effective_size(ranks, sampling) + 1 / draws) ** -0.5
     pvalue = min(1.0, d * float(scipy.special.kolmogorov((root + 0.12 + 0.11 / root) * distance)))
@@ -91,20 +90,9 @@ def check_fit(
     size = min(_KEPT, draws * len(probe))
     rows = random.integers(n, size=size)
     if sampling.weights is not None:
-        rows = representative_rows(weights, n)[rows]
+        rows = representative_rows(sampling.weights, n)[rows]
     outputs = probe[group[rows], np.arange(size) % draws]
     return FitCheck(distance, pvalue, int(beyond.any(axis=1).sum()), ranks, outputs)
-
-
-def clear_correlation(ranks: np.ndarray) -> float | None:
-    """The strongest correlation of consecutive ranks, if it is clear, and not the work of sorting."""
-    rises = np.diff(ranks, axis=0) > 0
-    if len(ranks) < 4 or (np.abs(rises.mean(axis=0) - 0.5) > _SORTED).any():
-        return None
-    centred = ranks - ranks.mean(axis=0)
-    correlations = np.sum(centred[1:] * centred[:-1], axis=0) / np.sum(centred**2, axis=0)
-    strongest = float(correlations[np.abs(correlations).argmax()])
-    return strongest if abs(strongest) > max(_CLEAR / len(ranks) ** 0.5, _SLIGHT) else None
 
 
 class _Spans(NamedTuple):
@@ -116,15 +104,16 @@ class _Spans(NamedTuple):
     draws: int
 
 
-def _by_group(group: np.ndarray) -> list[np.ndarray]:
+def _by_group(group: np.ndarray) -> _Groups:
     order = np.argsort(group, kind="stable")
-    return np.split(order, np.flatnonzero(np.diff(group[order])) + 1)
+    parts = np.split(order, np.flatnonzero(np.diff(group[order])) + 1)
+    return {group[rows[0]]: rows for rows in parts}
 
 
-def _spans(ordered: np.ndarray, y: np.ndarray, group: np.ndarray) -> _Spans:
+def _spans(ordered: np.ndarray, y: np.ndarray, groups: _Groups) -> _Spans:
     first, end = np.empty((2, *y.shape), int)
-    for rows in _by_group(group):
-        for k, outputs in enumerate(ordered[group[rows[0]]].T):
+    for number, rows in groups.items():
+        for k, outputs in enumerate(ordered[number].T):
             first[rows, k] = np.searchsorted(outputs, y[rows, k], "left")
             end[rows, k] = np.searchsorted(outputs, y[rows, k], "right")
     return _Spans(first, end, y, ordered.shape[1])
@@ -151,20 +140,22 @@ def _beyond_limits(
     )
 
 
-def _ranks(spans: _Spans, group: np.ndarray, random: np.random.Generator) -> np.ndarray:
+def _ranks(spans: _Spans, groups: _Groups, random: np.random.Generator) -> np.ndarray:
     """A random place in each span, so that discrete and censored values can be uniform too."""
     shares = np.empty(spans.ties.shape)
-    for rows in _by_group(group):
+    for rows in groups.values():
         for k, ties in enumerate(spans.ties[rows].T):
             shares[rows, k] = _tie_breaks(ties, random)
     return (spans.first + shares * (spans.end - spans.first + 1)) / (spans.draws + 1)
 
 
-def _distance(ranks: np.ndarray, weights: np.ndarray) -> float:
+def _distance(ranks: np.ndarray, weights: np.ndarray | None) -> float:
     """The largest gap between the ranks' distribution function and the uniform one."""
-    order = np.argsort(ranks)
-    shares = weights[order] / weights.sum()
-    gaps = np.cumsum(shares) - ranks[order]
+    if weights is None:
+        shares = np.full(len(ranks), 1 / len(ranks))
+    else:
+        shares = weights[np.argsort(ranks)] / weights.sum()
+    gaps = np.cumsum(shares) - np.sort(ranks)
     return float(max(gaps.max(), (shares - gaps).max()))
 
 
@@ -208,15 +199,15 @@ def _tie_breaks(values: np.ndarray, random: np.random.Generator) -> np.ndarray:
     return (np.argsort(order) - first + uniforms) / (end - first)
 
 
-def _onto_point_masses(ordered: np.ndarray, y: np.ndarray) -> np.ndarray:
+def _onto_point_masses(ordered: np.ndarray, y: np.ndarray, exact: np.ndarray) -> np.ndarray:
     """The sorted outputs, with each point mass moved onto any of the data's that is within error.
 
     Where a parameter sets its place, as that of a cap, the estimate is never exact. The least miss
     would open a gap of the whole mass between the distribution functions.
     """
     ordered = ordered.copy()
-    for column, outputs in zip(y.T, np.moveaxis(ordered, -1, 0), strict=True):
-        values, counts = np.unique(column[~np.isnan(column)], return_counts=True)
+    for column, rows, outputs in zip(y.T, exact.T, np.moveaxis(ordered, -1, 0), strict=True):
+        values, counts = np.unique(column[rows], return_counts=True)
         masses = values[counts > max(1, 0.01 * len(y))]
         if not len(masses):
             continue

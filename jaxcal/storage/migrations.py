@@ -46,7 +46,6 @@ def _to_version_4(kind: str, record: Record) -> Record:
         return {**record, "gradient": None, "parameters": None}
     if kind == "calibration":
         record = {**record, "simulation": {**record["simulation"], "draws": "random"}}
-    if kind == "calibration" and record["contrast"]["kind"] != "regression":
         return {**record, "problem": {**record["problem"], "sampling": write_sampling(SIMPLE)}}
     return record
 

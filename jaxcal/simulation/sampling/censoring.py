@@ -27,7 +27,7 @@ class Censored(NamedTuple):
     y: Array
     left: Array | None
     right: Array | None
-    overlap: Array  # the share of a limit's own class, in rounded data, that lies beyond the limit
+    overlap: Array | None  # in rounded data, the share of a limit's class that lies beyond it
     used: Array
     stratum: Array  # units that share one law of censoring, numbered below their count
 
@@ -106,15 +106,23 @@ def redistributed(sample: Censored, low: Array, high: Array, weights: Array) -> 
     right_open = right & (sample.y < high)
     is_known = ~left_open & ~right_open
     # A limit beyond the opposite cap allows that cap's own value.
-    overlap = jnp.where((sample.y < low) | (sample.y > high), 1, sample.overlap)
+    overlap = jnp.zeros_like(weights) if sample.overlap is None else sample.overlap
+    overlap = jnp.where((sample.y < low) | (sample.y > high), 1, overlap)
     line = Line.of(jnp.clip(sample.y, low, high), sample.stratum)
 
-    def limits(is_open: Array, inner: int, outer: int) -> Array:
-        own = jnp.where(is_open, weights, 0)
-        return line.table(own * overlap, inner) + line.table(own * (1 - overlap), outer)
-
     known = line.table(jnp.where(is_known, weights, 0))
-    lefts, rights = limits(left_open, _ABOVE, _BELOW), limits(right_open, _BELOW, _ABOVE)
+
+    def limits(is_open: Array, beyond: Sum, inner: int, outer: int) -> Array:
+        """The censored weight, before or after its own class."""
+        own, before = jnp.where(is_open, weights, 0), overlap
+        if sample.overlap is not None:
+            # A unit that outlasted part of its class is known to have escaped that part's hazard.
+            hazard = _ratio(known, known + beyond(known + line.table(own)))[line.slot + _AT]
+            before = _ratio(overlap, 1 - hazard * (1 - overlap))
+        return line.table(own * before, inner) + line.table(own * (1 - before), outer)
+
+    lefts = limits(left_open, line.below, _ABOVE, _BELOW)
+    rights = limits(right_open, line.above, _BELOW, _ABOVE)
 
     def both_ways(_: int, factor: Array) -> Array:
         spread = _spread(known, factor, lefts, line.below, line.above)

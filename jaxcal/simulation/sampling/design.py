@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import NamedTuple, Self
 
 import jax
@@ -19,6 +20,7 @@ from jaxcal.simulation.sampling import censoring
 from jaxcal.simulation.sampling.strata import Strata, condition_table
 
 _ON_LATTICE = 1e-4  # in steps: the error of arithmetic in a limit
+_MOST_DRAWS = 8  # times the usual number
 
 
 class Records(NamedTuple):
@@ -83,6 +85,12 @@ class Sampling:
         left, right = self.masks(y)
         exact = ~left & ~right
         return exact if self.weights is None else exact & (self.weights > 0)[:, None]
+
+    def draws_per_exact_value(self) -> int:
+        """A factor on the default m, since draws beyond a cap show only their number."""
+        censored = sum(mask.mean(axis=0) for mask in (self.left, self.right) if mask is not None)
+        exact = max(1 - np.max(censored), 1 / _MOST_DRAWS)
+        return 2 ** round(-math.log2(exact))
 
     def take(self, rows: AnyArray) -> Self:
         weights, left, right = trees.take((self.weights, self.left, self.right), rows)
@@ -179,6 +187,11 @@ def weighted_on_host(sampling: Sampling, records: Records, dtype: str) -> Weight
     return Weighted(records.y, None if weights is None else weights / weights.mean())
 
 
+def kish_size(weights: np.ndarray) -> float:
+    """The number of equal weights that would give a mean as precise."""
+    return float(weights.sum() ** 2 / (weights @ weights))
+
+
 def representative_rows(weights: AnyArray, size: int) -> AnyArray:
     """`size` rows, each as often as its weight says, by systematic sampling."""
     xp = namespace(weights)
@@ -208,11 +221,11 @@ def _weighted(sampling: Sampling, records: Records, weights: Array) -> Weighted:
     return Weighted(jnp.clip(y, *caps), weights / weights.mean(), caps)
 
 
-def _on_lattice(sampling: Sampling, records: Records) -> tuple[Array, Array]:
+def _on_lattice(sampling: Sampling, records: Records) -> tuple[Array, Array | None]:
     """Rounded data with each limit in its class, and the share of that class beyond the limit."""
     y, steps = records.y, records.resolution
     if steps is None:
-        return y, jnp.zeros_like(y)
+        return y, None
     exact = sampling.is_exact(y)
     origin = jnp.take_along_axis(y, exact.argmax(axis=0)[None], axis=0)
     outwards = jnp.where(sampling.masks(y)[0], -1, 1).astype(y.dtype)

@@ -62,7 +62,8 @@ def choose_strata(
     if sizes.mean() >= _SMALL_GROUP:
         differ = any(_groups_differ(own, group.ravel(), sizes) for own in residuals)
         return by_group if has_trend or differ else None
-    return Strata(np.int32(trends.argmin()), np.int32(math.isqrt(n))) if has_trend else None
+    ranges = max(math.isqrt(n) // 2, 2)
+    return Strata(np.int32(trends.argmin()), np.int32(ranges)) if has_trend else None
 
 
 def _martingale_residuals(y: np.ndarray, censored: np.ndarray) -> np.ndarray:
