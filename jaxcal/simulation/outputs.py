@@ -53,6 +53,8 @@ def read_overrides(at: object, simulation: Simulation) -> dict[str, np.ndarray]:
     for name, value in at.items():
         if name not in known:
             raise ValueError(f"at names {name!r}, but the inputs are {', '.join(map(str, known))}.")
+        if known[name].dtype == np.uint32:
+            raise ValueError(f"at names {name!r}, which is a random key and cannot be set.")
         check_unitless(value, f"at[{name!r}]")
         row = as_tree(np.asarray(value), f"at[{name!r}]")
         shape = known[name].shape[1:]

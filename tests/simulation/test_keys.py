@@ -27,6 +27,8 @@ def test_each_draw_has_its_own_key_also_after_saving(tmp_path):
     assert cal.stderr == pytest.approx((3 / N + 2 / 4096) ** 0.5 / 3, rel=0.05)
     outputs = cal.simulate(2000)
     assert stats.kstest(outputs, stats.gamma(3, scale=cal.theta).cdf).pvalue > 1e-4
+    with pytest.raises(ValueError, match="'key', which is a random key"):
+        cal.simulate(1, at={"key": 3})
     cal.save(tmp_path / "keys")
     assert_array_equal(jc.load(tmp_path / "keys", noisy).simulate(2000), outputs)
 
