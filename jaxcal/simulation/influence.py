@@ -17,6 +17,7 @@ from jaxcal.numerics.derivatives import forward_columns
 from jaxcal.numerics.namespace import PyTree
 from jaxcal.simulation.contrasts.protocol import Matcher, Sample
 from jaxcal.simulation.draws.blocks import Block
+from jaxcal.simulation.draws.sources import INDEPENDENT
 from jaxcal.simulation.simulation import Simulation, Totals
 
 _SECOND_ORDER = 16  # up to this many parameters, the simulator's own curvature is counted
@@ -30,7 +31,8 @@ class Influences(NamedTuple):
     expected_hessian: Array  # for a right simulator
     expected_data: Array  # the covariance of the scores' sum, estimated from the draws
     simulation: Array  # the covariance of the gradient over sets of draws
-    mc_noise_curvature: Array  # the curvature that Monte Carlo noise alone would give
+    mc_noise_curvature: Array  # the curvature that the noise of independent draws would give
+    measured_noise: Array | None  # the same from the scrambles, where draws are not independent
     extremes: Array  # (groups, 2, d): the least and greatest outputs
     n: int
 
@@ -130,10 +132,14 @@ def measure_influences(
     cotangents = cotangents_of(matcher, totals)
     by_group = cotangents, transposed(jnp.concatenate([expected_rows, signs]))
 
+    is_quasi_random = simulation.draws.plan.source != INDEPENDENT
+
     def of_group(x: PyTree, weights: Array, own: tuple[Cotangents, Array]) -> tuple[_Sums, Array]:
         # The barrier keeps `own` inside the loop, where XLA merges repeated work.
         x, (group, directions) = jax.lax.optimization_barrier((x, own))
         outputs, influence, hessian, projection = respond(x, weights, group, directions[p])
+        if is_quasi_random:
+            influence = jnp.hstack([influence, projection.T])
         extremes = jnp.stack([outputs.min(axis=0), outputs.max(axis=0)])
         if matcher.logarithmic:
             zero = jnp.zeros_like(hessian)
@@ -160,13 +166,15 @@ def measure_influences(
     if not matcher.logarithmic:
         outer = tangents.reshape(p, -1) @ cotangents.gradient.swapaxes(0, 1).reshape(p, -1).T
         hessian = outer + sums.hessian.sum(axis=0)
+    of_draws = simulation.draws.influence_covariance(sums.moments)
     return Influences(
         hessian=hessian,
         scores=scores,
         expected_hessian=expected_hessian,
         expected_data=jnp.sum(within * weight / counts, axis=0),
-        simulation=simulation.draws.influence_covariance(sums.moments),
+        simulation=of_draws[:p, :p],
         mc_noise_curvature=sums.mc_noise_curvature.sum(axis=0),
+        measured_noise=of_draws[p:, p:] if is_quasi_random else None,
         extremes=sums.extremes,
         n=n,
     )

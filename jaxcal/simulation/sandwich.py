@@ -12,6 +12,8 @@ from jaxcal.simulation.influence import Influences
 from jaxcal.simulation.sampling.design import Sampling
 
 _LEAST_CURVATURE = 0.05  # the floor on the Hessian's eigenvalues, relative to Gauss–Newton's
+_NOISE_MARGIN = 4
+_MOST_GAIN = 6  # at the default m, Sobol draws then count as 10⁵ independent ones
 
 
 class SandwichCovariance(NamedTuple):
@@ -41,14 +43,14 @@ def sandwich(
     signal_to_noise = jnp.minimum(4 if matcher.sees_whole_law else 16, m / 2000)
     if matcher.sees_whole_law:
         # A column that is only Monte Carlo noise would look collinear with the others.
-        least = signal_to_noise * jnp.diag(parts.mc_noise_curvature)
+        least = signal_to_noise * _noise_along(parts, jnp.eye(len(rows), dtype=rows.dtype))
         rows = jnp.where(jnp.sum(rows**2, axis=1, keepdims=True) <= least[:, None], 0, rows)
     scaled = jnp.pad((rows / scale[:, None]).T, ((0, max(0, len(rows) - rows.shape[1])), (0, 0)))
     _, values, right = jnp.linalg.svd(jnp.linalg.qr(jnp.nan_to_num(scaled), mode="r"))
     directions = right.T / scale[:, None]
 
     # A direction is in the null space unless its curvature is well above that of the noise.
-    noise = jnp.sum(directions * (parts.mc_noise_curvature @ directions), axis=0)
+    noise = _noise_along(parts, directions)
     determined = (values > cutoff * values[0]) & (values**2 > signal_to_noise * noise)
     # The noise also rotates the null space, so a small component in it is not evidence.
     angle = jnp.sqrt(jnp.sum(jnp.abs(noise), where=~determined)) / values[0]
@@ -80,6 +82,16 @@ def sandwich(
     return SandwichCovariance(
         cov_factor, root(data), determined, tolerance, profile_scale, inverse_hessian, observed.dof
     )
+
+
+def _noise_along(parts: Influences, directions: Array) -> Array:
+    """The curvature that the draws' noise alone would give, along each column."""
+    independent = jnp.sum(directions * (parts.mc_noise_curvature @ directions), axis=0)
+    if parts.measured_noise is None:
+        return independent
+    # A few scrambles may understate it by chance, so their gain is discounted and limited.
+    measured = jnp.sum(directions * (parts.measured_noise @ directions), axis=0)
+    return jnp.clip(_NOISE_MARGIN * measured, independent / _MOST_GAIN, independent)
 
 
 def _power(matrix: Array, exponent: float, floor: Array | float = 0.0) -> Array:
