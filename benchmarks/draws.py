@@ -16,7 +16,7 @@ from benchmarks.harness import print_header, print_machine, print_row, seconds, 
 from benchmarks.simulators import KNOWN, Known, location_scale
 
 UNIFORM = stats.uniform()
-M, SEEDS, REPLICATIONS = 16_384, 60, 400
+M, SAMPLES, SEEDS, REPLICATIONS = 16_384, 5, 30, 400
 
 
 def normals(count):
@@ -36,7 +36,7 @@ def long_sum(x, theta):
 
 
 def gain():
-    """The same data are calibrated with many seeds, so that only the draws differ."""
+    """Each sample is calibrated with many seeds, so that only the draws differ."""
     cases = {
         "g-and-k, 1 input": KNOWN["g-and-k"],
         "`θ₀ + θ₁ N₁ exp(0.3 N₂) + 0.5 N₃`": Known(three_inputs, [1.0, 2.0], normals(3)),
@@ -44,22 +44,25 @@ def gain():
         "a sum of 200 inputs": Known(long_sum, [1.0, 2.0], normals(200)),
         "mixture, 2 inputs with a jump": HARD["mixture"],
     }
-    print_header("Simulator", "Variance, independent ÷ Sobol", "Sobol's, reported ÷ observed")
+    print_header("Simulator", "Gain, median sample", "Gain, worst sample", "Reported ÷ observed")
     for name, case in cases.items():
-        random = np.random.default_rng(0)
-        x = jax.tree.map(functools.partial(_sample, random=random), case.law)
-        y = np.array(jax.vmap(case.simulator, (0, None))(x, np.array(case.truth)), float)
-        options = {"inputs": case.law, "m": M, "progress": False}
-        variances = {}
-        for draws in ("random", "sobol"):
-            each = [
-                jc.calibrate(case.simulator, y, case.truth, draws=draws, seed=seed, **options)
-                for seed in range(SEEDS)
-            ]
-            variances[draws] = np.var([cal.theta for cal in each], axis=0, ddof=1)
-        reported = np.mean([cal.simulation_share * cal.stderr**2 for cal in each], axis=0)
-        ratios = variances["random"] / variances["sobol"], reported / variances["sobol"]
-        print_row(name, *(", ".join(f"{float(f'{r:.2g}'):,g}" for r in own) for own in ratios))
+        independent, sobol, reported = np.stack([_variances(case, k) for k in range(SAMPLES)], 1)
+        gains = independent / sobol
+        ratios = np.median(gains, axis=0), gains.min(axis=0), np.mean(reported / sobol, axis=0)
+        print_row(name, *(", ".join(f"{float(f'{r:.2g}'):g}" for r in own) for own in ratios))
+
+
+def _variances(case, sample):
+    """Over the seeds: of independent draws, of Sobol's, and the mean that Sobol's report."""
+    x = jax.tree.map(functools.partial(_sample, random=np.random.default_rng(sample)), case.law)
+    y = np.array(jax.vmap(case.simulator, (0, None))(x, np.array(case.truth)), float)
+    run = functools.partial(jc.calibrate, case.simulator, y, case.truth, inputs=case.law, m=M)
+    independent, sobol = (
+        [run(draws=draws, seed=sample * SEEDS + k, progress=False) for k in range(SEEDS)]
+        for draws in ("random", "sobol")
+    )
+    observed = [np.var([cal.theta for cal in each], 0, ddof=1) for each in (independent, sobol)]
+    return [*observed, np.mean([cal.simulation_share * cal.stderr**2 for cal in sobol], axis=0)]
 
 
 def _sample(law, random):
@@ -73,9 +76,8 @@ def study(case, **options):
 
 def default_m():
     """Both studies see the same data."""
-    cases = {name: (KNOWN[name], {}) for name in ("exponential", "g-and-k")}
-    cases["a sum of 4 products"] = Known(products, [1.0, 2.0], normals(8)), {}
-    for name in ("threshold", "rare mixture", "many decades", "rounded data", "censored"):
+    cases = {"g-and-k": (KNOWN["g-and-k"], {})}
+    for name in ("threshold", "rare mixture", "rounded data", "censored"):
         cases[name] = HARD[name], {"start": HARD[name].naive, **(HARD[name].options or {})}
     print_header("Simulator", "Coverage", "Failures", "RMSE ÷ that with 100,000 independent draws")
     for name, (case, options) in cases.items():
@@ -106,7 +108,6 @@ LAWS = {
         Known(lambda u, t: jc.laws.binomial(u, 20, t[0]), [0.3], UNIFORM),
         lambda p: stats.binom(20, p),
     ),
-    "gamma, by `jax.random`": (Known(gamma_by_key, [2.0, 3.0], jc.keys()), gamma_law),
 }
 
 
@@ -122,10 +123,9 @@ def likelihood_errors(family, truth):
     return np.sqrt(np.diag(np.linalg.inv(N * scores @ scores.T / len(y))))
 
 
-def laws():
+def _print_efficiency(cases, **options):
     print_header("Law", "Truth", "Coverage", "Failures", "Error ÷ least", "RMSE ÷ least")
-    for name, (case, family) in LAWS.items():
-        options = {"m": 20_000, "replications": 100} if case.law is not UNIFORM else {}
+    for name, (case, family) in cases.items():
         result = study(case, start=0.7 * np.array(case.truth), **options)
         least = likelihood_errors(family, case.truth)
         ratios = np.nanmedian(result.stderr, axis=0) / least, result.rmse / least
@@ -133,6 +133,15 @@ def laws():
         print_row(
             name, truth, percent(result.coverage), str(result.failures), *map(numbers, ratios)
         )
+
+
+def laws():
+    _print_efficiency(LAWS)
+
+
+def keys():
+    cases = {"gamma, by `jax.random`": (Known(gamma_by_key, [2.0, 3.0], jc.keys()), gamma_law)}
+    _print_efficiency(cases, m=20_000, replications=100)
 
 
 def speed():
@@ -153,7 +162,7 @@ def speed():
             print_row(name, draws, f"{cal.m:,}", show(first), show(again))
 
 
-TABLES = {table.__name__: table for table in (gain, default_m, laws, speed)}
+TABLES = {table.__name__: table for table in (gain, default_m, laws, keys, speed)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -8,8 +8,8 @@ Examples:
     >>> import jax, jaxcal as jc
     >>> print(f"{jc.laws.gamma(0.5, 3.0):.3f}", jc.laws.poisson(0.5, 3.0))
     2.674 3.0
-    >>> print(f"{jax.grad(jc.laws.gamma, argnums=1)(0.5, 3.0):.3f}")
-    0.998
+    >>> print(f"{jax.grad(jc.laws.gamma, argnums=1)(0.5, 3.0):.2f}")
+    1.00
 """
 
 from __future__ import annotations

@@ -96,7 +96,8 @@ def test_derivatives_are_the_differences_of_scipys_quantiles():
     assert_allclose(exactly(each, U, np.full(len(U), 2), 5), wanted, rtol=1e-6, atol=1e-10)
 
 
-def test_only_the_counts_are_suspected_of_jumps():
+def test_counts_and_rejection_samplers_are_suspected_of_jumps_but_quantiles_are_not():
+    assert suspicion(jax.make_jaxpr(jax.random.gamma)(jax.random.key(0), 2.0).jaxpr)
     assert not suspicion(jax.make_jaxpr(tabulated_gamma)(U, 2.0).jaxpr)
     assert suspicion(jax.make_jaxpr(laws.poisson)(U, 2.0).jaxpr)
 

@@ -17,6 +17,7 @@ _BRANCHING = frozenset(
         *("lt", "le", "gt", "ge", "eq", "ne", "lt_to", "le_to", "eq_to", "is_finite", "sign"),
         *("argmax", "argmin", "sort", "top_k", "approx_top_k", "atan2"),
         *("reduce_precision", "bitcast_convert_type", "pure_callback", "ffi_call"),
+        "random_gamma",  # a rejection sampler
     }
 )
 _WITH_CUTS = frozenset({"log", "log1p", "sqrt", "rsqrt", "pow"})  # in the complex plane
