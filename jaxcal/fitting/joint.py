@@ -388,13 +388,15 @@ class JointObjective(Objective):
             projected = projected - coefficients.T @ own_columns
             basis = basis.at[np.ix_(~shared, ~shared)].set(own.root.basis)
             determined, ill = determined.at[~shared].set(own.root.determined), own.ill
-        projected = self._unless_confounded(pool.gathered(projected), sizes[shared])
+        # Nothing below may depend on the data set, or it would be worked out for each.
+        common_sizes = pool.total(jnp.sum(terms.columns[shared] ** 2, axis=1))
+        projected = self._unless_confounded(pool.gathered(projected), common_sizes)
         for_qr = (lambda: projected) if self.effort.with_fallbacks else None
         common = curvature_of(
             for_qr,
             products(projected, projected[0])[0],
             self.accuracy.cutoff,
-            jnp.sqrt(sizes[shared]),
+            jnp.sqrt(common_sizes),
         )
         basis = basis.at[np.ix_(shared, shared)].set(common.root.basis)
         if not shared.all():

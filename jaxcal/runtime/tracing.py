@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.extend import core
 from jax.stages import Traced
 
 from jaxcal.numerics import settings
@@ -155,15 +156,18 @@ def _clear_jax_caches() -> None:
     gc.collect()
 
 
-def captured_arrays(node: object) -> Iterator[AnyArray]:
+def captured_arrays(program: object) -> Iterator[AnyArray]:
     """The constant arrays in a jaxpr, at any depth."""
-    if isinstance(node, np.ndarray | jax.Array):
-        yield node
-    elif isinstance(node, tuple | list):
-        for part in node:
-            yield from captured_arrays(part)
-    elif hasattr(node, "eqns"):
-        yield from captured_arrays(getattr(node, "consts", ()))
-        for equation in node.eqns:
-            literals = [getattr(variable, "val", None) for variable in equation.invars]
-            yield from captured_arrays([*literals, *equation.params.values()])
+    pending, seen = [program], set()
+    while pending:
+        node = pending.pop()
+        if hasattr(node, "eqns") and id(node) not in seen:  # many calls share one program
+            seen.add(id(node))
+            pending += getattr(node, "consts", ())
+            for equation in node.eqns:
+                pending += [own.val for own in equation.invars if isinstance(own, core.Literal)]
+                pending += equation.params.values()
+        elif isinstance(node, tuple | list):
+            pending += node
+        elif hasattr(node, "dtype") and isinstance(node, np.ndarray | jax.Array):
+            yield node

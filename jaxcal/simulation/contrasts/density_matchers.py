@@ -68,6 +68,9 @@ def _through_quantiles(sample: Sample, width: Array | float) -> Spline:
     def one(guide: Array, finest: Array, spread: Array) -> Spline:
         return through_quantiles(guide, len(ordered), sample.m, finest, spread)
 
+    if guides[:, 0].size == 1:  # `vmap` would trace it all twice more
+        spline = one(guides[0, :, 0], finest[0], ordered.std())
+        return jax.tree.map(lambda part: part[None, None], spline)
     return jax.vmap(jax.vmap(one, (1, 0, 0)), (0, None, None))(guides, finest, ordered.std(axis=0))
 
 
