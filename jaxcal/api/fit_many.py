@@ -16,7 +16,7 @@ from jaxcal.core.model import in_use
 from jaxcal.core.options import check_common, read_options
 from jaxcal.core.solution import Solution, standard_errors
 from jaxcal.core.status import ConvergenceWarning, IdentifiabilityWarning, Status, warn
-from jaxcal.fitting.joint import JointProblem
+from jaxcal.fitting.joint.problem import JointProblem
 from jaxcal.fitting.options import FitOptions
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.fitting.rows import Rows, build_rows, with_row

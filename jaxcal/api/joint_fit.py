@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxcal.core.parameters import Parameters
 from jaxcal.fitting.build import MAX_JACOBIAN
-from jaxcal.fitting.joint import JointProblem
+from jaxcal.fitting.joint.problem import JointProblem
 from jaxcal.fitting.rows import Rows
 
 

@@ -31,7 +31,7 @@ from jaxcal.numerics.curvature import (
 from jaxcal.numerics.lanes import replace_if
 from jaxcal.numerics.namespace import AnyArray, PyTree
 from jaxcal.solve import fixed_point
-from jaxcal.solve.local import RETRY_WITH_FALLBACKS, Linearise, Local, Outcome, Search
+from jaxcal.solve.local import RETRY_WITH_FALLBACKS, Accuracy, Linearise, Local, Outcome, Search
 from jaxcal.solve.optax_loop import minimise_with
 from jaxcal.solve.problem import Effort, Objective, Round, Rounds
 
@@ -171,7 +171,8 @@ class FitObjective(Objective):
                 status = jnp.where(is_suspect, RETRY_WITH_FALLBACKS, status)
 
         def from_curve() -> Curvature:
-            return self.curvature(self.completed(self.information(weighting, curve), theta).columns)
+            columns = self.completed(self.information(weighting, curve), theta).columns
+            return curvature_from(columns, self.accuracy)
 
         if not self.data.is_plain:
             terms, curvature = self.information(weighting, curve), from_curve()
@@ -237,10 +238,6 @@ class FitObjective(Objective):
             curve = data.curve(theta)
         return details._replace(weighting=weighting, curve=curve)
 
-    def curvature(self, columns: Array) -> Curvature:
-        for_qr = (lambda: columns) if self.accuracy.with_fallbacks else None
-        return curvature_of(for_qr, products(columns, columns[0])[0], self.accuracy.cutoff)
-
     def status(self, status: Array, count: Array, log_det: Array, needed: AnyArray) -> Array:
         """`status`, unless the data have a fault."""
         data, observed = self.data, self.observed
@@ -262,6 +259,11 @@ class FitObjective(Objective):
         for found, fault in faults:
             status = jnp.where(found, jnp.int32(fault), status)
         return status
+
+
+def curvature_from(columns: Array, accuracy: Accuracy, scale: Array | None = None) -> Curvature:
+    for_qr = (lambda: columns) if accuracy.with_fallbacks else None
+    return curvature_of(for_qr, products(columns, columns[0])[0], accuracy.cutoff, scale)
 
 
 def local_of(

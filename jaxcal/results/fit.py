@@ -23,7 +23,7 @@ from jaxcal.fitting.censoring import Censoring
 from jaxcal.fitting.families.base import Family
 from jaxcal.fitting.families.law import Law
 from jaxcal.fitting.families.robust import LOSSES
-from jaxcal.fitting.joint import JointProblem
+from jaxcal.fitting.joint.problem import JointProblem
 from jaxcal.fitting.linear import design_like, linear_model
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.fitting.terms import FitDetails

@@ -18,7 +18,7 @@ from jaxcal.core.model import in_use
 from jaxcal.core.parameters import first_names
 from jaxcal.core.solution import Solution
 from jaxcal.core.status import Status
-from jaxcal.fitting.joint import JointProblem
+from jaxcal.fitting.joint.problem import JointProblem
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.fitting.rows import Rows, with_row
 from jaxcal.fitting.terms import FitDetails
