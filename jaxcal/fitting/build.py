@@ -117,8 +117,11 @@ def without_gaps(y: np.ndarray, gaps: AnyArray, lost: AnyArray, dtype: str) -> D
 
 
 def check_labels(x: Any, y: Any, options: FitOptions, name: str = "x") -> None:
-    check_alignment(y, **options.of_observations)
-    check_row_labels(**{name: x}, y=y, sigma_x=options.sigma_x, **options.of_observations)
+    given = options.of_observations
+    check_alignment(y, **given)
+    if options.sigma_x is not None:
+        given["sigma_x"] = options.sigma_x
+    check_row_labels(**{name: x}, y=y, **given)
 
 
 def check_output(model: Model, shape: tuple[int, ...], is_complex: bool) -> None:

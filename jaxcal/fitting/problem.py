@@ -119,12 +119,12 @@ class LeastSquares(FitData):
 
     def with_components(self, solution: Solution) -> Solution:
         """A detailed `solution` on the host, with each noise group's part of its covariance."""
-        if self.errors is not None:
+        if self.errors is not None or not self.family.group_count:
             return solution
         basis = solution.details.hat_factor
         root = Root(solution.cov_factor if basis is None else basis, solution.determined)
         components = self.family.components(self.observed, solution.details, root)
-        return solution if components is None else solution._replace(components=components)
+        return solution._replace(components=components)
 
     @property
     def _jacobian_size(self) -> int:

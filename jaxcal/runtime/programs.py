@@ -131,9 +131,11 @@ class _Program:
         for packed in self.packing:
             if packed is None:
                 outputs.append(large.pop(0))
+            elif not packed.shape:
+                outputs.append(packed.dtype.type(vector[packed.place.start]))
             else:
                 output = vector[packed.place].reshape(packed.shape)
-                outputs.append(output.astype(packed.dtype, copy=False)[()])
+                outputs.append(output.astype(packed.dtype, copy=False))
         return outputs
 
 

@@ -18,6 +18,7 @@ from jaxcal.solve.trust_region import predicted_gain
 
 _LATER_ROUNDS_ENOUGH = 1e-2  # the next refresh moves the optimum anyway
 _PATIENCE = 50  # rounds, after which near is enough: a noisy model never settles exactly
+_STEADY = 1e-2  # a relative change in the nuisance
 _MOST_DAMPING = 0.75
 
 
@@ -37,10 +38,13 @@ def begin(objective: Objective, first: Round) -> Rounds:
 def advanced(rounds: Rounds, outcome: Outcome, implied: PyTree, accuracy: Accuracy) -> Rounds:
     """The state after a round that ended in `outcome`, which implies a new nuisance."""
     last, count = rounds.next, rounds.done
-    finished = (outcome.status != Status.CONVERGED) | _has_settled(rounds, outcome, accuracy)
+    refresh = _Refresh(last.nuisance, implied)
+    # The errors depend on the nuisance even where the estimate does not.
+    is_changing = jnp.any(jnp.abs(_relative_changes(refresh)) > _STEADY) & (count <= _PATIENCE)
+    has_settled = _has_settled(rounds, outcome, accuracy) & ~is_changing
+    finished = (outcome.status != Status.CONVERGED) | has_settled
     bad_weights = (outcome.status == Status.NOT_FINITE) & (count > 0)
     status = jnp.where(bad_weights, jnp.int32(Status.BAD_WEIGHTS), outcome.status)
-    refresh = _Refresh(last.nuisance, implied)
     following = Round(
         start=outcome.theta,
         max_steps=last.max_steps - outcome.steps,

@@ -34,6 +34,13 @@ def test_estimate_and_errors_equal_direct_maximum_likelihood(unit):
     assert_allclose(fit.aic, 6 - 2 * (best - values * np.log(unit)), 1e-8)
 
 
+def test_exact_data_give_the_exact_line():
+    fit = jc.fit_linear(
+        DESIGN, np.clip(1 + 0.8 * X, 2, 3.5), left_censored=X < 1.25, right_censored=X > 3.125
+    )
+    assert_allclose([*fit.theta, *fit.stderr], [1, 0.8, 0, 0], atol=1e-10)
+
+
 def test_known_noise_and_a_start_far_beyond_the_limits():
     theta, stderr, _ = maximise(lambda p: loglik(p[0] + p[1] * X, 0.7), [1, 1])
     fit = jc.fit(line, X, Y, [1e6, -1e6], sigma=0.7, **LIMITS)

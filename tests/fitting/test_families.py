@@ -157,6 +157,12 @@ def test_zero_counts_do_not_draw_a_background_below_zero():
     assert fit.fitted.min() > -1e-4 and fit.stderr[2] > 0.01
 
 
+def test_perfectly_separated_outcomes_leave_the_curve_undetermined():
+    with pytest.warns(jc.IdentifiabilityWarning):
+        fit = jc.fit(logistic, X, np.where(X > 2, TRIALS, 0), START, family=Binomial(TRIALS))
+    assert np.isinf(fit.stderr).all()
+
+
 def test_study_and_bootstrap_draw_counts():
     study = jc.study_fit(growth, X, [2.5, -1.0], family=Poisson(), replications=2000)
     assert ((study.coverage > 0.93) & (study.coverage < 0.97)).all()

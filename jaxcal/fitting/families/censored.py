@@ -105,7 +105,8 @@ class Censored(Gaussian):
             return usual._replace(details=details)
         likelihood, logs = self._likelihood(observed, weighting), jnp.log(weighting.levels)
         _, cross, profiled = likelihood.coupling(minimum.curve, logs, minimum.root)
-        shares = cross.T / (profiled + jnp.sum(cross**2, axis=1))
+        # Exact data hold the level at its floor, where it is no maximum.
+        shares = jnp.where(profiled > 0, cross.T / (profiled + jnp.sum(cross**2, axis=1)), 0)
         # As for least squares, whose variance by maximum likelihood is too small by this factor.
         spare = jnp.where(minimum.dof > 0, minimum.dof / minimum.count, jnp.nan)
         return NoiseEstimate(

@@ -17,7 +17,7 @@ from jaxcal.runtime.fingerprint import KeyedCode
 # A count of zero draws its mean down to zero, where a steep parabola takes over and holds it.
 _SOFTNESS = 1e-6
 _NEGATIVE = -1e-2  # a mean below this is refused
-_EMPTY = 1e-5  # a mean below this has met that floor, and its variance says nothing
+_EMPTY = 1e-3  # counts, that all empty cells together expect at most
 _WHOLE = 1e-6  # how far from a whole number a count may be, after the user's arithmetic
 
 Fault = tuple[AnyArray, str]  # the elements that have it, and what is wrong
@@ -74,10 +74,17 @@ class Law(abc.ABC):
     def log_tail(self, y: Array, fitted: Array, dispersion: AnyArray, above: Array) -> Array:
         """The log of the chance of `y` or more where `above`, and else of `y` or less."""
 
+    def is_empty(self, fitted: Array) -> Array:
+        """Whether a cell is all but certain, as where the fit has met the edge of what is possible.
+
+        Its variance then says nothing, and would pass for endless precision.
+        """
+        return self.variance(fitted, 0) * self.scale**2 < _EMPTY / fitted.size
+
     def information(self, y: Array, fitted: Array, dispersion: AnyArray) -> Array:
         """Fisher's, in the fitted value. An empty cell counts as if it expected one."""
         variance = self.variance(fitted, dispersion) * self.scale**2
-        return self.scale**2 / jnp.where(variance < _EMPTY, 1, variance)
+        return self.scale**2 / jnp.where(self.is_empty(fitted), 1, variance)
 
     def faults(self, observations: AnyArray) -> list[Fault]:
         """What the observations, on their own scale, must not be."""

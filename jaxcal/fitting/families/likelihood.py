@@ -93,6 +93,9 @@ class Likelihood(Family):
 
     def information(self, observed: Observed, weighting: Weighting | None, curve: Curve) -> Terms:
         parts = self._pointwise(observed, curve.fitted, _dispersion(weighting), for_errors=True)
+        if self.law.is_count:
+            is_empty = self.law.is_empty(curve.fitted.reshape(observed.shape)).ravel()
+            curve = curve._replace(columns=jnp.where(is_empty, 0, curve.columns))
         return _as_terms(parts, curve, self.whitener(observed, None).used)
 
     def first_weighting(self, observed: Observed, fitted: Callable[[], Array]) -> Weighting:
