@@ -34,7 +34,7 @@ class Model(NamedTuple):
 class Case(NamedTuple):
     model: Model
     generate: Callable
-    options: dict | None = None
+    options: dict | None = None  # of the study
 
 
 def weibull(e, theta):
@@ -185,6 +185,7 @@ def two_moments(y):
 
 
 RANDOM_END = censored(WEIBULL, high=lambda u: 4 * u)
+COSTLY = {"m": 1024, "replications": 200}  # each condition has a simulation of its own
 SERIAL = {"errors": "serial"}
 CASES = {
     "weights, Gumbel": Case(GUMBEL, tilted(GUMBEL)),
@@ -206,9 +207,9 @@ CASES = {
         GUMBEL, censored(GUMBEL, low=lambda u: 2 + 4 * u, high=lambda u: 6 + 6 * u)
     ),
     "3 stresses, each with its own end": life_test(STRESS, lambda e: 2 - 0.9 * STRESS, m=4096),
-    "200 stresses, one end": life_test(SPREAD_STRESS, lambda e: 1.6, m=1024),
+    "200 stresses, one end": life_test(SPREAD_STRESS, lambda e: 1.6, **COSTLY),
     "200 stresses, ends that follow them": life_test(
-        SPREAD_STRESS, lambda e: 4 * e * np.exp(-1.5 * SPREAD_STRESS), m=1024
+        SPREAD_STRESS, lambda e: 4 * e * np.exp(-1.5 * SPREAD_STRESS), **COSTLY
     ),
     "50 clusters, Weibull": Case(WEIBULL, in_clusters(WEIBULL, 50)),
     "100 clusters, weights and a detection limit": Case(LOGNORMAL, survey),
@@ -238,7 +239,7 @@ def likelihood_spread(case, samples=100, step=1e-5):
     return np.linalg.norm(influence, axis=1) * np.sqrt(samples)
 
 
-def run(name, case, replications=REPLICATIONS):
+def run(name, case):
     model = case.model
     study = jc.study_calibration(
         model.simulator,
@@ -246,14 +247,13 @@ def run(name, case, replications=REPLICATIONS):
         n=N,
         inputs=model.inputs,
         generate=case.generate,
-        replications=replications,
         progress=False,
-        **(case.options or {}),
+        **{"replications": REPLICATIONS, **(case.options or {})},
     )
     converged = study.status == jc.Status.CONVERGED
     spread = study.theta[converged].std(axis=0)
-    is_independent = "cluster" not in name and "series" not in name
-    best = likelihood_spread(case) if model.law and is_independent else None
+    is_plain = not any(word in name for word in ("cluster", "series", "rounded"))
+    best = likelihood_spread(case) if model.law and is_plain else None
     errors = np.median(study.stderr[converged], axis=0)
     ratios = errors / spread, study.bias / spread, [] if best is None else spread / best
     shown = (", ".join(f"{value:.2f}" for value in ratio) for ratio in ratios)

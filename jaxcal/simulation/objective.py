@@ -249,7 +249,8 @@ class ContrastObjective(Objective):
 
     @property
     def _has_pilot(self) -> bool:
-        return self.problem.contrast.code.pilot_levels(self.problem.y) is not None
+        has_levels = self.problem.contrast.code.pilot_levels(self.problem.y) is not None
+        return has_levels or self.problem.sampling.is_censored  # nothing has a slope beyond a cap
 
     def _matcher(self, sample: Sample) -> Matcher:
         return self.fixed_matcher or capping.match(self.problem.contrast.code, sample)

@@ -27,7 +27,9 @@ def quantile_pilot(sample: Sample, contrast: Builtin) -> Pilot:
     """Least squares on quantiles or, where each observation has its own, quantile regression."""
     y, draws = sample.y, sample.pilot.shape[1]
     ordered = sample.sorted(y)
-    levels: Array = contrast.pilot_levels(ordered)  # type: ignore[assignment]
+    levels = contrast.pilot_levels(ordered)
+    if levels is None:  # censored data, for which one quantile leads back inside the caps
+        levels = jnp.full((1, y.shape[1]), 0.5, y.dtype)
     if sample.caps is not None and contrast.reads_tails:
         lowest, highest = sample.seen_levels
         levels = lowest + levels * (highest - lowest)

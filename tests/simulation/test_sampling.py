@@ -197,8 +197,11 @@ def test_a_study_takes_all_of_each_samples_design_from_generate():
             "clusters": LABELS,
         }
 
+    far_beyond_the_cap = 50.0
     options = {"inputs": stats.norm(), "m": 2000, "contrast": Mean(), "generate": generate}
-    study = jc.study_calibration(shift, 1.0, n=N, replications=400, **options)
+    study = jc.study_calibration(
+        shift, 1.0, n=N, replications=400, start=far_beyond_the_cap, **options
+    )
     assert study.coverage == pytest.approx(0.95, abs=0.035)  # three Monte Carlo errors
 
 
