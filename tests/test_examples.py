@@ -15,6 +15,7 @@ from jaxcal.examples import (
     assay,
     conditional_expectation,
     density_prediction,
+    flood,
     fuel_mass,
     heat_rod,
     height_weight,
@@ -109,6 +110,19 @@ def test_the_fuel_calibration_gives_the_published_figures(bandwidth):
     calibration = fuel_mass.estimate(bandwidth)
     assert calibration.theta == pytest.approx({"mu": 17.44, "sigma": 0.19}, abs=0.01)
     assert calibration.stderr == pytest.approx({"mu": 0.05, "sigma": 0.04}, abs=0.01)
+
+
+def test_the_flood_gives_the_closed_forms_probabilities_and_holds_the_true_ones():
+    def exact(bed, strickler):
+        """The depth is lognormal."""
+        median = (1200 / (strickler * flood.WIDTH * flood.SLOPE**0.5)) ** 0.6
+        return stats.lognorm(0.6 * np.hypot(0.45, 0.1), bed, median).sf(flood.CRESTS)
+
+    calibration = flood.estimate()
+    found = calibration.predict(jc.contrasts.Exceedance(flood.CRESTS))
+    assert_allclose(found.value, exact(**calibration.theta), rtol=0.1)
+    true = exact(**flood.TRUTH)
+    assert ((found.low < true) & (true < found.high)).all()
 
 
 def test_the_best_cubic_has_the_published_excess_risk():

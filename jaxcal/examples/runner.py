@@ -22,6 +22,7 @@ NAMES = (
     "experiments",
     "assay",
     "fuel_mass",
+    "flood",
     "density_prediction",
     "conditional_expectation",
     "consistency",
