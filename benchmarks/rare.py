@@ -1,6 +1,6 @@
 """Rare events and costly black boxes: python -m benchmarks.rare [PART ...]
 
-`errors`, `openturns`, `coverage` and `runs` give accuracy and counts. `speed` and `workers` give times.
+`speed` and `workers` give times. The other parts give errors, coverage and counts of runs.
 """
 
 import functools
@@ -107,6 +107,19 @@ def errors():
         rms = np.sqrt(np.mean((ratios - 1) ** 2))
         runs = f"{round(runs_of(event), -3):,}"
         print_row(name, f"{ratios.mean():.3f}", f"{rms:.1%}", f"{reported.mean():.1%}", runs)
+
+
+def budgets():
+    """A black box's search with fewer runs, for two ways to fail."""
+    event = EVENTS["two ways to fail"]
+    box, _ = counting(shifted(event, np))
+    each = [calibrated(event, box, seed) for seed in range(SEEDS)]
+    print_header("m", "RMS error", "Reported error")
+    for m in (5000, 20_000, 100_000):
+        found = [cal.predict(Exceedance(event.threshold), m=m, theta=0) for cal in each]
+        rms = np.sqrt(np.mean([(own.value / event.probability - 1) ** 2 for own in found]))
+        reported = np.mean([own.stderr / own.value for own in found])
+        print_row(f"{m:,}", f"{rms:.1%}", f"{reported:.1%}")
 
 
 def four_branches(xp, x):
@@ -234,7 +247,9 @@ def workers():
         print_row(name, *(show(min(seconds(call)[0] for _ in range(2))) for call in calls))
 
 
-PARTS = {part.__name__: part for part in (errors, openturns, coverage, runs, speed, workers)}
+PARTS = {
+    part.__name__: part for part in (errors, budgets, openturns, coverage, runs, speed, workers)
+}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or PARTS:

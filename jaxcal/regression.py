@@ -15,6 +15,7 @@ from jaxcal.contrasts import Mean
 from jaxcal.core.arrays import as_array, masked
 from jaxcal.core.labels import check_row_labels
 from jaxcal.core.model import Model
+from jaxcal.core.solution import Solution
 from jaxcal.fitting.build import build_fit
 from jaxcal.fitting.options import FitOptions
 from jaxcal.fitting.problem import LeastSquares
@@ -32,6 +33,8 @@ from jaxcal.simulation.resolution import given_steps
 from jaxcal.simulation.sampling.design import Sampling, kish_size, representative_rows
 from jaxcal.simulation.sampling.read import OF_OBSERVATIONS, one_each, read_sampling, read_weights
 from jaxcal.simulation.simulation import Simulation
+
+_DRAWS_STREAM = 2**31  # folded into a replicate's key, apart from all that a fit folds in
 
 
 @jax.tree_util.register_dataclass
@@ -54,6 +57,12 @@ class RegressionProblem(LeastSquares):
     def least_squares(self) -> LeastSquares:
         """Without the simulation, so that one compiled solve serves any `inputs` and `m`."""
         return LeastSquares(**_least_squares_fields(self))
+
+    def resample(self, solution: Solution, key: Array) -> Self:
+        """The draws too, since their noise is part of a prediction's error."""
+        stream = jax.random.bits(jax.random.fold_in(key, _DRAWS_STREAM), (2,), jnp.uint32)
+        draws = dataclasses.replace(self.simulation.draws, resampled=stream)
+        return super().resample(solution, key).with_draws(draws)
 
     def with_draws(self, draws: Draws) -> Self:
         simulation = dataclasses.replace(self.simulation, draws=draws)

@@ -7,11 +7,14 @@ import math
 
 import jax
 
-DEFAULT_RUNS = 10**6
-LEAST_RUNS = 2000
-MOST_RUNS = 10**8
-UNIT = 32  # every number of points is a multiple of it
+from jaxcal.numerics.sizes import power_of_two_below
 
+DEFAULT_RUNS = 10**6
+LEAST_RUNS = 4000
+MOST_RUNS = 10**8
+
+_UNIT = 16  # every number of points is a multiple of it
+_RUNS_PER_HIT = 4000
 _WANTED_ERROR = 0.03  # of a probability, with the default number of runs
 
 
@@ -29,19 +32,27 @@ class Budget:
     @property
     def scouts(self) -> int:
         """The widened draws that look for ways into the event."""
-        return _size(min(self.runs / 10, 2**14))
+        return _size(min(self.runs / 8, 2**14))
 
     @property
     def chains(self) -> int:
-        return _size(min(self.runs / 512, 2**10))
+        return _size(min(self.runs / 128, 2**10))
 
     @property
     def chain_steps(self) -> int:
-        return min(64, self.runs // (8 * self.chains))
+        return min(64, self.runs // (6 * self.chains))
 
     @property
     def importance_draws(self) -> int:
         return _size(max(min(self.runs / 3, 2**16), self.runs / 15))
+
+    @property
+    def least_hits(self) -> float:
+        """The fewest draws that may carry the importance sample's sum.
+
+        Subset simulation is about as exact as that many, so it takes the part where they are fewer.
+        """
+        return max(2, self.runs / _RUNS_PER_HIT)
 
     @property
     def population(self) -> int:
@@ -50,7 +61,7 @@ class Budget:
 
     @property
     def gradient_points(self) -> int:
-        return _size(min(self.runs / (5 * self.point_cost), 2**13))
+        return _size(min(self.runs / (8 * self.point_cost), 2**13))
 
     @property
     def for_search(self) -> int:
@@ -64,5 +75,6 @@ class Budget:
 
 
 def _size(most: float) -> int:
-    """A power of two, so that blocks divide it."""
-    return max(UNIT, 2 ** math.floor(math.log2(most)))
+    """A number with three significant bits, so that large blocks divide it."""
+    unit = max(_UNIT, power_of_two_below(most / 4))
+    return unit * max(1, math.floor(most / unit))

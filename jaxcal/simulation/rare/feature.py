@@ -17,6 +17,7 @@ from jaxcal.core.solution import Solution
 from jaxcal.numerics import trees
 from jaxcal.numerics.lanes import replace_if
 from jaxcal.numerics.namespace import AnyArray, PyTree, namespace
+from jaxcal.numerics.sizes import power_of_two_below
 from jaxcal.simulation.contrasts.exceedance import Exceedance
 from jaxcal.simulation.contrasts.quantile import Quantile
 from jaxcal.simulation.draws.blocks import Draws
@@ -157,7 +158,7 @@ class _Surface:
         if self.search.takes_differences:
             gradient = self._log_gradient(found, level)
         else:
-            slope = sensitivity.level_slope(found.tail, level, probability)
+            slope = sensitivity.level_slope(found.tail, level, probability, found.error)
             gradient = self._level_gradient(found, level, slope) / slope
         logit = jnp.log(probability) - jnp.log1p(-probability)
         gradient = gradient / (1 - probability)
@@ -168,7 +169,7 @@ class _Surface:
     def quantile(self, probability: Array, key: Array) -> Measured:
         found = search_quantile(self.height, self.dimensions, probability, self.search.budget, key)
         level = found.tail.level(probability)
-        slope = sensitivity.level_slope(found.tail, level, probability)
+        slope = sensitivity.level_slope(found.tail, level, probability, found.error)
         if self.search.takes_differences:
             gradient = self._log_gradient(found, level) * slope
         else:
@@ -220,7 +221,7 @@ class _Surface:
         most = max(1, _MOST_NUMBERS // max(1, self.simulation.model.work))
         if len(scores) <= most:
             return of_block(scores)
-        block = 2 ** int(math.log2(most))
+        block = math.gcd(len(scores), power_of_two_below(most))
         return trees.join_rows(lax.map(of_block, trees.split_rows(scores, block)))
 
 

@@ -49,17 +49,21 @@ def find_proposal(
     widths = jnp.geomspace(*_WIDTHS, budget.scouts)
     scores = widths[:, None] * normal(for_scouts, (budget.scouts, dimensions))
     scouts = Points(scores, height(scores))
-    # The narrowest that enter are the likeliest. If they are too few, they are repeated.
-    entered = scouts.heights >= level
-    (first,) = jnp.nonzero(entered, size=budget.chains)
-    seeds = trees.take(scouts, first[jnp.arange(budget.chains) % jnp.maximum(entered.sum(), 1)])
+    # The narrowest that enter are the likeliest. If they are too few, the highest others climb.
+    order = jnp.argsort(-jnp.minimum(scouts.heights, level), stable=True)
+    seeds = trees.take(scouts, order[: budget.chains])
 
     def advance(state: tuple[Points, Array], key: Array) -> tuple[tuple[Points, Array], None]:
-        return move(height, level, *state, key), None
+        points, step = state
+        return move(height, jnp.minimum(points.heights, level), points, step, key), None
 
     keys = jax.random.split(for_moves, budget.chain_steps)
     (points, _), _ = lax.scan(advance, (seeds, jnp.full((), FIRST_STEP, float)), keys)
-    return _clustered(points.scores)
+    entered = points.heights >= level
+    (inside,) = jnp.nonzero(entered, size=budget.chains)
+    return _clustered(
+        points.scores[inside[jnp.arange(budget.chains) % jnp.maximum(entered.sum(), 1)]]
+    )
 
 
 def _clustered(scores: Array) -> Mixture:

@@ -59,7 +59,7 @@ def search_event(
     mixture = find_proposal(height, dimensions, level, budget, for_proposal)
     count, size = budget.importance_draws, budget.gradient_points
     drawn = _importance_sample(height, mixture, count, for_draws)
-    cap = _weight_cap(drawn, level)
+    cap = _weight_cap(drawn, level, budget.least_hits)
     drawn = drawn._replace(weights=jnp.where(drawn.weights <= cap, drawn.weights, 0))
     shares = jnp.where(drawn.heights >= level, drawn.weights, 0) / _LEAST_PROBABILITY**0.5
     covered, covered_variance = shares.sum(), count * shares.var()
@@ -159,19 +159,19 @@ def _importance_sample(height: Height, mixture: Mixture, count: int, key: Array)
         scores = mixture.draw(numbers, count, key)
         return Tail(height(scores), mixture.likelihood_ratio(scores) / count)
 
-    numbers = jnp.arange(count, dtype=jnp.int32).reshape(-1, min(count, _BLOCK))
+    numbers = jnp.arange(count, dtype=jnp.int32).reshape(-1, math.gcd(count, _BLOCK))
     return trees.join_rows(lax.map(of_block, numbers))
 
 
-def _weight_cap(drawn: Tail, level: Array) -> Array:
-    """The largest weight, for `N` draws, that is `1/√N` of the sum of those up to it in the event.
+def _weight_cap(drawn: Tail, level: Array, hits: float) -> Array:
+    """The largest weight that is `1 / hits` of the sum of those up to it in the event.
 
     It is 0 where a few draws would carry the whole estimate.
     """
     shares = jnp.where(drawn.heights >= level, drawn.weights, 0)
 
     def lowered(cap: Array) -> Array:
-        return jnp.sum(shares, where=shares <= cap) / math.sqrt(len(shares))
+        return jnp.sum(shares, where=shares <= cap) / hits
 
     largest = jnp.full((), jnp.finfo(shares.dtype).max)
     return lax.while_loop(lambda cap: lowered(cap) < cap, lowered, largest)

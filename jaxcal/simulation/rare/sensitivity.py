@@ -12,7 +12,9 @@ from jax import Array, lax
 from jaxcal.simulation.rare.sampling import Points, Tail
 
 _WINDOW = 0.7  # the fall in log probability over the points that a line is fitted to
-_HALF_CHORD = 0.3  # the greatest change in log probability on either side of a level
+# A chord reaches this far in log probability on either side: so many errors, within limits.
+_CHORD_ERRORS = 8
+_CHORD_LIMITS = (0.3, 1.0)
 _ATOM = 0.1  # the share of the event that makes its lowest height a point mass
 _SCALES = 3.0 ** np.arange(1, -5, -1)  # of the steps that are tried, from the longest
 _LEAVING = 0.1  # the least share of the points that a step should move out of the event
@@ -24,9 +26,10 @@ def difference_cost(parameters: int) -> int:
     return math.ceil(2 * parameters * (1 + len(_SCALES) / _TRIAL))
 
 
-def level_slope(tail: Tail, level: Array, probability: Array) -> Array:
+def level_slope(tail: Tail, level: Array, probability: Array, error: Array) -> Array:
     """How far the level rises as its log probability falls by one. At a point mass, on average."""
-    higher, lower = (tail.level(probability * math.exp(side * _HALF_CHORD)) for side in (-1, 1))
+    half = jnp.clip(_CHORD_ERRORS * error, *_CHORD_LIMITS)
+    higher, lower = lax.map(tail.level, probability * jnp.exp(jnp.stack([-half, half])))
     # The nearer side sets the width, since the other may lie across a gap.
     reach = jnp.minimum(higher - level, level - lower)
     reach = jnp.where(reach > 0, reach, higher - lower)
