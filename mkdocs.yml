@@ -12,6 +12,7 @@ nav:
       - Least squares: least-squares.md
       - Counts, limits and dependent noise: measurements.md
       - Calibrating a simulator: calibration.md
+      - Predictions and rare events: predictions.md
       - Field data: field-data.md
       - Intervals, statuses and warnings: intervals.md
       - Batches and studies: batches.md

@@ -61,6 +61,10 @@ class Tail(NamedTuple):
     heights: Array
     weights: Array
 
+    def within(self, level: Array) -> Array:
+        """The weights of the heights that reach `level`, and 0 for the others."""
+        return jnp.where(self.heights >= level, self.weights, 0)
+
     def probability(self, level: Array | float) -> Array:
         return jnp.sum(self.weights, where=self.heights >= level)
 

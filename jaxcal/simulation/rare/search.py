@@ -22,9 +22,11 @@ from jaxcal.simulation.rare.sampling import Height, Points, Tail, resample
 from jaxcal.simulation.rare.subset import climb
 
 _LEAST_PROBABILITY = 1e-20  # at which subset simulation gives up
+_UNIT = 1e-10  # of probability, in which squares do not underflow in single precision
 _MOST_REPEATS = 16
 _BLOCK = 4096
 _AIM = 1.5  # a quantile's search is for a level that is this many times as likely
+_GUESS_MARGIN = 16  # the guess is read from a population that is up to this many times as likely
 _ACCEPTED = (0.7, 4.0)  # the range of that ratio within which its points resolve the quantile
 _MOST_ATTEMPTS = 4
 
@@ -37,7 +39,7 @@ class Found(NamedTuple):
 
 
 class _Parts(NamedTuple):
-    """The estimate so far. Probabilities are in units that keep their squares from underflow."""
+    """The estimate so far. `rest` is what importance sampling leaves, in `_UNIT`."""
 
     subsets: Tail  # a row for each repeat
     repeats: Array
@@ -61,8 +63,9 @@ def search_event(
     drawn = _importance_sample(height, mixture, count, for_draws)
     cap = _weight_cap(drawn, level, budget.least_hits)
     drawn = drawn._replace(weights=jnp.where(drawn.weights <= cap, drawn.weights, 0))
-    shares = jnp.where(drawn.heights >= level, drawn.weights, 0) / _LEAST_PROBABILITY**0.5
-    covered, covered_variance = shares.sum(), count * shares.var()
+    shares = drawn.within(level) / _UNIT
+    covered = shares.sum()
+    covered_variance = count * shares.var()
 
     def error(parts: _Parts) -> Array:
         variance = covered_variance + parts.rest_variance / parts.repeats**2
@@ -80,7 +83,7 @@ def search_event(
         last = climb(height, shape, level, _LEAST_PROBABILITY, most_runs - parts.runs, keys[0])
         is_left = mixture.likelihood_ratio(last.points.scores) / count > cap
         row = Tail(last.points.heights, is_left * last.probability / budget.population)
-        shares = jnp.where(row.heights >= level, row.weights, 0) / _LEAST_PROBABILITY**0.5
+        shares = row.within(level) / _UNIT
         rest = parts.rest + shares.sum()
         # Each repeat takes its share of the places, as in reservoir sampling.
         new = trees.take(last.points, resample(shares, size, keys[1]))
@@ -131,7 +134,7 @@ def search_quantile(
     """
     aim, shape = _AIM * probability, (budget.population, dimensions)
     for_guess, key = jax.random.split(key)
-    last = climb(height, shape, jnp.inf, 16 * aim, budget.for_search // 5, for_guess)
+    last = climb(height, shape, jnp.inf, _GUESS_MARGIN * aim, budget.for_search // 5, for_guess)
     weights = jnp.full(budget.population, last.probability / budget.population)
     guess = Tail(last.points.heights, weights).level(aim)
 
@@ -168,7 +171,7 @@ def _weight_cap(drawn: Tail, level: Array, hits: float) -> Array:
 
     It is 0 where a few draws would carry the whole estimate.
     """
-    shares = jnp.where(drawn.heights >= level, drawn.weights, 0)
+    shares = drawn.within(level)
 
     def lowered(cap: Array) -> Array:
         return jnp.sum(shares, where=shares <= cap) / hits
