@@ -6,7 +6,6 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
-import hashlib
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +22,7 @@ from jaxcal.core.arrays import as_count
 from jaxcal.core.bounds import Box
 from jaxcal.core.differences import Differences, Smoothness, axes_of, still_serve
 from jaxcal.core.parameters import Parameters
-from jaxcal.core.runs import Runs, Witness, draw_keys
+from jaxcal.core.runs import Runs, Witness, digest, draw_keys
 from jaxcal.numerics import trees
 from jaxcal.numerics.namespace import PyTree
 
@@ -117,13 +116,8 @@ class BlackBox:
     ) -> np.ndarray:
         point = (theta + 0.0).tobytes()  # the sum makes one number of 0 and -0
         if not draws:
-            digest = hashlib.sha1()
-            for leaf in jax.tree.leaves(x):
-                digest.update(np.ascontiguousarray(leaf).data)
-            key = np.frombuffer(digest.digest(), np.uint64, count=1)
-            return job.runs.recall(
-                point, key, lambda _: self._call(job, parameters, x, theta)[None]
-            )[0]
+            call = functools.partial(self._call, job, parameters, x, theta)
+            return job.runs.recall_whole((point, digest(x)), call)
 
         def compute(positions: np.ndarray) -> np.ndarray:
             if job.check is not None:
@@ -217,13 +211,13 @@ class BlackBox:
         if not draws:
             return self._differences(job, parameters, x, draws, theta, bounds).columns
 
-        runs, keys = job.runs, draw_keys(x)
+        runs = job.runs
         limits = None if bounds is None else np.array(bounds).tobytes()
 
         def compute(positions: np.ndarray) -> np.ndarray:
             some = trees.take(x, positions)
             last = runs.differenced
-            rows = None if last is None else runs.known((last.tobytes(), limits), keys[positions])
+            rows = None if last is None else runs.known((last.tobytes(), limits), draw_keys(some))
             if last is not None and rows is not None:
                 before, now = (
                     self._output(job, parameters, some, True, at) for at in (last, theta)
@@ -234,7 +228,7 @@ class BlackBox:
             runs.differenced = theta.copy()
             return found.columns.swapaxes(0, 1)
 
-        return runs.recall((theta.tobytes(), limits), keys, compute).swapaxes(0, 1)
+        return runs.recall((theta.tobytes(), limits), draw_keys(x), compute).swapaxes(0, 1)
 
     def traced(
         self,

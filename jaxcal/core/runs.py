@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import hashlib
 import threading
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
@@ -10,11 +11,14 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxcal.core.caching import BoundedCache
 from jaxcal.core.differences import Smoothness
 from jaxcal.core.parameters import Parameters
+from jaxcal.numerics import trees
 from jaxcal.numerics.namespace import PyTree
 
 MOST_BYTES = 2**28
+_LARGEST_BLOCK = 2**14
 _OVERHEAD = 500  # about the bytes that Python takes for one table
 
 
@@ -25,6 +29,17 @@ class Witness(NamedTuple):
     x: PyTree
     theta: np.ndarray
     outputs: np.ndarray
+
+
+class Keys(NamedTuple):
+    """What identifies each of some draws, as `np.unique` gives it."""
+
+    distinct: np.ndarray
+    first: np.ndarray
+    inverse: np.ndarray
+
+
+_KEYS: BoundedCache[Keys] = BoundedCache(64)
 
 
 class _Table(NamedTuple):
@@ -63,10 +78,10 @@ class Runs:
         self._lock = threading.Lock()
 
     def recall(
-        self, point: Hashable, keys: np.ndarray, compute: Callable[[np.ndarray], np.ndarray]
+        self, point: Hashable, keys: Keys, compute: Callable[[np.ndarray], np.ndarray]
     ) -> np.ndarray:
         """A row for each of `keys`. `compute(positions)` gives those that are not remembered."""
-        distinct, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+        distinct, first, inverse = keys
         with self._lock:
             tables = list(self._tables.get(point, ()))
             if tables:
@@ -79,17 +94,32 @@ class Runs:
             parts.append((found, table.rows[places[found]]))
             missing &= ~found
         if missing.any():
-            positions = np.sort(first[missing])
-            new = _Table.of(keys[positions], compute(positions))
+            is_new = np.zeros(len(inverse), bool)
+            is_new[first[missing]] = True
+            rows = compute(np.flatnonzero(is_new))  # in the draws' own order
+            new = _Table(distinct[missing], rows[np.cumsum(is_new)[first[missing]] - 1])
             self._keep(point, new)
             parts.append((missing, new.rows))
+        for found, rows in parts:
+            if found.all():
+                return rows[inverse]
         kind = np.result_type(*(rows for _, rows in parts))
         whole = np.empty((len(distinct), *parts[0][1].shape[1:]), kind)
         for found, rows in parts:
             whole[found] = rows
         return whole[inverse]
 
-    def known(self, point: Hashable, keys: np.ndarray) -> np.ndarray | None:
+    def recall_whole(self, point: Hashable, compute: Callable[[], np.ndarray]) -> np.ndarray:
+        """As `recall`, for an output that is not divided into draws."""
+        with self._lock:
+            if point in self._tables:
+                self._tables.move_to_end(point)
+                return self._tables[point][0].rows[0]
+        output = compute()
+        self._keep(point, _Table(np.zeros(1, np.uint64), output[None]))
+        return output
+
+    def known(self, point: Hashable, keys: Keys) -> np.ndarray | None:
         """A row for each of `keys`, if all are remembered."""
 
         def unknown(_: np.ndarray) -> np.ndarray:
@@ -115,7 +145,24 @@ class Runs:
                 self.size -= sum(table.size for table in oldest)
 
 
-def draw_keys(x: PyTree) -> np.ndarray:
+def digest(x: PyTree) -> bytes:
+    content = hashlib.sha1()
+    for leaf in jax.tree.leaves(x):
+        content.update(f"{leaf.dtype.char}{leaf.shape}".encode())
+        content.update(np.ascontiguousarray(leaf).data)
+    return content.digest()
+
+
+def draw_keys(x: PyTree) -> Keys:
+    """Those of a block are kept, since each pass asks for them again."""
+
+    def compute() -> Keys:
+        return Keys(*np.unique(_hashes(x), return_index=True, return_inverse=True))
+
+    return _KEYS.get(digest(x), compute) if trees.length(x) <= _LARGEST_BLOCK else compute()
+
+
+def _hashes(x: PyTree) -> np.ndarray:
     """A 64-bit hash of each draw, by the finaliser of SplitMix64 (Steele, Lea and Flood, 2014)."""
     leaves = [leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(x)]
     numbers = np.concatenate(leaves, axis=1, dtype=np.result_type(float, *leaves))
