@@ -45,7 +45,8 @@ class Sobol:
         point = jnp.uint32(0)
         for bit, direction in enumerate(_reversed_directions()[:, own]):
             point ^= direction * ((index >> bit) & 1)
-        return _reversed(_nested_scramble(point, *_seeds(stream, dimensions, scramble)))
+        words = _reversed(_nested_scramble(point, *_seeds(stream, dimensions, scramble)))
+        return lax.optimization_barrier(words)  # or XLA works them out again at each use
 
     def ranks(self, numbers: Array, m: Array, shards: int) -> Array:
         """Scramble after scramble. Every k-th point is far from uniform, so they are shuffled."""
