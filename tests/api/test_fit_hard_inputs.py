@@ -282,12 +282,15 @@ def test_a_stall_at_the_edge_of_the_domain_is_not_convergence():
 def test_wild_starts_converge_only_at_stationary_points():
     random, converged = np.random.default_rng(0), 0
     for start in random.normal(size=(200, 3)) * 10 ** random.uniform(-3, 2, (200, 3)):
+        if start[1] * X.max() < -300:  # Its square overflows, or nearly does.
+            continue
         try:
             fit = jc.fit(decay, X, Y, start)
-        except (jc.ConvergenceError, ValueError):
+        except jc.ConvergenceError:
             continue
         converged += 1
         columns = fit.sensitivities[:, np.isfinite(fit.stderr)]
+        assert columns.size, f"nothing is determined from {start}"
         cosines = fit.residuals @ columns / np.linalg.norm(columns, axis=0) / np.sqrt(fit.rss)
         assert_allclose(cosines, 0, atol=0.01, err_msg=f"from {start}")
     assert converged > 100

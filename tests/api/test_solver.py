@@ -68,8 +68,9 @@ def test_under_vmap_each_fit_has_its_own_start_and_status(double):
         {"bounds": {"c": (None, 0.3)}},
         {"loss": "huber"},
         {"weights": lambda f: 1 / f, "noise_groups": np.arange(25) % 2},
+        {"left_censored": ROUGH < 0.4, "priors": {"k": (1.0, 0.2)}},
     ],
-    ids=["active bound", "robust", "estimated noise"],
+    ids=["active bound", "robust", "estimated noise", "censored, with a prior"],
 )
 def test_gradients_in_x_y_and_closed_over_values_match_differences(double, options):
     assert_gradient(lambda *given: rate(*given, **options), X, ROUGH, 1.0)
