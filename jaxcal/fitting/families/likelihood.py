@@ -227,6 +227,8 @@ class Likelihood(Family):
     def _log_tail(self, y: Array, fitted: Array, dispersion: AnyArray, sides: Array) -> Array:
         # What is not a limit must not spoil a derivative, though its tail goes unused.
         fitted = jnp.where(sides == 0, lax.stop_gradient(fitted), fitted)
+        if self.law.is_count:
+            y = jnp.where(sides == 0, 0, y)  # the quickest tail, since all wait for the slowest
         return self.law.log_tail(y, fitted, dispersion, sides > 0)
 
     def _pointwise(

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 from jax.scipy import special
 
 from jaxcal.fitting.families.law import Law, Pointwise, count_terms
@@ -53,8 +55,8 @@ class NegativeBinomial(Law):
 
     def log_tail(self, y: Array, fitted: Array, dispersion: AnyArray, above: Array) -> Array:
         size = jnp.broadcast_to(1 / dispersion, y.shape)
-        first, second = jnp.where(above, jnp.maximum(y, 1), size), jnp.where(above, size, y + 1)
-        tail = _betainc(first, second, jnp.where(above, fitted, size) / (fitted + size))
+        count = jnp.where(above, jnp.maximum(y, 1), y + 1)
+        tail = _betainc(size, count, above, jnp.where(above, fitted, size) / (fitted + size))
         return jnp.where(above & (y == 0), 0, jnp.log(tail))
 
 
@@ -71,19 +73,23 @@ def _log_rising(y: Array, size: Array) -> Array:
 
 
 @jax.custom_jvp
-def _betainc(a: Array, b: Array, x: Array) -> Array:
-    """JAX's, with differences for the derivatives in `a` and `b`, which it lacks."""
-    return special.betainc(a, b, x)
+def _betainc(size: Array, count: Array, above: Array, x: Array) -> Array:
+    """`I_x(count, size)` where `above`, and else `I_x(size, count)`."""
+    return special.betainc(jnp.where(above, count, size), jnp.where(above, size, count), x)
 
 
-@_betainc.defjvp
+@functools.partial(_betainc.defjvp, symbolic_zeros=True)
 def _betainc_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    a, b, x = primals
-    step = jnp.finfo(x.dtype).eps ** 0.25
-    shifts = step * jnp.array([[0, 1, -1, 0, 0], [0, 0, 0, 1, -1]], x.dtype)
-    a_shifts, b_shifts = shifts.reshape(2, 5, *[1] * x.ndim)
-    values = _betainc(a * (1 + a_shifts), b * (1 + b_shifts), jnp.broadcast_to(x, (5, *x.shape)))
-    in_a = (values[1] - values[2]) / (2 * step * a)
-    in_b = (values[3] - values[4]) / (2 * step * b)
-    in_x = jnp.exp(special.xlogy(a - 1, x) + special.xlog1py(b - 1, -x) - special.betaln(a, b))
-    return values[0], in_a * tangents[0] + in_b * tangents[1] + in_x * tangents[2]
+    """JAX has no derivative in `size`. Differences give it, and are costly, so only on demand."""
+    size, count, above, x = primals
+    value = _betainc(*primals)
+    change = jnp.zeros_like(value)
+    if not isinstance(tangents[0], SymbolicZero):
+        step = size * jnp.finfo(x.dtype).eps ** 0.25
+        up, down = (_betainc(moved, count, above, x) for moved in (size + step, size - step))
+        change += (up - down) / (2 * step) * tangents[0]
+    if not isinstance(tangents[3], SymbolicZero):
+        a, b = jnp.where(above, count, size), jnp.where(above, size, count)
+        log_density = special.xlogy(a - 1, x) + special.xlog1py(b - 1, -x) - special.betaln(a, b)
+        change += jnp.exp(log_density) * tangents[3]
+    return value, change
