@@ -16,9 +16,10 @@ from jaxcal.solve.problem import Problem
 # Members per call on a CPU, as a multiple of the number that fit in the cache.
 _CACHE_MULTIPLE = 16
 _CPU_LANES = 32
-_POOLING = (
-    4  # a large batch's calls are this much larger, so that slow members fill a retry's lanes
-)
+_POOLING = 4  # a large batch's calls are this much larger, so that slow members fill a retry
+_THREADED_WORK = (
+    2**14
+)  # numbers in a pass over a batch, below which threads cost more than they gain
 _CALL_WORK = 2**18  # numbers in a pass over the members of one call, where each fills the cache
 _LIVE_COPIES = 4  # of a member's footprint that a compiled program holds, as a first guess
 _RETRY_SHARE = 16  # of a full accelerator's lanes, one in this many serves for retries
@@ -81,7 +82,8 @@ def _on_accelerator(problem: Problem, count: int, site: Site) -> Chunking:
 
 
 def _on_cpu(problem: Problem, count: int, site: Site) -> Chunking:
-    threads = 1 if site.mesh else devices.cores()  # XLA leaves a small program on one core
+    # XLA leaves a small program on one core.
+    threads = 1 if site.mesh or count * problem.work < _THREADED_WORK else devices.cores()
     share = power_of_two_above(count / (site.width * threads))
     cached = problem.in_cache
     if cached == 1:
