@@ -11,6 +11,7 @@ import jaxcal as jc
 from jaxcal.contrasts import Mean, Moments, Quantile
 from jaxcal.simulation.build import CalibrateOptions, build_calibration
 from jaxcal.simulation.jumps.probing import Near, jumps
+from jaxcal.simulation.sampling.design import Sampling
 from tests.compiler import llvm_optimiser
 from tests.simulation.base import calibrate
 from tests.simulation.test_coverage import assert_covers
@@ -185,6 +186,6 @@ def test_jumps_are_told_from_kinks(group):
     options = CalibrateOptions(inputs=stats.norm(), m=10_000, fixed=["kind"])
     for kind, name in enumerate(group):
         start = {"t": 0.5, "kind": kind}
-        problem, inputs = build_calibration(simulator, GRID, None, start, options)
+        problem, inputs = build_calibration(simulator, GRID, None, start, options, Sampling())
         found = jumps(problem.bounded, inputs, problem.contrast, [Near(problem.start)])
         assert found == (group is JUMPING), name
