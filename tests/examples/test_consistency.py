@@ -13,6 +13,7 @@ from tests.compiler import llvm_optimiser
 SIZES = {"n": [250], "m": [1000, 8000], "replications": 800}
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.usefixtures("optimised"),
     pytest.mark.filterwarnings("ignore::jaxcal.JaxcalWarning"),
 ]

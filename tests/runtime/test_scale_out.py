@@ -9,6 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxcal as jc
 from tests.runtime import jobs
 
+pytestmark = pytest.mark.slow
+
 ROUNDING = {"rtol": 1e-9, "atol": 1e-12}
 DONE = 10_001  # replications that the first process finds in its checkpoint
 

@@ -11,7 +11,7 @@ from benchmarks.simulators import KNOWN, LEVELS, Known
 from jaxcal.contrasts import Exceedance, L2Density, LogDensity, Mean, Quantile
 from tests.simulation.dense import dense_risk
 
-pytestmark = pytest.mark.usefixtures("optimised")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimised")]
 
 NORMAL = KNOWN["normal"]
 
