@@ -416,18 +416,14 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(results, path, monk
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 class TestFilesOfEveryFormat:
-    @pytest.fixture(autouse=True)
-    def _released(self, version):
-        if version == FORMAT_VERSION and not (make.FOLDER / f"format-{version}").exists():
-            pytest.skip("this format's files are made when it is final")
-
-    @pytest.mark.parametrize("kind", KINDS)
+    @pytest.mark.parametrize("kind", [*KINDS, *make.MEASURED])
     def test_results_load_with_their_figures(self, version, kind):
         folder = make.FOLDER / f"format-{version}"
         expected = json.loads((folder / "figures.json").read_text()).get(kind)
         if expected is None:
             pytest.skip("this format had no such result")
-        found = make.figures(jc.load(folder / f"{kind}.jaxcal", make.MODELS.get(kind)))
+        model = (make.MODELS | make.MEASURED).get(kind)
+        found = make.figures(jc.load(folder / f"{kind}.jaxcal", model))
         assert found.keys() == expected.keys()
         for name, values in expected.items():
             assert_allclose(found[name], values, **ROUNDING)
