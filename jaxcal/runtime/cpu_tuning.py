@@ -27,10 +27,14 @@ if jax.__version_info__ < (0, 11):
     # These releases still have XLA's older code generator, which compiles in half the time.
     OPTIONS["xla_cpu_use_fusion_emitters"] = False
 
-# XLA computes these one float64 at a time. Our polynomial versions vectorise.
-_VECTORISED: dict[str, Callable[..., Array]] = {"pow": elementary.power}
+# XLA may compute these one float64 at a time. Our polynomial versions vectorise.
+_VECTORISED: dict[str, Callable[..., Array]] = {
+    "pow": elementary.power,
+    "sin": elementary.sin,
+    "cos": elementary.cos,
+}
 if jax.__version_info__ < (0, 12):
-    _VECTORISED |= {"sin": elementary.sin, "cos": elementary.cos, "log": elementary.log}
+    _VECTORISED["log"] = elementary.log
 
 # These releases remove a barrier before they fuse operations, and so recompute its array in each use.
 _FUSES_ACROSS_BARRIERS = jax.__version_info__ < (0, 12)
