@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import elementwise
 
 _POINTS = 512  # inside the range, and as many beyond it
 _FARTHEST = 1e9  # widths of the range, beyond which a limit counts as infinite
@@ -144,6 +143,9 @@ def _root(
 ) -> np.ndarray:
     if not len(targets):
         return targets
+    # Imported here, since it would add half to the time of importing jaxcal.
+    from scipy.optimize import elementwise
+
     found = elementwise.find_root(
         lambda x, target, *more: curve(x, *more) - target,
         (low, high),
