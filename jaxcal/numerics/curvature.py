@@ -184,10 +184,11 @@ def damped_root(curvature: Curvature, damping: Array, held: Array, cutoff: float
 
 def with_rank(curvature: Curvature, rank: Array) -> Curvature:
     """`curvature`, if ill-conditioned, with all but its `rank` leading directions in its null space."""
+    xp = namespace(curvature.gram)
     basis, determined = curvature.root
-    dropped = curvature.ill & determined & (jnp.arange(len(basis)) >= rank)
-    lengths = jnp.linalg.norm(basis * curvature.scale[:, None], axis=0)
-    root = Root(jnp.where(dropped, basis / lengths, basis), determined & ~dropped)
+    dropped = curvature.ill & determined & (xp.arange(len(basis)) >= rank)
+    lengths = xp.linalg.norm(basis * curvature.scale[:, None], axis=0)
+    root = Root(xp.where(dropped, basis / lengths, basis), determined & ~dropped)
     return curvature._replace(root=root)
 
 

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
@@ -17,6 +18,8 @@ T = TypeVar("T")
 
 def select(condition: Array, chosen: T, otherwise: T) -> T:
     """`jnp.where` on two pytrees of the same structure."""
+    if isinstance(condition, bool | np.bool_):
+        return chosen if condition else otherwise
     return jax.tree.map(
         lambda a, b: namespace(condition, a, b).where(condition, a, b), chosen, otherwise
     )
@@ -46,3 +49,10 @@ def replace_if(condition: Array, compute: Callable[[], T], usual: T) -> T:
     if on_host(condition):
         return compute() if condition else usual
     return lax.cond(any_lane(condition), lambda: select(condition, compute(), usual), lambda: usual)
+
+
+def select_computed(condition: Array, compute: Callable[[], T], usual: T) -> T:
+    """As `replace_if`, for work so light that compiled code is better off without the branch."""
+    if on_host(condition) and not condition:
+        return usual
+    return select(condition, compute(), usual)

@@ -1,19 +1,18 @@
 """The damped Gauss–Newton loop that solves every problem.
 
 It takes a few steps at a time. Between those it looks for a search that has stalled, or that runs
-to infinity, which most never do.
+to infinity, which most never do. From a start in NumPy, the host runs the loop.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxcal.core.status import Status
-from jaxcal.numerics.lanes import any_lane, replace_if, select
-from jaxcal.numerics.namespace import PyTree
+from jaxcal.numerics.lanes import any_lane, replace_if, select, select_computed
+from jaxcal.numerics.namespace import PyTree, namespace, while_loop
 from jaxcal.solve.local import (
     NEAR,
     RETRY_WITH_FALLBACKS,
@@ -23,7 +22,7 @@ from jaxcal.solve.local import (
     Outcome,
     Search,
 )
-from jaxcal.solve.quasi_newton import at_merged_terms, polish
+from jaxcal.solve.quasi_newton import Polished, at_merged_terms, polish
 from jaxcal.solve.stagnation import Progress
 from jaxcal.solve.step import Iterate, step
 
@@ -57,6 +56,7 @@ def minimise(
     `blank` has the structure of what `linearise` keeps. Carrying that out of the loop spares a
     second copy of the model in the program. `at_kink` spares Gauss–Newton steps that would stall.
     """
+    xp = namespace(search.start)
     polishes = accuracy.with_fallbacks and accuracy.polish
     iterate = Iterate.unstarted(search.start, blank, accuracy)
 
@@ -64,7 +64,7 @@ def minimise(
         return step(iterate, linearise, search, accuracy, enough)
 
     if not accuracy.with_fallbacks and not accuracy.watchful:
-        return Outcome(*lax.while_loop(_is_unfinished, one_step, iterate)[:5])
+        return Outcome(*while_loop(_is_unfinished, one_step, iterate)[:5])
 
     def take_steps(iterate: Iterate, verdict: Array, window: Array) -> Iterate:
         def advance(carry: tuple[Iterate, Array]) -> tuple[Iterate, Array]:
@@ -73,8 +73,8 @@ def minimise(
                 new = new.ended((verdict != RUNNING) & (new.status != Status.NOT_FINITE), verdict)
             return new, carry[1] + 1
 
-        first = iterate._replace(predicted=jnp.zeros_like(iterate.predicted)), jnp.int32(0)
-        return lax.while_loop(lambda c: (c[1] < window) & _is_unfinished(c[0]), advance, first)[0]
+        first = iterate._replace(predicted=xp.zeros_like(iterate.predicted)), xp.int32(0)
+        return while_loop(lambda c: (c[1] < window) & _is_unfinished(c[0]), advance, first)[0]
 
     def advance(old: _Loop) -> _Loop:
         iterate = take_steps(old.iterate, old.verdict, old.window)
@@ -90,7 +90,7 @@ def minimise(
 
         vanished = _vanished_columns(iterate, search.start) & ~iterate.frozen
         crawling = running & ~diverges & progress.crawling & (vanished.any() | ~progress.moving)
-        new = old._replace(iterate=iterate, progress=progress, window=jnp.int32(_WINDOW))
+        new = old._replace(iterate=iterate, progress=progress, window=xp.int32(_WINDOW))
         if not accuracy.with_fallbacks:
             return new._replace(iterate=iterate.ended(crawling, RETRY_WITH_FALLBACKS))
         was_searching = (old.iterate.status == RUNNING) & ~old.polished
@@ -101,23 +101,25 @@ def minimise(
     def polished(loop: _Loop, wanted: Array) -> _Loop:
         iterate = loop.iterate
         rest = Search(iterate.theta, search.bounds, search.max_steps - iterate.steps)
-        end = polish(linearise, rest, accuracy, iterate.local, iterate.frozen, wanted, enough)
+        arguments = linearise, rest, accuracy, iterate.local, iterate.frozen, wanted, enough
+        unpolished = Polished(iterate.theta, loop.verdict, xp.int32(0))
+        end = select_computed(wanted, lambda: polish(*arguments), unpolished)
         return loop._replace(
             iterate=iterate.restarted(wanted, end.theta)._replace(steps=iterate.steps + end.steps),
-            verdict=jnp.where(wanted, end.status, loop.verdict),
-            polished=jnp.where(wanted, end.status != RUNNING, loop.polished),
+            verdict=end.status,
+            polished=xp.where(wanted, end.status != RUNNING, loop.polished),
         )
 
-    skip = jnp.bool_(False) if at_kink is None else at_kink
+    skip = xp.bool_(False) if at_kink is None else at_kink
     first = _Loop(
         iterate=iterate,
-        window=jnp.int32(_WINDOW if accuracy.with_fallbacks else _FIRST_FAST_WINDOW),
+        window=xp.int32(_WINDOW if accuracy.with_fallbacks else _FIRST_FAST_WINDOW),
         progress=Progress.unstarted(search.start),
-        stalled_at=jnp.where(skip, -jnp.inf, jnp.inf).astype(search.start.dtype),
-        verdict=jnp.where(skip, jnp.int32(Status.STALLED), RUNNING),
-        polished=jnp.bool_(False),
+        stalled_at=xp.where(skip, -xp.inf, xp.inf).astype(search.start.dtype),
+        verdict=xp.where(skip, xp.int32(Status.STALLED), RUNNING),
+        polished=xp.bool_(False),
     )
-    last = lax.while_loop(lambda loop: _is_unfinished(loop.iterate), advance, first)
+    last = while_loop(lambda loop: _is_unfinished(loop.iterate), advance, first)
     outcome = Outcome(*last.iterate[:5])
     if not polishes:
         return outcome
@@ -131,7 +133,7 @@ def unstarted(start: Array, blank: PyTree, accuracy: Accuracy) -> Outcome:
     """An outcome of the right structure, for a loop to begin with."""
     outcome = Outcome(*Iterate.unstarted(start, blank, accuracy)[:5])
     if accuracy.with_fallbacks and accuracy.polish:
-        return outcome._replace(polished=jnp.bool_(False))
+        return outcome._replace(polished=namespace(start).bool_(False))
     return outcome
 
 
@@ -141,9 +143,10 @@ def _is_unfinished(iterate: Iterate) -> Array:
 
 def _vanished_columns(iterate: Iterate, start: Array) -> Array:
     """The parameters that have lost all effect."""
-    scale, size = iterate.local.curvature.scale, jnp.maximum(jnp.abs(iterate.theta), jnp.abs(start))
+    xp = namespace(start)
+    scale, size = iterate.local.curvature.scale, xp.maximum(xp.abs(iterate.theta), xp.abs(start))
     shrunk = scale < _SHRUNK * iterate.region.column_norms
-    return shrunk & (scale * size < _NO_EFFECT * jnp.sqrt(iterate.local.decrement_at_one_se))
+    return shrunk & (scale * size < _NO_EFFECT * xp.sqrt(iterate.local.decrement_at_one_se))
 
 
 def _restarted(loop: _Loop, stalled: Array, vanished: Array) -> tuple[_Loop, Array]:
@@ -152,6 +155,7 @@ def _restarted(loop: _Loop, stalled: Array, vanished: Array) -> tuple[_Loop, Arr
     A stall may be the fault of the region's metric, or of a parameter that has lost its effect. So
     restart without either, for as long as restarts gain something.
     """
+    xp = namespace(stalled)
     iterate, local = loop.iterate, loop.iterate.local
     gained = local.value < loop.stalled_at - NEAR**2 * local.decrement_at_one_se
     again = stalled & (gained | vanished.any())
@@ -159,7 +163,7 @@ def _restarted(loop: _Loop, stalled: Array, vanished: Array) -> tuple[_Loop, Arr
     loop = loop._replace(
         iterate=iterate._replace(frozen=iterate.frozen | (again & vanished)),
         progress=select(stalled, Progress.unstarted(iterate.theta), loop.progress),
-        stalled_at=jnp.where(stalled, local.value, loop.stalled_at),
-        verdict=jnp.where(again, RUNNING, loop.verdict),
+        stalled_at=xp.where(stalled, local.value, loop.stalled_at),
+        verdict=xp.where(again, RUNNING, loop.verdict),
     )
     return loop, stalled & ~again

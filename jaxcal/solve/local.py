@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -76,7 +75,7 @@ Resume = Callable[[PyTree, Array], Linearise]
 def generic_direction(like: Array) -> Array:
     """A fixed vector with distinct entries in (0.5, 1.5), which no symmetry of a model preserves."""
     golden_ratio = (1 + 5**0.5) / 2
-    return jnp.asarray(0.5 + np.arange(1, len(like) + 1) * golden_ratio % 1, like.dtype)
+    return namespace(like).asarray(0.5 + np.arange(1, len(like) + 1) * golden_ratio % 1, like.dtype)
 
 
 def on_bound(theta: Array, bounds: Box | None) -> Array:

@@ -13,6 +13,7 @@ from jaxcal.core import callers
 from jaxcal.core.status import Status
 from jaxcal.numerics.lanes import select
 from jaxcal.numerics.namespace import PyTree
+from jaxcal.numerics.trees import zeros_like_result
 from jaxcal.solve.local import RETRY_WITH_FALLBACKS, Accuracy, Linearise, Outcome, Search
 from jaxcal.solve.trust_region import trust_step
 
@@ -99,9 +100,7 @@ def minimise_with(
         jnp.ones_like(value),
     )
     infinity = jnp.full_like(value, jnp.inf)
-    blank = jax.tree.map(
-        jnp.zeros_like, jax.eval_shape(judge, search.start, jnp.int32(0), infinity)[0]
-    )
+    blank = zeros_like_result(judge, search.start, jnp.int32(0), infinity)[0]
 
     def running(carry: tuple[_Walk, Outcome, Array]) -> Array:
         _, outcome, distance = carry

@@ -10,13 +10,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxcal.core import callers
 from jaxcal.core.status import Status
 from jaxcal.numerics.curvature import Curvature, add_up, damped_root, times, with_rank
 from jaxcal.numerics.lanes import any_lane, select
+from jaxcal.numerics.namespace import namespace, while_loop
 from jaxcal.solve.local import (
     NEAR,
     RUNNING,
@@ -78,25 +78,27 @@ def polish(
 
     If `enough` is positive, the objective will change again, and a rougher minimum will do.
     """
+    xp = namespace(search.start)
     start, bounds = search.start, search.bounds
-    scale, error = local.curvature.scale, jnp.sqrt(local.decrement_at_one_se)
+    scale, error = local.curvature.scale, xp.sqrt(local.decrement_at_one_se)
     held = frozen if bounds is None else frozen | (bounds[0] == bounds[1])
     plain = local.curvature._replace(triangle=None)  # the damping makes it well conditioned
     root = damped_root(plain, _DAMPING * scale, held, accuracy.cutoff).basis
-    limit = jnp.minimum(search.max_steps, _BASE_STEPS + _STEPS_A_PARAMETER * len(start))
-    tolerance = jnp.where(enough > 0, max(accuracy.tolerance, _ROUGH), accuracy.tolerance)
+    limit = xp.minimum(search.max_steps, _BASE_STEPS + _STEPS_A_PARAMETER * len(start))
+    tolerance = xp.where(enough > 0, max(accuracy.tolerance, _ROUGH), accuracy.tolerance)
     noise, tolerated = (
         local.value_noise,
         tolerance**2 * local.decrement_at_one_se + local.noise_floor,
     )
 
     def evaluate(theta: Array) -> _Point:
-        inside = theta if bounds is None else jnp.clip(theta, *bounds)
+        theta = theta.astype(start.dtype)
+        inside = theta if bounds is None else xp.clip(theta, *bounds)
         found, _ = linearise(inside, frozen)
         # Beyond a bound the objective rises in a straight line, which makes the bound a kink.
-        slope = jnp.sign(theta - inside) * scale * error
+        slope = xp.sign(theta - inside) * scale * error
         value = found.value + add_up(slope * (theta - inside))
-        return _Point(theta, value, jnp.where(theta == inside, found.gradient, slope))
+        return _Point(theta, value, xp.where(theta == inside, found.gradient, slope))
 
     def advance(old: _Loop) -> _Loop:
         first = old.steps == 0
@@ -104,42 +106,43 @@ def polish(
         move = times(old.root, half)
         tried = evaluate(old.point.theta + move)
         slope = add_up(old.point.gradient * move)
-        finite = jnp.isfinite(tried.value + add_up(tried.gradient))
+        finite = xp.isfinite(tried.value + add_up(tried.gradient))
         falls = finite & (tried.value <= old.point.value + _ARMIJO * slope + noise)
         flattens = add_up(tried.gradient * move) >= _WOLFE * slope
         accept = falls & flattens & ~first
 
         point = select(accept | first, tried, old.point)
         updated = _updated(old.root, half, move, tried.gradient - old.point.gradient)
-        root = jnp.where(accept & jnp.isfinite(updated).all(), updated, old.root)
+        root = xp.where(accept & xp.isfinite(updated).all(), updated, old.root)
         line = select(accept | first, _new_line(noise), _next_trial(old.line, falls))
         decrement = add_up(times(root.T, point.gradient) ** 2)
-        steps_in_noise = jnp.where(decrement < noise, old.steps_in_noise + accept, 0)
+        steps_in_noise = xp.where(decrement < noise, old.steps_in_noise + accept, 0)
         running = (
             (decrement > tolerated)
             & (steps_in_noise <= _STEPS_IN_NOISE)
             & (line.trials < _TRIALS)
             & (old.steps + 1 < limit)
-            & jnp.logical_not(callers.has_left(old.steps))
+            & xp.logical_not(callers.has_left(old.steps))
         )
         new = _Loop(point, root, line, old.steps + 1, steps_in_noise, running)
         return select(old.running, new, old)
 
     # From the kink itself, the first line search would find no point that is lower.
     aside = start + NEAR * error * times(root, generic_direction(start))
-    point = _Point(aside, local.value, jnp.zeros_like(start))
-    first = _Loop(point, root, _new_line(noise), jnp.int32(0), jnp.int32(0), wanted & (limit > 0))
-    last = lax.while_loop(lambda loop: any_lane(loop.running), advance, first)
+    point = _Point(aside, local.value, xp.zeros_like(start))
+    first = _Loop(point, root, _new_line(noise), xp.int32(0), xp.int32(0), wanted & (limit > 0))
+    last = while_loop(lambda loop: any_lane(loop.running), advance, first)
 
     gain, slight = local.value - last.point.value, NEAR**2 * local.decrement_at_one_se + noise
     decrement = add_up(times(last.root.T, last.point.gradient) ** 2)
     cut_short = last.steps >= limit
     arrived = (decrement <= slight) & (gain >= -slight) & ~(cut_short & (gain > slight))
-    status = jnp.where(gain > slight, RUNNING, Status.STALLED)
-    status = jnp.where(arrived, Status.CONVERGED, status)
-    status = jnp.where(last.steps >= search.max_steps, Status.MAX_STEPS, status)
+    status = xp.where(gain > slight, RUNNING, Status.STALLED)
+    status = xp.where(arrived, Status.CONVERGED, status)
+    status = xp.where(last.steps >= search.max_steps, Status.MAX_STEPS, status)
     theta = _settled(last.point, local, held, bounds, accuracy)
-    return Polished(jnp.where(arrived | (gain > 0), theta, start), jnp.int32(status), last.steps)
+    theta = xp.where(arrived | (gain > 0), theta.astype(start.dtype), start)
+    return Polished(theta, status.astype(xp.int32), last.steps)
 
 
 def at_merged_terms(theta: Array, local: Local, bounds: tuple[Array, Array] | None) -> Curvature:
@@ -148,30 +151,34 @@ def at_merged_terms(theta: Array, local: Local, bounds: tuple[Array, Array] | No
     The minimum is located only so closely, which leaves them small singular values. They show by a
     Gauss–Newton step that is long, although the slope is zero.
     """
-    curvature, error = local.curvature, jnp.sqrt(local.decrement_at_one_se)
-    gradient = jnp.where(on_bound(theta, bounds), 0, local.gradient)
-    long = jnp.abs(curvature.root.half_solve(gradient)) > NEAR * error
+    xp = namespace(theta)
+    curvature, error = local.curvature, xp.sqrt(local.decrement_at_one_se)
+    gradient = xp.where(on_bound(theta, bounds), 0, local.gradient)
+    long = xp.abs(curvature.root.half_solve(gradient)) > NEAR * error
     flat = norm(gradient / curvature.scale) < NEAR / 10 * error
-    rank = jnp.where(flat & long.any(), jnp.argmax(long), len(theta))
+    rank = xp.where(flat & long.any(), xp.argmax(long), len(theta))
     return with_rank(curvature, rank)
 
 
 def _updated(root: Array, half: Array, move: Array, gradient_change: Array) -> Array:
     """The BFGS update in product form, for `move = root @ half`. It stays positive definite."""
     curvature = add_up(move * gradient_change)
-    row = half / jnp.sqrt(curvature * add_up(half**2)) - times(root.T, gradient_change) / curvature
+    length = namespace(root).sqrt(curvature * add_up(half**2))
+    row = half / length - times(root.T, gradient_change) / curvature
     return root + move[:, None] * row
 
 
 def _new_line(like: Array) -> _LineSearch:
-    one = jnp.ones_like(like)
-    return _LineSearch(one, 0 * one, jnp.inf * one, jnp.int32(0))
+    xp = namespace(like)
+    one = xp.ones_like(like)
+    return _LineSearch(one, 0 * one, xp.inf * one, xp.int32(0))
 
 
 def _next_trial(line: _LineSearch, too_short: Array) -> _LineSearch:
-    low = jnp.where(too_short, line.length, line.too_short)
-    high = jnp.where(too_short, line.too_long, line.length)
-    length = jnp.where(jnp.isinf(high), 2 * low, (low + high) / 2)
+    xp = namespace(too_short)
+    low = xp.where(too_short, line.length, line.too_short)
+    high = xp.where(too_short, line.too_long, line.length)
+    length = xp.where(xp.isinf(high), 2 * low, (low + high) / 2)
     return _LineSearch(length, low, high, line.trials + 1)
 
 
@@ -182,11 +189,12 @@ def _settled(
 
     The errors differ between the sides of a kink, and rounding must not choose between them.
     """
-    slack = accuracy.tolerance * jnp.sqrt(local.decrement_at_one_se) / local.curvature.scale
+    xp = namespace(held)
+    slack = accuracy.tolerance * xp.sqrt(local.decrement_at_one_se) / local.curvature.scale
     nudge = slack * generic_direction(slack)
-    theta = point.theta + jnp.where(held, 0, nudge)
+    theta = point.theta + xp.where(held, 0, nudge)
     if bounds is None:
         return theta
     low, high = bounds
-    theta = jnp.where(point.theta <= low + 2 * slack, low, theta)
-    return jnp.where(point.theta >= high - 2 * slack, high, theta)
+    theta = xp.where(point.theta <= low + 2 * slack, low, theta)
+    return xp.where(point.theta >= high - 2 * slack, high, theta)

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 
 from jaxcal.numerics.curvature import add_up
 from jaxcal.numerics.lanes import select
+from jaxcal.numerics.namespace import namespace
 from jaxcal.solve.local import Local, Search
 
 _CRAWL = 1e-4  # of the predicted gain in one window: at that rate no limit on steps is enough
@@ -40,8 +40,9 @@ class Progress(NamedTuple):
 
     @classmethod
     def unstarted(cls, theta: Array) -> Progress:
-        unknown, no = jnp.full((), jnp.nan, theta.dtype), jnp.bool_(False)
-        zero, growth = jnp.int32(0), _Growth.unstarted(theta)
+        xp = namespace(theta)
+        unknown, no = xp.full((), xp.nan, theta.dtype), xp.bool_(False)
+        zero, growth = xp.int32(0), _Growth.unstarted(theta)
         return cls(theta, unknown * theta, unknown, unknown, no, no, zero, zero, growth)
 
     @property
@@ -55,21 +56,22 @@ class Progress(NamedTuple):
         return self.lingered >= _WINDOWS_TO_SETTLE
 
     def advanced(self, theta: Array, local: Local, predicted: Array, search: Search) -> Progress:
+        xp = namespace(theta)
         gain, effect = self.value - local.value, local.curvature.scale * theta
-        moving = jnp.abs(theta - self.theta) > _MOVING * jnp.abs(self.theta)
+        moving = xp.abs(theta - self.theta) > _MOVING * xp.abs(self.theta)
         # Gains on a plateau are small too, but they grow as the search leaves it.
         crawling = (predicted > 0) & (gain < _CRAWL * predicted) & (gain <= self.gain)
-        keeps_effect = jnp.abs(effect / self.effect - 1) < _MOVING / 4
-        little = gain < _LITTLE * jnp.minimum(local.decrement_at_one_se, predicted)
+        keeps_effect = xp.abs(effect / self.effect - 1) < _MOVING / 4
+        little = gain < _LITTLE * xp.minimum(local.decrement_at_one_se, predicted)
         wandered = self.wandered + (little & (moving & keeps_effect).any())
-        lingered = jnp.where(predicted > 0, 0, self.lingered + 1)
+        lingered = xp.where(predicted > 0, 0, self.lingered + 1)
         growth = self.growth.advanced(theta, local, predicted, search)
         new = Progress(
             theta, effect, local.value, gain, moving.any(), crawling, wandered, lingered, growth
         )
         # Where every trial was refused, the region is still shrinking to fit.
-        refused = jnp.all(theta == self.theta) & ~jnp.isnan(gain)
-        return select(refused, self._replace(crawling=jnp.bool_(False)), new)
+        refused = xp.all(theta == self.theta) & ~xp.isnan(gain)
+        return select(refused, self._replace(crawling=xp.bool_(False)), new)
 
 
 class _Growth(NamedTuple):
@@ -84,8 +86,9 @@ class _Growth(NamedTuple):
 
     @classmethod
     def unstarted(cls, theta: Array) -> _Growth:
-        blank, unknown = jnp.full_like(theta, jnp.nan), jnp.full((), jnp.nan, theta.dtype)
-        return cls(blank, blank, blank, unknown, unknown, jnp.int32(0))
+        xp = namespace(theta)
+        blank, unknown = xp.full_like(theta, xp.nan), xp.full((), xp.nan, theta.dtype)
+        return cls(blank, blank, blank, unknown, unknown, xp.int32(0))
 
     def advanced(self, theta: Array, local: Local, decrement: Array, search: Search) -> _Growth:
         """The state at a new point.
@@ -93,18 +96,19 @@ class _Growth(NamedTuple):
         Along a valley that ends at infinity, the objective exceeds its limit by some power of
         1 / |θ|. So the gains die away, although the quadratic model goes on predicting more.
         """
+        xp = namespace(theta)
         scale, variance = local.curvature.scale, add_up(local.curvature.root.basis**2)
-        change = jnp.log(jnp.abs(theta / self.theta))
-        outward = (theta * self.theta > 0) & (jnp.abs(theta) > jnp.abs(search.start))
+        change = xp.log(xp.abs(theta / self.theta))
+        outward = (theta * self.theta > 0) & (xp.abs(theta) > xp.abs(search.start))
         # A parameter whose effect fades as it grows will end as one that is not determined.
-        keeps_effect = change + jnp.log(scale / self.scale) > -change / 3
+        keeps_effect = change + xp.log(scale / self.scale) > -change / 3
         # One that only takes over from another becomes better known.
         blurs = variance > self.variance
-        growth = jnp.max(jnp.where(outward & keeps_effect, change, 0))
+        growth = xp.max(xp.where(outward & keeps_effect, change, 0))
         rate = (self.value - local.value) / growth
         # On the way to a finite optimum, the rate would be the decrement or more.
-        slight = rate < jnp.minimum(_SLIGHT * local.decrement_at_one_se, decrement / 4)
-        dying = rate < self.rate * jnp.exp(-growth / 2)
+        slight = rate < xp.minimum(_SLIGHT * local.decrement_at_one_se, decrement / 4)
+        dying = rate < self.rate * xp.exp(-growth / 2)
         diverging = (
             slight
             & dying
@@ -112,14 +116,14 @@ class _Growth(NamedTuple):
             & (self.value - local.value > local.value_noise)
         )
         if search.bounds is not None:
-            ahead = jnp.where(theta > self.theta, search.bounds[1], search.bounds[0])
+            ahead = xp.where(theta > self.theta, search.bounds[1], search.bounds[0])
             # A parameter that shrinks by a factor in each step never reaches a bound at zero.
-            will_stop = jnp.isfinite(ahead) & (ahead != 0) & (jnp.abs(change) > growth / 3)
+            will_stop = xp.isfinite(ahead) & (ahead != 0) & (xp.abs(change) > growth / 3)
             diverging &= ~will_stop.any()
         new = _Growth(
-            theta, scale, variance, local.value, rate, jnp.where(diverging, self.signs + 1, 0)
+            theta, scale, variance, local.value, rate, xp.where(diverging, self.signs + 1, 0)
         )
         # A parameter that turns back, or changes its sign, is measured afresh.
-        turned = jnp.any(~(theta / self.theta > 0.5) & (theta != self.theta))
-        afresh = new._replace(rate=jnp.full_like(rate, jnp.nan), signs=jnp.int32(0))
+        turned = xp.any(~(theta / self.theta > 0.5) & (theta != self.theta))
+        afresh = new._replace(rate=xp.full_like(rate, xp.nan), signs=xp.int32(0))
         return select(growth > _GROWTH, new, select(turned, afresh, self))

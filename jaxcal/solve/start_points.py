@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -10,6 +9,7 @@ from jaxcal.core.bounds import Box
 from jaxcal.core.solution import Solution, standard_errors
 from jaxcal.core.status import Status
 from jaxcal.numerics.curvature import times
+from jaxcal.numerics.namespace import namespace
 from jaxcal.solve.local import generic_direction
 
 _PROBE = 0.3  # of a parameter's size
@@ -29,46 +29,48 @@ def probe(solution: Solution, start: Array, bounds: Box | None, second: Array) -
     the null space. A valley that runs to infinity often comes back with the signs of its
     parameters reversed, as a decay passes through a straight line into a growth.
     """
+    xp = namespace(start)
     theta, scale = solution.theta, solution.scale
-    size = jnp.maximum(jnp.abs(theta), jnp.abs(start))
-    size = jnp.where(size > 0, size, 1)
+    size = xp.maximum(xp.abs(theta), xp.abs(start))
+    size = xp.where(size > 0, size, 1)
     generic = generic_direction(theta)
     # A projection does not depend on which basis of the null space the solve happened to find.
-    null_space = jnp.where(solution.determined, 0, solution.cov_factor)
+    null_space = xp.where(solution.determined, 0, solution.cov_factor)
     along = times(null_space, times(null_space.T, scale**2 * size * generic))
-    step = _PROBE * along / jnp.max(jnp.abs(along) / size)
-    aside = theta + jnp.where(second, -step, step)
+    step = _PROBE * along / xp.max(xp.abs(along) / size)
+    aside = theta + xp.where(second, -step, step)
 
     # Near infinity the way back is slow, so go about one standard error beyond it.
-    vagueness = standard_errors(solution) / jnp.abs(theta)
-    factor = jnp.clip(jnp.min(jnp.where(vagueness > 1, vagueness, jnp.inf)), 1, 1e3)
-    reflected = -theta * jnp.where(jnp.abs(theta) > jnp.abs(start), 1 / factor, factor)
-    reflected = jnp.where(vagueness > 1, reflected, theta)
-    shaken = start + jnp.where(start == 0, 1, start) * (generic - 1)
-    again = jnp.where(second, shaken, reflected)
-    point = jnp.where(solution.status == Status.CONVERGED, aside, again)
-    point = jnp.where(jnp.isfinite(point), point, shaken)
-    return point if bounds is None else jnp.clip(point, *bounds)
+    vagueness = standard_errors(solution) / xp.abs(theta)
+    factor = xp.clip(xp.min(xp.where(vagueness > 1, vagueness, xp.inf)), 1, 1e3)
+    reflected = -theta * xp.where(xp.abs(theta) > xp.abs(start), 1 / factor, factor)
+    reflected = xp.where(vagueness > 1, reflected, theta)
+    shaken = start + xp.where(start == 0, 1, start) * (generic - 1)
+    again = xp.where(second, shaken, reflected)
+    point = xp.where(solution.status == Status.CONVERGED, aside, again)
+    point = xp.where(xp.isfinite(point), point, shaken)
+    return point if bounds is None else xp.clip(point, *bounds)
 
 
 def spread(cube: Array, start: Array, bounds: Box | None) -> Array:
     """Spread the cube over the bounds or, on an open side, over two decades round the start."""
-    low, high = bounds or (jnp.full_like(start, -jnp.inf), jnp.full_like(start, jnp.inf))
+    xp = namespace(start)
+    low, high = bounds or (xp.full_like(start, -xp.inf), xp.full_like(start, xp.inf))
 
     def around(distance: Array, unit: Array) -> Array:
-        return jnp.where(distance == 0, 1, distance) * 10 ** (2 * unit - 1)
+        return xp.where(distance == 0, 1, distance) * 10 ** (2 * unit - 1)
 
     # With no bounds, a fifth of the points try the other sign; from zero, half do.
-    flipped = jnp.where(start == 0, 0.5, 0.2)
-    unbounded = jnp.where(
+    flipped = xp.where(start == 0, 0.5, 0.2)
+    unbounded = xp.where(
         cube < flipped,
         -around(start, cube / flipped),
         around(start, (cube - flipped) / (1 - flipped)),
     )
     decades = (low > 0) & (high > 1e3 * low)
-    inside = jnp.where(decades, low * (high / low) ** cube, low + cube * (high - low))
-    has_low, has_high = jnp.isfinite(low), jnp.isfinite(high)
-    return jnp.select(
+    inside = xp.where(decades, low * (high / low) ** cube, low + cube * (high - low))
+    has_low, has_high = xp.isfinite(low), xp.isfinite(high)
+    return xp.select(
         [has_low & has_high, has_low, has_high],
         [inside, low + around(start - low, cube), high - around(high - start, cube)],
         unbounded,

@@ -7,19 +7,21 @@ Then come those of `starts=`.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxcal.core import callers
 from jaxcal.core.arrays import as_count
 from jaxcal.core.solution import Solution, standard_errors
 from jaxcal.core.status import Status
-from jaxcal.numerics.lanes import replace_if, select
-from jaxcal.numerics.namespace import AnyArray
+from jaxcal.numerics.lanes import replace_if, select, select_computed
+from jaxcal.numerics.namespace import AnyArray, PyTree, namespace, while_loop
+from jaxcal.numerics.trees import zeros_like_result
 from jaxcal.solve import driver
 from jaxcal.solve.local import RETRY_WITH_FALLBACKS
 from jaxcal.solve.problem import Effort, Restartable
@@ -44,7 +46,7 @@ class Found(NamedTuple):
 
 
 class _Loop(NamedTuple):
-    best: Solution
+    best: PyTree  # a `Solution`. Before the first, zeros like one, or None on the host
     score: Array
     rival: Array
     rival_score: Array
@@ -85,10 +87,11 @@ def wants_retry(problem: Restartable, solution: Solution) -> Array:
 
 
 def _may_do_better(problem: Restartable, solution: Solution, misfits: Array) -> Array:
+    xp = namespace(solution.theta)
     # A search that ran off has usually only noise to fit, and in a batch it must cost little.
-    ratio = jnp.abs(solution.theta / problem.model.free_part(problem.start))
+    ratio = xp.abs(solution.theta / problem.model.free_part(problem.start))
     far = (ratio > _FAR) | (ratio < 1 / _FAR)
-    unknown = jnp.isinf(standard_errors(solution))
+    unknown = xp.isinf(standard_errors(solution))
     lost_effect = (
         (solution.status == Status.CONVERGED) & (unknown.sum() == 1) & (unknown & far).any()
     )
@@ -97,72 +100,79 @@ def _may_do_better(problem: Restartable, solution: Solution, misfits: Array) -> 
 
 
 def search_starts(problem: Restartable, cube: AnyArray, max_steps: Array) -> Found:
+    """In compiled code or, if `max_steps` is NumPy's, from the host."""
+    xp = namespace(max_steps)
     model, bounds = problem.model, problem.bounds
-    start = model.free_part(problem.start)
+    start = xp.asarray(model.free_part(problem.start))
     asked = 0 if cube is None else len(cube)
-    fixed = jnp.asarray(latin_hypercube(_RESTARTS, len(start), 0), start.dtype)
-    points = spread(fixed if cube is None else jnp.concatenate([fixed, cube]), start, bounds)
+    fixed = xp.asarray(latin_hypercube(_RESTARTS, len(start), 0), start.dtype)
+    points = spread(fixed if cube is None else xp.concatenate([fixed, cube]), start, bounds)
 
-    @jax.jit
     def solve(point: Array, steps: Array) -> tuple[Solution, Array]:
         moved = dataclasses.replace(problem, start=model.merged(problem.start, point))
         solution = driver.solve(moved, Effort(steps))
         score = problem.multistart_criterion(solution)
-        unsolved = jnp.isnan(score) | (solution.status == Status.NOT_FINITE)
-        return solution, jnp.where(unsolved, jnp.inf, score)
+        unsolved = xp.isnan(score) | (solution.status == Status.NOT_FINITE)
+        return solution, xp.where(unsolved, xp.inf, score)
 
     def advance(old: _Loop) -> _Loop:
         first = ~old.begun
         probing = old.probes > 0
         restarting = ~probing & (old.restarts > 0)
         unasked = first | probing | restarting
-        point = points[jnp.where(restarting, _RESTARTS - old.restarts, _RESTARTS + old.asked)]
-        point = jnp.where(probing, probe(old.best, start, bounds, old.probes < _PROBES), point)
+        point = points[xp.where(restarting, _RESTARTS - old.restarts, _RESTARTS + old.asked)]
+        second = old.probes < _PROBES
+        point = select_computed(probing, lambda: probe(old.best, start, bounds, second), point)
         # One slow search must leave steps for the others.
-        share = jnp.minimum(max_steps - old.steps, jnp.maximum(max_steps // 5, _FEW_STEPS))
-        limit = jnp.where(probing | restarting, share, max_steps)
+        share = xp.minimum(max_steps - old.steps, xp.maximum(max_steps // 5, _FEW_STEPS))
+        limit = xp.where(probing | restarting, share, max_steps)
         # In a batch, a lane that has ended takes no steps while the others go on.
-        new, score = solve(jnp.where(first, start, point), jnp.where(unfinished(old), limit, 0))
+        new, score = solve(xp.where(first, start, point), xp.where(unfinished(old), limit, 0))
 
-        better = first | _is_better(new, score, old.best, old.score, unasked)
-        best, best_score = select(better, (new, score), (old.best, old.score))
-        loser, loser_score = select(better, (old.best, old.score), (new, score))
+        leader = old.best or new
+        better = first | _is_better(new, score, leader, old.score, unasked)
+        best, best_score = select(better, (new, score), (leader, old.score))
+        loser, loser_score = select(better, (leader, old.score), (new, score))
         rivals = ~unasked & (loser.status != Status.CONVERGED) & (loser_score < old.rival_score)
         rival, rival_score = select(
             rivals, (loser.theta, loser_score), (old.rival, old.rival_score)
         )
 
         # A start that takes no step counts as one, so that the limit ends any run of them.
-        steps = old.steps + jnp.where(unasked, jnp.maximum(new.steps, ~first), 0)
+        steps = old.steps + xp.where(unasked, xp.maximum(new.steps, ~first), 0)
         going_on = unasked & (steps < max_steps)
         misfits = problem.misfits(best)
-        retry = is_doubtful(best) & _may_do_better(problem, best, misfits)
+        may_do_better = functools.partial(_may_do_better, problem, best, misfits)
+        retry = select_computed(is_doubtful(best), may_do_better, xp.bool_(False))
         gained = first | (best_score < old.score - _SLIGHT)
-        probes = jnp.where(gained, _PROBES * retry, old.probes - probing)
+        probes = xp.where(gained, _PROBES * retry, old.probes - probing)
         # From a start with equal terms, rounding alone has chosen the way.
         suspect = first & misfits & (best.status == Status.CONVERGED)
-        by_chance = replace_if(suspect, problem.is_singular_at_start, jnp.bool_(False))
-        restarts = jnp.where(first, _RESTARTS * (retry | by_chance), old.restarts - restarting)
+        by_chance = replace_if(suspect, problem.is_singular_at_start, xp.bool_(False))
+        restarts = xp.where(first, _RESTARTS * (retry | by_chance), old.restarts - restarting)
         return _Loop(
-            best=best._replace(steps=jnp.where(unasked, steps, best.steps)),
+            best=best._replace(steps=xp.where(unasked, steps, best.steps)),
             score=best_score,
             rival=rival,
             rival_score=rival_score,
-            begun=jnp.bool_(True),
+            begun=xp.bool_(True),
             steps=steps,
-            probes=jnp.int32(jnp.where(going_on, probes, 0)),
-            restarts=jnp.int32(jnp.where(going_on & misfits, restarts, 0)),
+            probes=xp.int32(xp.where(going_on, probes, 0)),
+            restarts=xp.int32(xp.where(going_on & misfits, restarts, 0)),
             asked=old.asked + ~unasked,
         )
 
     def unfinished(loop: _Loop) -> Array:
         more = (loop.probes > 0) | (loop.restarts > 0) | (loop.asked < asked)
-        return ~loop.begun | (more & jnp.logical_not(callers.has_left(loop.steps + loop.asked)))
+        return ~loop.begun | (more & xp.logical_not(callers.has_left(loop.steps + loop.asked)))
 
-    zero, infinity = jnp.int32(0), jnp.full((), jnp.inf, start.dtype)
-    blank, _ = jax.tree.map(jnp.zeros_like, jax.eval_shape(solve, start, max_steps))
-    beginning = _Loop(blank, infinity, start, infinity, jnp.bool_(False), zero, zero, zero, zero)
-    end = lax.while_loop(unfinished, advance, beginning)
+    zero, infinity = xp.int32(0), xp.full((), xp.inf, start.dtype)
+    blank = None
+    if xp is jnp:
+        solve = jax.jit(solve)  # so that it is traced once
+        blank, _ = zeros_like_result(solve, start, max_steps)
+    beginning = _Loop(blank, infinity, start, infinity, xp.bool_(False), zero, zero, zero, zero)
+    end = while_loop(unfinished, advance, beginning)
     outdone = (end.best.status == Status.CONVERGED) & (end.rival_score < end.score - _CLEAR)
     return Found(end.best, end.rival, outdone)
 
@@ -174,12 +184,13 @@ def _is_better(
 
     Those that follow unasked must not hide a failure behind a minimum that is clearly worse.
     """
+    xp = namespace(new_score)
     now, was = new.status == Status.CONVERGED, old.status == Status.CONVERGED
     # Equal optima, such as mirror images, go to the earlier start.
-    lower = new_score < old_score - jnp.where(now & was, _SLIGHT, 0)
+    lower = new_score < old_score - xp.where(now & was, _SLIGHT, 0)
     # Far enough along a valley to infinity, rounding makes a point look like a minimum.
     same_valley = (old.status == Status.DIVERGED) & ~new.determined.all()
-    margin = jnp.where(same_valley, -_CLEAR, _CLEAR)
+    margin = xp.where(same_valley, -_CLEAR, _CLEAR)
     arrives = now & ~was & (~unasked | (new_score < old_score + margin))
     departs = was & ~now & unasked & (new_score < old_score - 4 * _CLEAR)
     return ((now == was) & lower) | arrives | departs

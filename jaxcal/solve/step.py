@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 
 from jaxcal.core import callers
@@ -99,16 +98,18 @@ class Iterate(NamedTuple):
 
     def restarted(self, condition: Array, theta: Array) -> Iterate:
         """Where `condition` holds, running again from `theta` in a new region."""
+        xp = namespace(theta)
         trial = self.trial._replace(
-            theta=jnp.where(condition, theta, self.trial.theta),
+            theta=xp.where(condition, theta, self.trial.theta),
             is_start=self.trial.is_start | condition,
         )
-        return self._replace(trial=trial, status=jnp.where(condition, RUNNING, self.status))
+        return self._replace(trial=trial, status=xp.where(condition, RUNNING, self.status))
 
     def ended(self, condition: Array, status: Array | int) -> Iterate:
         """Where `condition` holds, ended with `status`. Only what is stale is evaluated again."""
-        trial = self.trial._replace(theta=jnp.where(condition, self.theta, self.trial.theta))
-        return self._replace(trial=trial, status=jnp.where(condition, status, self.status))
+        xp = namespace(self.theta)
+        trial = self.trial._replace(theta=xp.where(condition, self.theta, self.trial.theta))
+        return self._replace(trial=trial, status=xp.where(condition, status, self.status))
 
 
 def step(
@@ -120,7 +121,7 @@ def step(
     is_start = old.trial.is_start
     if search.resume is not None:
         distance = 2 * old.trial.gain / old.local.decrement_at_one_se
-        linearise = search.resume(old.kept, jnp.where(is_start | old.stale, jnp.inf, distance))
+        linearise = search.resume(old.kept, xp.where(is_start | old.stale, xp.inf, distance))
     tried, kept = linearise(old.trial.theta, old.frozen)
     finite = xp.isfinite(tried.value + add_up(tried.gradient + tried.curvature.scale))
     ratio = _gain_ratio(old, tried, finite)
@@ -242,7 +243,7 @@ def _next_trial(
     move = extrapolated(damped, secant, local.gradient) if accuracy.smooth else damped.move
     point, hit_bound = _inside(search.bounds, theta, move, local, hit_bound)
     trial = Trial(
-        theta=point,
+        theta=point.astype(theta.dtype),
         is_start=namespace(theta).bool_(False),
         length=norm(metric * (point - theta)),
         gain=predicted_gain(local.gradient, local.curvature, point - theta),
