@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from jaxcal.api.fit import solve_least_squares
 from jaxcal.contrasts import LogDensity, Regression
-from jaxcal.core.options import check_common
+from jaxcal.core.options import options_among
 from jaxcal.core.runs import Runs
 from jaxcal.core.status import MisfitWarning, OutOfReachWarning, warn
 from jaxcal.regression import build_regression
@@ -23,11 +23,7 @@ from jaxcal.results.unchanged import remembering
 from jaxcal.runtime import devices
 from jaxcal.runtime.programs import run
 from jaxcal.runtime.progress import clock
-from jaxcal.simulation.build import (
-    CalibrateOptions,
-    build_calibration,
-    read_contrast,
-)
+from jaxcal.simulation.build import CalibrateOptions, build_calibration, read_contrast
 from jaxcal.simulation.check import FitCheck, check_fit
 from jaxcal.simulation.contrasts.density import Density
 from jaxcal.simulation.contrasts.protocol import raise_first
@@ -128,28 +124,7 @@ def calibrate(
         >>> print(f"{cal.theta:.1f} ± {cal.stderr:.2f}")
         2.0 ± 0.14
     """
-    options = CalibrateOptions(
-        inputs=inputs,
-        m=m,
-        draws=draws,
-        contrast=contrast,
-        conditions=conditions,
-        resolution=resolution,
-        weights=weights,
-        left_censored=left_censored,
-        right_censored=right_censored,
-        clusters=clusters,
-        errors=errors,
-        optimizer=optimizer,
-        bounds=bounds,
-        fixed=fixed,
-        starts=starts,
-        nan_policy=nan_policy,
-        max_steps=max_steps,
-        seed=seed,
-        dtype=dtype,
-    )
-    max_steps = check_common(options, options.default_steps)
+    options = options_among(CalibrateOptions, locals())
     estimate = _by_regression if isinstance(read_contrast(contrast), Regression) else _by_contrast
     runs = Runs()
     with (
@@ -157,7 +132,7 @@ def calibrate(
         devices.on_device_of(y),
         clock(progress, "calibrating"),
     ):
-        result = dataclasses.replace(estimate(simulator, y, start, options, max_steps), _runs=runs)
+        result = dataclasses.replace(estimate(simulator, y, start, options), _runs=runs)
     result._raise_or_warn(_ADVICE)
     if isinstance(contrast, Density):  # the others are meant for imperfect simulators
         _warn_of_misfit(result.check, result._problem.sampling)
@@ -183,7 +158,7 @@ def _warn_of_misfit(check: FitCheck, sampling: Sampling) -> None:
 
 
 def _by_contrast(
-    simulator: Callable[..., Any], y: Any, start: Any, options: CalibrateOptions, max_steps: int
+    simulator: Callable[..., Any], y: Any, start: Any, options: CalibrateOptions
 ) -> Calibration:
     data, recorded, sampling = read_sample(y, options)
     if len(data) > 1:
@@ -198,23 +173,23 @@ def _by_contrast(
         raise_first(problem.weighed_on_host().faults())
     problem = dataclasses.replace(problem, simulation=with_draws(problem.simulation, inputs))
     cube = extra_starts(options.starts, len(problem.model.parameters.free), options.seed)
-    found = solve_and_check(problem, inputs, cube, max_steps)
+    found = solve_and_check(problem, inputs, cube, options.step_limit)
     if options.resolution is None and steps is not None and found.is_hidden_by_rounding:
         exact = dataclasses.replace(problem, resolution=None)
-        found = solve_and_check(exact, inputs, cube, max_steps)
+        found = solve_and_check(exact, inputs, cube, options.step_limit)
     problem, solution, check = found
     if check is None:
         raise ValueError(_not_finite(problem))
-    return Calibration(problem, solution, max_steps, options.contrast, check, inputs)
+    return Calibration(problem, solution, options.step_limit, options.contrast, check, inputs)
 
 
 def _by_regression(
-    simulator: Callable[..., Any], y: Any, start: Any, options: CalibrateOptions, max_steps: int
+    simulator: Callable[..., Any], y: Any, start: Any, options: CalibrateOptions
 ) -> Calibration:
     problem, inputs = build_regression(simulator, options.contrast.x, y, start, options)
     simulation = with_draws(problem.simulation, inputs, divide=False)
     problem = dataclasses.replace(problem, simulation=simulation)
-    solution = solve_least_squares(problem.least_squares, options.starts, options.seed, max_steps)
+    solution = solve_least_squares(problem.least_squares, options)
     vector = problem.model.parameters.widen(solution.theta, problem.start)
     data = problem.y.reshape(len(problem.y), -1)
     data = data[np.isfinite(data).all(axis=1)]
@@ -222,7 +197,9 @@ def _by_regression(
     records = Records(data, np.zeros(len(data), np.int32))
     caps = weighted_on_host(problem.sampling, records, options.dtype).caps
     check = check_fit(data, records.group, probe, sampling=problem.sampling, caps=caps)
-    return RegressionCalibration(problem, solution, max_steps, options.contrast, check, inputs)
+    return RegressionCalibration(
+        problem, solution, options.step_limit, options.contrast, check, inputs
+    )
 
 
 def _not_finite(problem: ContrastProblem) -> str:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxcal.core.arrays import check_choice, first_position
+from jaxcal.core.arrays import first_position
 from jaxcal.core.model import in_use
-from jaxcal.core.options import DEFAULT_STEPS, check_common
+from jaxcal.core.options import CommonOptions, options_among
 from jaxcal.core.solution import Solution
 from jaxcal.core.status import Status
 from jaxcal.fitting.build import build_fit
@@ -104,32 +104,11 @@ def fit(
         >>> print(f"{fit.theta['k']:.2f} ± {fit.stderr['k']:.2f}")
         0.50 ± 0.01
     """
-    options = FitOptions(
-        sigma=sigma,
-        weights=weights,
-        noise_groups=noise_groups,
-        loss=loss,
-        family=family,
-        left_censored=left_censored,
-        right_censored=right_censored,
-        sigma_x=sigma_x,
-        priors=priors,
-        correlation=correlation,
-        errors=errors,
-        clusters=clusters,
-        bounds=bounds,
-        fixed=fixed,
-        starts=starts,
-        nan_policy=nan_policy,
-        max_steps=max_steps,
-        seed=seed,
-        dtype=dtype,
-    )
-    max_steps = check_common(options)
+    options = options_among(FitOptions, locals())
     with in_use(model), devices.on_device_of(x, y):
         problem, groups, lost = build_fit(model, x, y, start, options)
-        solution = solve_least_squares(problem, starts, seed, max_steps)
-    result = Fit(problem, solution, max_steps, groups, lost)
+        solution = solve_least_squares(problem, options)
+    result = Fit(problem, solution, options.step_limit, groups, lost)
     result._raise_or_warn(_ADVICE)
     return result
 
@@ -173,31 +152,20 @@ def fit_linear(
         >>> fit.theta.round(2)
         array([1.06, 1.96])
     """
-    check_choice(nan_policy, "nan_policy", ("raise", "omit"))
-    options = FitOptions(
-        sigma=sigma,
-        weights=weights,
-        left_censored=left_censored,
-        right_censored=right_censored,
-        priors=priors,
-        correlation=correlation,
-        errors=errors,
-        clusters=clusters,
-        nan_policy=nan_policy,
-    )
+    options = options_among(FitOptions, locals())
     problem, lost = build_linear(X, y, names, options)
     if problem.family.reweights or problem.prior is not None:
-        solution = solve_one(problem, None, DEFAULT_STEPS)
+        solution = solve_one(problem, None, options.step_limit)
     else:
         solution = solve_directly(problem)
-    result = Fit(problem, solution, DEFAULT_STEPS, (), lost)
+    result = Fit(problem, solution, options.step_limit, (), lost)
     result._raise_or_warn("Their columns of X are zero, or combinations of each other. Drop one.")
     return result
 
 
-def solve_least_squares(problem: LeastSquares, starts: int, seed: int, max_steps: int) -> Solution:
-    cube = extra_starts(starts, len(problem.model.parameters.free), seed)
-    solution = solve_one(problem, cube, max_steps)
+def solve_least_squares(problem: LeastSquares, options: CommonOptions) -> Solution:
+    cube = extra_starts(options.starts, len(problem.model.parameters.free), options.seed)
+    solution = solve_one(problem, cube, options.step_limit)
     _check_start(problem, solution)
     return problem.with_components(solution)
 

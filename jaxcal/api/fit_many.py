@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxcal.api.joint_fit import joint_problem, read_shared, shared_mask
 from jaxcal.core.model import in_use
-from jaxcal.core.options import check_common, read_options
+from jaxcal.core.options import read_options
 from jaxcal.core.solution import Solution, standard_errors
 from jaxcal.core.status import ConvergenceWarning, IdentifiabilityWarning, Status, warn
 from jaxcal.fitting.joint.problem import JointProblem
@@ -71,24 +71,20 @@ def fit_many(
         array([1.02, 2.02])
     """
     settings = read_options(FitOptions, options, "fit_many")
-    max_steps = check_common(settings)
     names = read_shared(shared)
     with in_use(model), devices.on_device_of(ys):
         rows, groups = build_rows(model, x, ys, start, per_fit, settings, names)
         if names:
-            return _jointly(rows, groups, names, settings, max_steps, progress)
-        status, (solution, stderr, outdone), counts, open_count = _apart(
-            rows, settings, max_steps, progress
-        )
-    warn_of_failures(counts, "fits")
-    warn_of_open(open_count, len(rows.ys), "fits")
+            return _jointly(rows, groups, names, settings, progress)
+        status, (solution, stderr, outdone), counts, open_count = _apart(rows, settings, progress)
+    warn_of_members(counts, open_count, "fits")
     if outdone is not None:
         _warn_of_rivals(outdone.read())
-    lazy: Any = Lazy(solution._replace(status=status))
-    return Fits(rows.problem, lazy, max_steps, rows, stderr, groups)
+    lazy = Lazy(solution._replace(status=status))
+    return Fits(rows.problem, lazy, settings.step_limit, rows, stderr, groups)
 
 
-def _apart(rows: Rows, settings: FitOptions, max_steps: int, progress: bool | None) -> Outcomes:
+def _apart(rows: Rows, settings: FitOptions, progress: bool | None) -> Outcomes:
     cube = extra_starts(settings.starts, len(rows.problem.model.parameters.free), settings.seed)
     batch = Batch(
         member=_fit_row,
@@ -96,7 +92,7 @@ def _apart(rows: Rows, settings: FitOptions, max_steps: int, progress: bool | No
         shared=cube,
         items=rows,
         count=len(rows.ys),
-        max_steps=max_steps,
+        max_steps=settings.step_limit,
         one_solve=cube is None,
         marked=_is_open,
     )
@@ -108,7 +104,6 @@ def _jointly(
     groups: tuple[Any, ...],
     names: tuple[Any, ...],
     settings: FitOptions,
-    max_steps: int,
     progress: bool | None,
 ) -> Fits:
     rows, model, starts = rows.copied(), rows.problem.model, None
@@ -116,27 +111,25 @@ def _jointly(
     if settings.starts != 1:
         # Each row's own best fit is its start.
         given: Any = rows.own.get("start", rows.problem.start)
-        status, (alone, _, _), _, _ = _apart(rows, settings, max_steps, progress)
+        status, (alone, _, _), _, _ = _apart(rows, settings, progress)
         found = model.parameters.widen(alone.theta.read(), given)
         starts = np.where(status.read()[:, None] == Status.CONVERGED, found, given)
-    problem, steps = joint_problem(rows, shared, starts), np.int32(max_steps)
+    problem, steps = joint_problem(rows, shared, starts), np.int32(settings.step_limit)
     with clock(progress, "fitting"):
         solution, stderr = run(_fit_jointly, model.dtype, problem, fast_path(problem, steps))
         if np.any(solution.status == RETRY_WITH_FALLBACKS):
             solution, stderr = run(_fit_jointly, model.dtype, problem, Effort(steps))
-    converged = solution.status == Status.CONVERGED
-    warn_of_failures(np.bincount(solution.status, minlength=len(Status)), "fits")
-    warn_of_open(np.sum(converged & np.isinf(stderr).any(axis=1)), len(converged), "fits")
-    lazy: Any = Lazy(solution)
-    return Fits(rows.problem, lazy, max_steps, rows, stderr, groups, shared)
+    is_open = (solution.status == Status.CONVERGED) & np.isinf(stderr).any(axis=1)
+    warn_of_members(np.bincount(solution.status, minlength=len(Status)), is_open.sum(), "fits")
+    return Fits(rows.problem, Lazy(solution), settings.step_limit, rows, stderr, groups, shared)
 
 
 def _fit_jointly(problem: JointProblem, effort: Effort) -> tuple[Solution, Array]:
     return jax.vmap(_reported)(driver.solve(problem, effort))
 
 
-def warn_of_failures(counts: np.ndarray, members: str) -> None:
-    """From the number of members with each status."""
+def warn_of_members(counts: np.ndarray, undetermined: int, members: str) -> None:
+    """From the number of members with each status, and of those with an infinite error."""
     failed = collections.Counter({code: counts[code] for code in Status if code and counts[code]})
     if failed:
         kinds = ", ".join(f"{count:,} {code!s}" for code, count in failed.most_common())
@@ -145,13 +138,10 @@ def warn_of_failures(counts: np.ndarray, members: str) -> None:
             f".status. {failed.most_common(1)[0][0].message}",
             ConvergenceWarning,
         )
-
-
-def warn_of_open(count: int, total: int, members: str) -> None:
-    if count:
+    if undetermined:
         warn(
-            f"In {count:,} of {total:,} {members}, the data do not determine every parameter. "
-            "Those have infinite standard errors.",
+            f"In {undetermined:,} of {counts.sum():,} {members}, the data do not determine every "
+            "parameter. Those have infinite standard errors.",
             IdentifiabilityWarning,
         )
 

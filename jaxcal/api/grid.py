@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import inspect
 import itertools
 import math
@@ -13,13 +12,15 @@ from typing import Any
 
 from jaxcal.api.calibration_study import prepare_calibration
 from jaxcal.api.fit_study import prepare_fit
-from jaxcal.api.running import Labels, Prepared, check_progress, open_checkpoint, run_studies
+from jaxcal.api.preparing import Prepared
+from jaxcal.api.running import open_checkpoint, run_studies
 from jaxcal.api.study import study_calibration, study_fit
 from jaxcal.results.grid import StudyGrid, label_of
 from jaxcal.results.study import Study
 from jaxcal.runtime import programs
 from jaxcal.runtime.batches import first_call
 from jaxcal.runtime.programs import Call
+from jaxcal.storage.checkpoint import Labels
 from jaxcal.views.grids import describe_cell
 
 MAX_CELLS = 10_000
@@ -96,12 +97,7 @@ def study_grid(
         with _naming(varied, labels), programs.dropped_after(labels in last_uses):
             yield prepare(labels)
 
-    for labels in cells:
-        if file is not None and labels in file.cells:
-            with prepared(labels) as cell:
-                check_progress(cell, labels, file)
-    studies = {labels: functools.partial(prepared, labels) for labels in cells}
-    return StudyGrid(varied, run_studies(studies, total, file, progress), axes)
+    return StudyGrid(varied, run_studies(cells, prepared, total, file, progress), axes)
 
 
 def _read_vary(vary: Any) -> dict[str, dict[Any, Any]]:

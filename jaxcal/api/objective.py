@@ -14,8 +14,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcal.contrasts import LogDensity, Regression
-from jaxcal.core.arrays import as_count, as_tree, one_row
+from jaxcal.core.arrays import as_tree, one_row
 from jaxcal.core.labels import check_row_labels
+from jaxcal.core.options import options_among
 from jaxcal.core.parameters import read_traced
 from jaxcal.fitting.build import check_output
 from jaxcal.numerics.settings import in_users_trace
@@ -65,10 +66,8 @@ def objective(
         >>> print(risk(2.0), jax.grad(risk)(2.0))
         1.0 0.0
     """
+    options = options_among(CalibrateOptions, locals())
     chosen = read_contrast(contrast)
-    options = CalibrateOptions(
-        weights=weights, left_censored=left_censored, right_censored=right_censored
-    )
     if isinstance(chosen, Regression):
         given_steps(resolution, chosen, math.prod(np.shape(y)[1:]))
         return _by_regression(simulator, y, chosen.x, options)
@@ -87,7 +86,6 @@ def objective(
     size = law.count(m, len(table), chosen.least_default_m)
     if m is None and not law.ready and not _is_traced(left_censored, right_censored):
         size *= sampling.draws_per_exact_value()
-    seed = as_count(seed, "seed", least=0, most=2**32 - 1)
     law.check_size(size)
     if law.sampler is not None:
         check_sampler(law.sampler, str(jnp.result_type(float)))
@@ -105,7 +103,7 @@ def objective(
         plan = plan_draws(model, law, size, len(table), chosen, cached=False)
         key = plan, model.dtype
         if key not in made:
-            unmade = Simulation(model, unmade_draws(law, plan, seed))
+            unmade = Simulation(model, unmade_draws(law, plan, int(seed)))
             made[key] = jax.device_get(
                 on_new_thread(lambda: with_draws(unmade, law, divide=False).draws)
             )

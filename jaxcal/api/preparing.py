@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxcal.api.replications import Design, Row
-from jaxcal.api.running import Prepared
+from jaxcal.api.generated import Generated, Generator, check_fixed_options
+from jaxcal.api.replications import Design, Own, Row, numbered
 from jaxcal.core.arrays import as_count
-from jaxcal.core.parameters import Parameters, read_values
+from jaxcal.core.options import CommonOptions
+from jaxcal.core.parameters import read_values
 from jaxcal.inference.wald import check_level
 from jaxcal.results.study import Predicted, Setup
 from jaxcal.runtime.batches import Batch
@@ -24,45 +24,64 @@ from jaxcal.solve.starts import extra_starts
 MAX_REPLICATIONS = 10**8
 
 
-@dataclasses.dataclass(frozen=True)
-class Run:
-    replications: int
-    level: float
-    options: Any
-    max_steps: int
+class Prepared(NamedTuple):
+    """A study whose arguments have been checked."""
 
-    @classmethod
-    def checked(cls, replications: Any, level: Any, options: Any, max_steps: int) -> Run:
-        count = as_count(replications, "replications", most=MAX_REPLICATIONS)
-        return cls(count, check_level(level), options, max_steps)
+    batch: Batch
+    setup: Setup
+    settings: dict[str, str]  # what a checkpoint must agree on, of what can be written down
+
+
+class StudyArguments:
+    """Those that need no problem to be checked."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        truth: Any,
+        replications: int,
+        generate: Any,
+        start: Any,
+        level: float,
+        options: CommonOptions,
+    ) -> None:
+        if truth is None and (start is None or generate is None):
+            raise ValueError("truth may be None only where both generate and start are given.")
+        self.function = function
+        self.truth = truth
+        self.start = truth if start is None else start
+        self.replications = as_count(replications, "replications", most=MAX_REPLICATIONS)
+        self.level = check_level(level)
+        self.options = options
+        self.generator = None if generate is None else Generator(generate, options)
+        self.stand_in = self.generator.stand_in() if self.generator else Generated(y=None)
+        check_fixed_options(options, self.stand_in)
+
+    def true_vector(self, problem: Problem) -> np.ndarray | None:
+        if self.truth is None:
+            return None
+        return read_values(self.truth, self.function, problem.model.parameters, "truth")
 
     def prepared(
         self,
         replication: Callable[..., Row],
         problem: Problem,
-        design: Design,
         targets: Sequence[Target] = (),
         predictions: tuple[Predicted, ...] = (),
-        drawn: Callable[[Span], Any] | None = None,
+        items: Callable[[Span], Own] = numbered,
+        noise: np.ndarray | None = None,
     ) -> Prepared:
-        """The batch of `replication(problem, (design, cube, targets), (index, drawn), max_steps)`.
-
-        `drawn` gives what the host must draw for a span of replications.
-        """
-        parameters = problem.model.parameters
-        cube = extra_starts(self.options.starts, len(parameters.free), self.options.seed)
-
-        def items(span: Span) -> Any:
-            return span.numbers(), drawn and drawn(span)
-
-        shared = design, cube, list(targets)
+        """The batch of `replication(problem, design, own, effort)`, for each `own` in `items`."""
+        options, parameters = self.options, problem.model.parameters
+        truth = self.true_vector(problem)
+        cube = extra_starts(options.starts, len(parameters.free), options.seed)
+        generate = self.generator.code if self.generator else None
+        design = Design(generate, truth, np.uint32(options.seed), noise, cube, tuple(targets))
         batch = Batch(
-            replication, problem, shared, items, self.replications, self.max_steps, cube is None
+            replication, problem, design, items, self.replications, options.step_limit, cube is None
         )
-        setup = Setup(
-            parameters, design.truth, problem.start, problem.bounds, self.level, predictions
-        )
-        return Prepared(batch, setup, self._settings(setup, design.noise, problem.y.shape))
+        setup = Setup(parameters, truth, problem.start, problem.bounds, self.level, predictions)
+        return Prepared(batch, setup, self._settings(setup, noise, problem.y.shape))
 
     def _settings(self, setup: Setup, noise: Any, shape: tuple[int, ...]) -> dict[str, str]:
         settings = {
@@ -73,7 +92,7 @@ class Run:
             "start": setup.start,
             "bounds": setup.bounds,
             "predict": [(prediction.name, prediction.truth) for prediction in setup.predictions],
-            "max_steps": self.max_steps,
+            "max_steps": self.options.step_limit,
             "noise": noise,
             "n": shape,
             **{
@@ -84,17 +103,3 @@ class Run:
         # As text, NaN equals itself and infinity is valid JSON.
         plain = jax.tree.map(lambda leaf: np.asarray(leaf).tolist(), settings)
         return {name: json.dumps(value) for name, value in plain.items()}
-
-
-def start_or_truth(truth: Any, start: Any, generate: Any) -> Any:
-    if truth is None and (start is None or generate is None):
-        raise ValueError("truth may be None only where both generate and start are given.")
-    return truth if start is None else start
-
-
-def true_vector(
-    truth: Any, function: Callable[..., Any], parameters: Parameters
-) -> np.ndarray | None:
-    if truth is None:
-        return None
-    return read_values(truth, function, parameters, "truth")

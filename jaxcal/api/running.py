@@ -4,48 +4,65 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Callable, Generator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxcal.api.fit_many import warn_of_failures, warn_of_open
+from jaxcal.api.fit_many import warn_of_members
+from jaxcal.api.preparing import Prepared
 from jaxcal.core.status import Status
 from jaxcal.results.checkpoints import write_setup
-from jaxcal.results.study import Setup, Study
+from jaxcal.results.study import Study
 from jaxcal.runtime.batches import Batch, segments
 from jaxcal.runtime.progress import progress_bar
 from jaxcal.solve.problem import Problem
-from jaxcal.storage.checkpoint import Cell, Checkpoint, Rows
-
-Labels = tuple[Any, ...]
+from jaxcal.storage.checkpoint import Cell, Checkpoint, Labels, Rows
 
 _VERIFIED = 3  # converged replications that must be reproduced before a checkpoint is resumed
 _REPEATED = 64  # cheap replications that are repeated at a time, to find those
 _AGREEING = 0.9  # the share that must agree, where rounding may tip a borderline replication
 
 
-class Prepared(NamedTuple):
-    """A study whose arguments have been checked."""
-
-    batch: Batch
-    setup: Setup
-    settings: dict[str, str]  # what a checkpoint must agree on, of what can be written down
-
-
 def open_checkpoint(path: Any, varied: tuple[str, ...] = ()) -> Checkpoint | None:
     return None if path is None else Checkpoint(path, varied)
 
 
-def check_progress(study: Prepared, labels: Labels, checkpoint: Checkpoint | None) -> None:
+def run_studies(
+    cells: list[Labels],
+    prepared: Callable[[Labels], contextlib.AbstractContextManager[Prepared]],
+    total: int,
+    checkpoint: Checkpoint | None,
+    progress: bool | None,
+) -> dict[Labels, Study]:
+    """Run each cell in its own context, with one bar and one warning of each kind for all."""
+    for labels in cells:
+        if checkpoint is not None and labels in checkpoint.cells:
+            with prepared(labels) as study:
+                _check_progress(study, labels, checkpoint)
+    results = {}
+    undetermined = 0
+    with (
+        progress_bar(total, progress, "replications") as bar,
+        checkpoint.writing() if checkpoint else contextlib.nullcontext(),
+    ):
+        for labels in cells:
+            with prepared(labels) as study, study.batch.problem.model.in_use():
+                rows = _all_rows(study, labels, checkpoint, bar.update)
+            results[labels] = study.setup.study(rows)
+            undetermined += np.isinf(rows["stderr"]).any(axis=1).sum()  # failures are NaN by now
+    counts = sum(np.bincount(study.status, minlength=len(Status)) for study in results.values())
+    warn_of_members(np.asarray(counts), undetermined, "replications")
+    return results
+
+
+def _check_progress(study: Prepared, labels: Labels, checkpoint: Checkpoint) -> None:
     """Raise unless whatever the checkpoint holds under `labels` is this study's.
 
     Code cannot be compared across processes and versions, but its results can. So the settings must
     agree, and the first replications must be reproduced.
     """
-    if checkpoint is None or labels not in checkpoint.cells:
-        return
     cell = checkpoint.cells[labels]
     for name, value in study.settings.items():
         # A setting that an earlier release did not record is left to the results to tell.
@@ -62,30 +79,6 @@ def check_progress(study: Prepared, labels: Labels, checkpoint: Checkpoint | Non
         )
     if cell.setup is None:
         checkpoint.cells[labels] = cell._replace(setup=write_setup(study.setup))
-
-
-def run_studies(
-    studies: Mapping[Labels, Callable[[], contextlib.AbstractContextManager[Prepared]]],
-    total: int,
-    checkpoint: Checkpoint | None,
-    progress: bool | None,
-) -> dict[Labels, Study]:
-    """Run each study in its own context, with one bar and one warning of each kind for all."""
-    results = {}
-    undetermined = 0
-    with (
-        progress_bar(total, progress, "replications") as bar,
-        checkpoint.writing() if checkpoint else contextlib.nullcontext(),
-    ):
-        for labels, prepared in studies.items():
-            with prepared() as study, study.batch.problem.model.in_use():
-                rows = _all_rows(study, labels, checkpoint, bar.update)
-            results[labels] = study.setup.study(rows)
-            undetermined += np.isinf(rows["stderr"]).any(axis=1).sum()  # failures are NaN by now
-    counts = sum(np.bincount(study.status, minlength=len(Status)) for study in results.values())
-    warn_of_failures(np.asarray(counts), "replications")
-    warn_of_open(undetermined, total, "replications")
-    return results
 
 
 def _all_rows(

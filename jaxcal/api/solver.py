@@ -14,7 +14,7 @@ from jax import Array
 from jaxcal.core.arrays import as_tree, has_mask, inexact
 from jaxcal.core.bounds import constrain
 from jaxcal.core.observations import filled, on_y
-from jaxcal.core.options import check_common, read_options
+from jaxcal.core.options import read_options
 from jaxcal.core.parameters import read_start, read_traced
 from jaxcal.fitting.build import build_problem, check_labels, check_output
 from jaxcal.fitting.implicit import solve_implicitly
@@ -51,7 +51,6 @@ def solver(
     if "dtype" in options:
         raise TypeError("solver takes no dtype: it runs in the precision that JAX is set to.")
     settings = read_options(FitOptions, options, "solver")
-    max_steps = check_common(settings)
     first: Any
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(start)):
         parameters, first = read_traced(start, model, "start")
@@ -85,7 +84,7 @@ def solver(
                 couples_points(problem.input_noise, bound, x, vector), jnp.nan, vector
             )
         problem = dataclasses.replace(problem, start=vector, omit=omit, detailed=False, errors=None)
-        theta, status = solve_implicitly(problem, cube, max_steps)
+        theta, status = solve_implicitly(problem, cube, settings.step_limit)
         return parameters.unpack(bound.merged(vector, theta)), status
 
     return solve

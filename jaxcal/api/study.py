@@ -10,7 +10,8 @@ from jax import Array
 
 from jaxcal.api.calibration_study import prepare_calibration
 from jaxcal.api.fit_study import prepare_fit
-from jaxcal.api.running import Prepared, check_progress, open_checkpoint, run_studies
+from jaxcal.api.preparing import Prepared
+from jaxcal.api.running import open_checkpoint, run_studies
 from jaxcal.results.study import Study
 
 
@@ -100,7 +101,6 @@ def study_calibration(
 
 
 def _run(study: Prepared, path: Any, progress: bool | None) -> Study:
-    checkpoint = open_checkpoint(path)
-    check_progress(study, (), checkpoint)
-    studies = {(): lambda: contextlib.nullcontext(study)}
-    return run_studies(studies, study.batch.count, checkpoint, progress)[()]  # type: ignore[arg-type]
+    """As a grid's only cell, which has no labels."""
+    checkpoint, alone = open_checkpoint(path), contextlib.nullcontext(study)
+    return run_studies([()], lambda _: alone, study.batch.count, checkpoint, progress)[()]

@@ -27,6 +27,21 @@ class CommonOptions:
     seed: int = 0
     dtype: str = "float64"
 
+    def __post_init__(self) -> None:
+        check_choice(self.nan_policy, "nan_policy", ("raise", "omit"))
+        check_choice(self.dtype, "dtype", ("float64", "float32"))
+        as_count(self.seed, "seed", least=0, most=2**32 - 1)
+        if self.max_steps is not None:
+            as_count(self.max_steps, "max_steps")
+
+    @property
+    def default_steps(self) -> int:
+        return DEFAULT_STEPS
+
+    @property
+    def step_limit(self) -> int:
+        return self.default_steps if self.max_steps is None else int(self.max_steps)
+
 
 Options = TypeVar("Options", bound=CommonOptions)
 
@@ -42,9 +57,6 @@ def read_options(kind: type[Options], given: dict[str, Any], caller: str) -> Opt
     return kind(**given)
 
 
-def check_common(options: CommonOptions, default_steps: int = DEFAULT_STEPS) -> int:
-    """Check the options that every entry point takes. Returns the limit on steps."""
-    check_choice(options.nan_policy, "nan_policy", ("raise", "omit"))
-    check_choice(options.dtype, "dtype", ("float64", "float32"))
-    as_count(options.seed, "seed", least=0, most=2**32 - 1)
-    return default_steps if options.max_steps is None else as_count(options.max_steps, "max_steps")
+def options_among(kind: type[Options], arguments: dict[str, Any]) -> Options:
+    """From the `locals()` of an entry point that lists its options in its signature."""
+    return kind(**{name: arguments[name] for name in arguments.keys() & option_names(kind)})
