@@ -81,7 +81,7 @@ def fit_many(
     if outdone is not None:
         _warn_of_rivals(outdone.read())
     lazy = Lazy(solution._replace(status=status))
-    return Fits(rows.problem, lazy, settings.step_limit, rows, stderr, groups)
+    return Fits(rows.problem, lazy, settings.step_limit, groups, rows, stderr)
 
 
 def _apart(rows: Rows, settings: FitOptions, progress: bool | None) -> Outcomes:
@@ -121,7 +121,7 @@ def _jointly(
             solution, stderr = run(_fit_jointly, model.dtype, problem, Effort(steps))
     is_open = (solution.status == Status.CONVERGED) & np.isinf(stderr).any(axis=1)
     warn_of_members(np.bincount(solution.status, minlength=len(Status)), is_open.sum(), "fits")
-    return Fits(rows.problem, Lazy(solution), settings.step_limit, rows, stderr, groups, shared)
+    return Fits(rows.problem, Lazy(solution), settings.step_limit, groups, rows, stderr, shared)
 
 
 def _fit_jointly(problem: JointProblem, effort: Effort) -> tuple[Solution, Array]:

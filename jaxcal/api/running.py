@@ -13,7 +13,7 @@ import numpy as np
 from jaxcal.api.fit_many import warn_of_members
 from jaxcal.api.preparing import Prepared
 from jaxcal.core.status import Status
-from jaxcal.results.checkpoints import write_setup
+from jaxcal.results.checkpoints import SETUP
 from jaxcal.results.study import Study
 from jaxcal.runtime.batches import Batch, segments
 from jaxcal.runtime.progress import progress_bar
@@ -78,7 +78,7 @@ def _check_progress(study: Prepared, labels: Labels, checkpoint: Checkpoint) -> 
             "explains: for one, calibrations had draws='random'"
         )
     if cell.setup is None:
-        checkpoint.cells[labels] = cell._replace(setup=write_setup(study.setup))
+        checkpoint.cells[labels] = cell._replace(setup=SETUP.write(study.setup))
 
 
 def _all_rows(
@@ -100,7 +100,7 @@ def _all_rows(
 
     if checkpoint and labels in checkpoint.cells:
         store(checkpoint.cells[labels].rows)
-    setup = write_setup(study.setup)
+    setup = SETUP.write(study.setup)
     with contextlib.closing(_parts(study.batch, done, count)) as parts:
         for part in parts:
             if checkpoint:

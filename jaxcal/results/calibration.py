@@ -50,7 +50,7 @@ from jaxcal.simulation.simulation import Simulation
 from jaxcal.storage import laws, problems
 from jaxcal.storage.archive import Record
 from jaxcal.storage.code import Code, model_with, reproducing
-from jaxcal.storage.fields import Fields
+from jaxcal.storage.fields import fields
 from jaxcal.storage.problems import AbsentContrast, write_contrast
 from jaxcal.views.estimates import strong_correlations
 from jaxcal.views.tables import Column, Report
@@ -61,7 +61,7 @@ if TYPE_CHECKING:
 MAX_SIMULATED = 10**8
 _LARGE_SHARE = 0.1  # of the simulation in a variance, from which the report advises a larger m
 
-_CHECK = Fields(FitCheck, "distance", "pvalue", "out_of_reach", "ranks", "outputs")
+_CHECK = fields(FitCheck, "distance", "pvalue", "out_of_reach", "ranks", "outputs")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -450,7 +450,7 @@ class Calibration(Estimate):
         }
 
     @classmethod
-    def _from_record(cls, record: Record) -> Calibration:
+    def _from_record(cls, record: Record) -> Self:
         return cls(
             **cls._read_problem(record, problems.read_simulation(record["simulation"])),
             _max_steps=record["max_steps"],

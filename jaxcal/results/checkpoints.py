@@ -12,37 +12,22 @@ from jaxcal.core.parameters import Node, Parameters
 from jaxcal.core.status import Status
 from jaxcal.results.grid import StudyGrid
 from jaxcal.results.study import Predicted, Setup, Study
-from jaxcal.storage.archive import Record
 from jaxcal.storage.checkpoint import Cell, Progress
-from jaxcal.storage.values import read_parameters, write_parameters
+from jaxcal.storage.fields import Codec, fields
+from jaxcal.storage.values import PARAMETERS
 
-
-def write_setup(setup: Setup) -> Record:
-    return {
-        "parameters": write_parameters(setup.parameters),
-        "truth": setup.truth,
-        "start": setup.start,
-        "bounds": setup.bounds,
-        "level": setup.level,
-        "predictions": [[p.name, p.truth, p.in_logits, p.m] for p in setup.predictions],
-    }
-
-
-def _read_setup(record: Record) -> Setup:
-    return Setup(
-        parameters=read_parameters(record["parameters"]),
-        truth=record["truth"],
-        start=record["start"],
-        bounds=record["bounds"],
-        level=record["level"],
-        predictions=tuple(Predicted(*part) for part in record["predictions"]),
-    )
+SETUP = fields(
+    Setup,
+    parameters=PARAMETERS,
+    **{name: name for name in ("truth", "start", "bounds", "level")},
+    predictions=Codec(list, lambda record: tuple(Predicted(*part) for part in record)),
+)
 
 
 def finished_part(progress: Progress) -> Study | StudyGrid:
     studies = {}
     for labels, cell in progress.cells.items():
-        setup = _setup_of_format_1(cell) if cell.setup is None else _read_setup(cell.setup)
+        setup = _setup_of_format_1(cell) if cell.setup is None else SETUP.read(cell.setup)
         studies[labels] = setup.study({name: np.array(rows) for name, rows in cell.rows.items()})
     return StudyGrid(progress.varied, studies) if progress.varied else studies[()]
 

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from jaxcal.results.presentation import Presentable
-from jaxcal.storage.archive import Record
-from jaxcal.storage.fields import Fields
+from jaxcal.storage.fields import fields
 from jaxcal.views.tables import Column, Report, Table
 
 if TYPE_CHECKING:
@@ -62,6 +61,7 @@ class FitComparison(Comparison):
     pvalue: np.ndarray
 
     _kind = "fit_comparison"
+    _stored = fields(dict, "labels", "dof", "rss", "aic", "bic", "f_statistic", "pvalue")
 
     @property
     def delta_aic(self) -> np.ndarray:
@@ -107,13 +107,6 @@ class FitComparison(Comparison):
 
         return draw_criteria(self.labels, {"AIC": self.delta_aic, "BIC": self.delta_bic})
 
-    def _record(self) -> Record:
-        return _FITS.write(self)
-
-    @classmethod
-    def _from_record(cls, record: Record) -> FitComparison:
-        return _FITS.read(record)
-
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class CalibrationComparison(Comparison):
@@ -130,6 +123,7 @@ class CalibrationComparison(Comparison):
     _outputs: tuple[np.ndarray, ...]  # a sample (size, d) from each calibrated simulator
 
     _kind = "calibration_comparison"
+    _stored = fields(dict, "labels", "contrasts", "risks", y="_y", outputs="_outputs")
 
     def _report(self) -> Report:
         judges = self._risk_columns()
@@ -158,16 +152,3 @@ class CalibrationComparison(Comparison):
         from jaxcal.views.plots.comparisons import draw_risks
 
         return draw_risks(self.labels, self._y, self._outputs, self._risk_columns())
-
-    def _record(self) -> Record:
-        return _CALIBRATIONS.write(self)
-
-    @classmethod
-    def _from_record(cls, record: Record) -> CalibrationComparison:
-        return _CALIBRATIONS.read(record)
-
-
-_FITS = Fields(FitComparison, "labels", "dof", "rss", "aic", "bic", "f_statistic", "pvalue")
-_CALIBRATIONS = Fields(
-    CalibrationComparison, "labels", "contrasts", "risks", y="_y", outputs="_outputs"
-)

@@ -23,9 +23,7 @@ from jaxcal.results.prediction import Prediction, prediction
 from jaxcal.results.presentation import Presentable
 from jaxcal.runtime.programs import run
 from jaxcal.solve.problem import Problem, Target
-from jaxcal.storage.code import (
-    own_start,
-)
+from jaxcal.storage.code import own_start
 from jaxcal.views.estimates import LEVEL, notes_column
 from jaxcal.views.tables import Column, Table, measured
 

@@ -26,7 +26,6 @@ from jaxcal.fitting.families.robust import LOSSES
 from jaxcal.fitting.joint.problem import JointProblem
 from jaxcal.fitting.linear import design_like, linear_model
 from jaxcal.fitting.problem import LeastSquares
-from jaxcal.fitting.terms import FitDetails
 from jaxcal.fitting.weights import Covariance
 from jaxcal.inference import inverse
 from jaxcal.inference.targets import Output
@@ -34,19 +33,14 @@ from jaxcal.inference.wald import check_level, wald_interval
 from jaxcal.results import fit_report, inversion, new_observations
 from jaxcal.results.comparison import Evidence
 from jaxcal.results.estimate import Bootstrap, Estimate
+from jaxcal.results.fitted import STORED, Fitted
 from jaxcal.results.prediction import Prediction, prediction
 from jaxcal.results.unchanged import bind_and_check, check_family, may_differ, same_values
 from jaxcal.runtime.binding import bind
 from jaxcal.runtime.indices import check_indices
 from jaxcal.runtime.programs import run
-from jaxcal.storage import problems, values
-from jaxcal.storage.archive import Record
-from jaxcal.storage.code import (
-    Code,
-    code_of_least_squares,
-    least_squares_with,
-    reproducing,
-)
+from jaxcal.storage.code import Code, least_squares_with, reproducing
+from jaxcal.storage.fields import fields
 from jaxcal.views.estimates import LEVEL, strong_correlations
 from jaxcal.views.plots.layout import Layout, layout_of
 from jaxcal.views.tables import Report
@@ -56,31 +50,18 @@ if TYPE_CHECKING:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Fit(Estimate):
+class Fit(Fitted[np.float64], Estimate):
     """An estimate by least squares or maximum likelihood, with its inference.
 
     Attributes:
         groups: The labels of `noise_groups`, sorted, in the order of `sigma`.
     """
 
-    _problem: LeastSquares
-    groups: tuple[Any, ...] = ()
     _lost: np.ndarray | None = None  # the elements whose inputs are missing
-    _joint: Callable[[LeastSquares], JointProblem] | None = (
-        None  # for a row of a joint fit, that fit
-    )
+    _joint: Callable[[LeastSquares], JointProblem] | None = None  # the fit that this is a row of
 
     _kind = "fit"
-
-    @property
-    def sigma(self) -> Any:
-        """The noise level at unit weight; with `noise_groups`, one for each of `groups`.
-
-        With known `sigma`, the factor by which the residuals exceed it. With a robust loss, the
-        scale of the residuals that outliers do not move. For counts, the factor by which they
-        scatter more than their family's standard deviation.
-        """
-        return self._solution.details.sigma
+    _stored = fields(dict, **STORED, lost="_lost")
 
     def sigma_interval(self, level: float = 0.95) -> tuple[Any, Any]:
         """The χ² interval `(low, high)` of `sigma`."""
@@ -90,27 +71,6 @@ class Fit(Estimate):
         level = self._family.noise_level(self._solution.details)
         low, high = (level * np.sqrt(dof / scipy.special.chdtri(dof, p)) for p in (tail, 1 - tail))
         return low, high
-
-    @property
-    def rss(self) -> np.float64:
-        """The weighted sum of squared residuals; for counts, Pearson's χ². Limits take no part."""
-        return self._solution.details.rss
-
-    @property
-    def deviance(self) -> np.float64:
-        """Twice the log-likelihood's shortfall from a perfect fit's; for least squares, `rss`."""
-        details = self._solution.details
-        return details.rss if details.deviance is None else details.deviance
-
-    @property
-    def dispersion(self) -> np.float64 | None:
-        """That of `NegativeBinomial`, in the variance `μ + dispersion · μ²`; else None."""
-        return self._solution.details.dispersion
-
-    @property
-    def rho(self) -> np.float64 | None:
-        """With `correlation="ar1"`, the correlation of neighbouring noise; else None."""
-        return self._solution.details.rho
 
     @property
     def n(self) -> int:
@@ -124,22 +84,6 @@ class Fit(Estimate):
         A parameter with a prior counts in part, and the difference is rounded.
         """
         return round(self._solution.details.dof)
-
-    @property
-    def loglik(self) -> np.float64:
-        """The log-likelihood at the estimate, without any prior."""
-        with np.errstate(divide="ignore"):
-            return self._family.loglik(self._solution.details)
-
-    @property
-    def aic(self) -> np.float64:
-        """Akaike's criterion. Each estimated noise level counts as a parameter."""
-        return information_criterion(self._family, self._solution.details, bayesian=False)
-
-    @property
-    def bic(self) -> np.float64:
-        """The Bayesian criterion. Each estimated noise level counts as a parameter."""
-        return information_criterion(self._family, self._solution.details, bayesian=True)
 
     @cached_property
     def fitted(self) -> np.ndarray:
@@ -303,10 +247,6 @@ class Fit(Estimate):
                 "at a part of its inputs than at all of them."
             )
 
-    @property
-    def _family(self) -> Family:
-        return self._problem.family
-
     def _raise_or_warn(self, advice: str) -> None:
         problem = self._problem
         # Indices may depend on the parameters, and have been checked only at the start.
@@ -443,28 +383,6 @@ class Fit(Estimate):
         band = self.predict(x, LEVEL)
         return band.value, band.low, band.high
 
-    def _record(self) -> Record:
-        return {
-            "problem": problems.write_least_squares(self._problem),
-            "solution": problems.FIT_SOLUTION.write(self._solution),
-            "max_steps": self._max_steps,
-            "group_labels": values.write_label(self.groups),
-            "lost": self._lost,
-        }
-
-    @classmethod
-    def _from_record(cls, record: Record) -> Fit:
-        return cls(
-            _problem=problems.read_least_squares(record["problem"]),
-            _solution=problems.FIT_SOLUTION.read(record["solution"]),
-            _max_steps=record["max_steps"],
-            groups=values.read_label(record["group_labels"]),
-            _lost=record["lost"],
-        )
-
-    def _code(self) -> dict[str, Any]:
-        return super()._code() | code_of_least_squares(self._problem)
-
     def _with_code(self, code: Code) -> Self:
         fit = dataclasses.replace(self, _problem=least_squares_with(self._problem, code))
         if (code.weights is not None or code.family is not None) and fit.converged:
@@ -474,10 +392,3 @@ class Fit(Estimate):
             return fit
         with reproducing("model"):
             return dataclasses.replace(fit, _problem=fit._with_model())
-
-
-def information_criterion(family: Family, details: FitDetails, bayesian: bool) -> Any:
-    """AIC or BIC, of one fit or many."""
-    with np.errstate(divide="ignore", invalid="ignore"):
-        penalty = np.log(details.dof + details.rank) if bayesian else 2
-        return penalty * (details.rank + family.estimated_count) - 2 * family.loglik(details)

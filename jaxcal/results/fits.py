@@ -25,29 +25,20 @@ from jaxcal.fitting.terms import FitDetails
 from jaxcal.inference import targets
 from jaxcal.inference.wald import inside, wald_interval
 from jaxcal.results import fit_report
-from jaxcal.results.estimate import Solved
-from jaxcal.results.fit import Fit, information_criterion
+from jaxcal.results.fit import Fit
+from jaxcal.results.fitted import STORED, Fitted
 from jaxcal.results.prediction import Prediction, prediction
 from jaxcal.results.unchanged import bind_again, may_differ
 from jaxcal.runtime.batches import Batch, solve_many
 from jaxcal.runtime.chunks import Member
 from jaxcal.runtime.columns import Column, Lazy, Span, as_items, check_alive, read, row_of
 from jaxcal.runtime.programs import run
-from jaxcal.storage import problems, values
+from jaxcal.storage import values
 from jaxcal.storage.archive import Record
-from jaxcal.storage.code import (
-    Code,
-    code_of_least_squares,
-    in_classes_of,
-    least_squares_with,
-    reproducing,
-)
+from jaxcal.storage.code import Code, in_classes_of, least_squares_with, reproducing
+from jaxcal.storage.fields import fields
 from jaxcal.views import tables
-from jaxcal.views.studies import (
-    count_column,
-    failure_alerts,
-    or_nan,
-)
+from jaxcal.views.studies import count_column, failure_alerts, or_nan
 from jaxcal.views.tables import Report, Table
 
 if TYPE_CHECKING:
@@ -55,7 +46,7 @@ if TYPE_CHECKING:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Fits(Solved):
+class Fits(Fitted[np.ndarray]):
     """Many fits of one model, on the first axis of every array. `fits[i]` is a `Fit`.
 
     The fits of a stack keep its leading axes, and `fits[i, j]` is a `Fit`. In a joint fit, each row
@@ -67,14 +58,13 @@ class Fits(Solved):
         groups: The labels of `noise_groups`, sorted, in the order of `sigma`'s last axis.
     """
 
-    _problem: LeastSquares
     _solution: Any  # a `Lazy` solution
     _rows: Rows
     _errors: Column | np.ndarray  # of the free parameters
-    groups: tuple[Any, ...] = ()
     _shared: tuple[bool, ...] = ()  # for a joint fit, which of the free parameters are
 
     _kind = "fits"
+    _stored = fields(dict, **STORED)
 
     def __len__(self) -> int:
         return len(self._rows.ys)
@@ -144,57 +134,9 @@ class Fits(Solved):
         return self._shaped(self._solution.steps)
 
     @property
-    def rss(self) -> np.ndarray:
-        """Each fit's weighted sum of squared residuals."""
-        return self._shaped(self._solution.details.rss)
-
-    @property
-    def sigma(self) -> np.ndarray:
-        """Each fit's noise level, as `Fit.sigma`."""
-        return self._shaped(self._solution.details.sigma)
-
-    @property
     def dof(self) -> np.ndarray:
         """Each fit's degrees of freedom."""
         return self._shaped(self._solution.details.dof)
-
-    @property
-    def deviance(self) -> np.ndarray:
-        """Each fit's, as `Fit.deviance`."""
-        deviance = self._solution.details.deviance
-        return self.rss if deviance is None else self._shaped(deviance)
-
-    @property
-    def dispersion(self) -> np.ndarray | None:
-        """Each fit's, as `Fit.dispersion`."""
-        dispersion = self._solution.details.dispersion
-        return None if dispersion is None else self._shaped(dispersion)
-
-    @property
-    def rho(self) -> np.ndarray | None:
-        """Each fit's, as `Fit.rho`."""
-        rho = self._solution.details.rho
-        return None if rho is None else self._shaped(rho)
-
-    @property
-    def loglik(self) -> np.ndarray:
-        """Each fit's log-likelihood."""
-        with np.errstate(divide="ignore", invalid="ignore"):
-            return self._shaped(self._problem.family.loglik(self._details))
-
-    @property
-    def aic(self) -> np.ndarray:
-        """Each fit's, as `Fit.aic`."""
-        return self._shaped(
-            information_criterion(self._problem.family, self._details, bayesian=False)
-        )
-
-    @property
-    def bic(self) -> np.ndarray:
-        """Each fit's, as `Fit.bic`."""
-        return self._shaped(
-            information_criterion(self._problem.family, self._details, bayesian=True)
-        )
 
     @functools.cached_property
     def fitted(self) -> np.ndarray:
@@ -241,8 +183,7 @@ class Fits(Solved):
 
     @property
     def _details(self) -> FitDetails:
-        fields = self._solution.fields.details._fields
-        return FitDetails(*(getattr(self._solution.details, name) for name in fields))
+        return FitDetails(*(getattr(self._solution.details, name) for name in FitDetails._fields))
 
     def _check_code(self) -> None:
         """Raise if the user's code has changed, which only a row that converged can show."""
@@ -348,10 +289,7 @@ class Fits(Solved):
         check_alive((rows.ys, rows.own))
         own = {name: jax.tree.map(np.asarray, part) for name, part in rows.own.items()}
         return {
-            "problem": problems.write_least_squares(self._problem),
-            "solution": problems.FIT_SOLUTION.write(self._solution),
-            "max_steps": self._max_steps,
-            "group_labels": values.write_label(self.groups),
+            **super()._record(),
             "lost": rows.lost,
             "stderr": self._free_stderr,
             "ys": np.asarray(rows.ys),
@@ -363,8 +301,9 @@ class Fits(Solved):
         }
 
     @classmethod
-    def _from_record(cls, record: Record) -> Fits:
-        problem = problems.read_least_squares(record["problem"], detailed=False)
+    def _from_record(cls, record: Record) -> Self:
+        parts = cls._stored.read(record)
+        problem = dataclasses.replace(parts["_problem"], detailed=False)
         ys, mask = record["ys"], record["mask"]
         own = record["per_fit"]
         rows = Rows(
@@ -375,18 +314,8 @@ class Fits(Solved):
             nan_policy=record["nan_policy"],
             shape=record["shape"],
         )
-        return cls(
-            _problem=problem,
-            _solution=Lazy(problems.FIT_SOLUTION.read(record["solution"])),
-            _max_steps=record["max_steps"],
-            _rows=rows,
-            _errors=record["stderr"],
-            groups=values.read_label(record["group_labels"]),
-            _shared=record["shared"],
-        )
-
-    def _code(self) -> dict[str, Any]:
-        return super()._code() | code_of_least_squares(self._problem)
+        parts |= {"_problem": problem, "_solution": Lazy(parts["_solution"])}
+        return cls(**parts, _rows=rows, _errors=record["stderr"], _shared=record["shared"])
 
     def _with_code(self, code: Code) -> Self:
         problem = least_squares_with(self._problem, code)

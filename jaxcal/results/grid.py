@@ -15,12 +15,8 @@ import numpy as np
 from jaxcal.core.frames import is_pandas
 from jaxcal.results.presentation import Presentable
 from jaxcal.results.study import Study
-from jaxcal.storage.archive import Record
-from jaxcal.storage.code import (
-    Code,
-    dumps,
-    loads,
-)
+from jaxcal.storage.code import Code, dumps, loads
+from jaxcal.storage.fields import Codec, fields, pairs
 from jaxcal.views.grids import Cells, describe_cell, grid_report
 from jaxcal.views.tables import Report
 
@@ -44,6 +40,7 @@ class StudyGrid(Presentable):
     _values: Mapping[str, Mapping[Any, Any]] | None = None  # by label; a file does not hold them
 
     _kind = "study_grid"
+    _stored = fields(dict, "varied", cells=pairs(Codec(Study._record, Study._from_record)))
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "cells", types.MappingProxyType(dict(self.cells)))
@@ -110,15 +107,6 @@ class StudyGrid(Presentable):
         from jaxcal.views.plots.grids import draw_grid
 
         return draw_grid(self.labels, self._outcomes())
-
-    def _record(self) -> Record:
-        cells = [[labels, study._record()] for labels, study in self.cells.items()]
-        return {"varied": self.varied, "cells": cells}
-
-    @classmethod
-    def _from_record(cls, record: Record) -> StudyGrid:
-        cells = {labels: Study._from_record(study) for labels, study in record["cells"]}
-        return cls(record["varied"], cells)
 
     def _code(self) -> dict[str, Any]:
         return {"start": None}

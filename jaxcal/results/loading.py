@@ -18,19 +18,10 @@ from jaxcal.results.presentation import Presentable, attach, restore
 from jaxcal.results.regression import RegressionCalibration
 from jaxcal.results.study import Study
 from jaxcal.storage import checkpoint
-from jaxcal.storage.archive import Record, damaged, read_archive
+from jaxcal.storage.archive import Record, damaged
 from jaxcal.storage.code import Code
 
-_TYPES: dict[str, type[Presentable]] = {
-    "fit": Fit,
-    "fits": Fits,
-    "calibration": Calibration,
-    "study": Study,
-    "study_grid": StudyGrid,
-    "prediction": Prediction,
-    "fit_comparison": FitComparison,
-    "calibration_comparison": CalibrationComparison,
-}
+_TYPES = Fit, Fits, Calibration, Study, StudyGrid, Prediction, FitComparison, CalibrationComparison
 
 
 def load(
@@ -73,33 +64,18 @@ def load(
         ...     jc.load(pathlib.Path(folder, "line.jaxcal")).theta.round(2)
         array([1.06, 1.96])
     """
-    header, arrays = ({}, {}) if checkpoint.is_log(path) else read_archive(path)
-    progress = None
-    if not header or header.get("kind") == checkpoint.CHECKPOINT:
-        progress = checkpoint.read_progress(path, Path(path).read_bytes())
+    with Path(path).open("rb") as file:
+        archives = checkpoint.read_archives(path, file)
+    progress = checkpoint.read_progress(path, archives)
+    header, arrays = archives[0]
     try:
-        result = (
-            restore(_type_of(header), header, arrays)
-            if progress is None
-            else finished_part(progress)
-        )
+        result = finished_part(progress) if progress else restore(_type_of(header), header, arrays)
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise damaged(path) from error
-    return attach(
-        result,
-        Code(
-            model=model,
-            weights=weights,
-            family=family,
-            inputs=inputs,
-            contrast=contrast,
-            start=start,
-            x=x,
-        ),
-    )
+    return attach(result, Code(model, weights, family, inputs, contrast, start, x))
 
 
 def _type_of(header: Record) -> type[Presentable]:
     if header["kind"] == "calibration" and header["result"]["contrast"]["kind"] == "regression":
         return RegressionCalibration
-    return _TYPES[header["kind"]]
+    return {kind._kind: kind for kind in _TYPES}[header["kind"]]

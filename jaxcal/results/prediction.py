@@ -10,14 +10,15 @@ import numpy as np
 from jaxcal.core.arrays import read_only
 from jaxcal.core.parameters import Parameters
 from jaxcal.results.presentation import Presentable
-from jaxcal.storage import values
-from jaxcal.storage.archive import Record
 from jaxcal.storage.code import Code, own_start, restructured
-from jaxcal.storage.fields import Fields
+from jaxcal.storage.fields import fields
+from jaxcal.storage.values import PARAMETERS
 from jaxcal.views.tables import Column, Report, Table, measured
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+SUMMARY = "value", "stderr", "low", "high", "level", "truth"  # all that a study saves of one
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -46,6 +47,7 @@ class Prediction(Presentable):
     _parameters: Parameters | None = None
 
     _kind = "prediction"
+    _stored = fields(dict, *SUMMARY, gradient="_gradient", parameters=("_parameters", PARAMETERS))
 
     def __post_init__(self) -> None:
         for name in ("value", "stderr", "low", "high"):
@@ -103,15 +105,6 @@ class Prediction(Presentable):
     def _parts(self) -> tuple[np.ndarray, ...]:
         return np.broadcast_arrays(self.value, self.stderr, self.low, self.high)
 
-    def _record(self) -> Record:
-        parameters = self._parameters and values.write_parameters(self._parameters)
-        return {**PREDICTION.write(self), "gradient": self._gradient, "parameters": parameters}
-
-    @classmethod
-    def _from_record(cls, record: Record) -> Prediction:
-        parameters = record["parameters"] and values.read_parameters(record["parameters"])
-        return PREDICTION.read(record, _gradient=record["gradient"], _parameters=parameters)
-
     def _code(self) -> dict[str, Any]:
         return {"start": own_start(self._parameters)} if self._parameters else {}
 
@@ -119,9 +112,6 @@ class Prediction(Presentable):
         if self._parameters is None:
             return self
         return dataclasses.replace(self, _parameters=restructured(self._parameters, code.start))
-
-
-PREDICTION = Fields(Prediction, "value", "stderr", "low", "high", "level", "truth")
 
 
 def share_covering(low: Any, high: Any, stderr: Any, truth: Any) -> Any:

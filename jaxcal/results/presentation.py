@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 
 from jaxcal.core.model import in_use
-from jaxcal.storage.archive import FORMAT_VERSION, Record, join_arrays, split_arrays, write_archive
+from jaxcal.storage import archive
+from jaxcal.storage.archive import FORMAT_VERSION, Archive, Record, as_archive, join_arrays
 from jaxcal.storage.code import Code, dumps, loads
+from jaxcal.storage.fields import Codec
 from jaxcal.storage.migrations import migrated
 from jaxcal.views import rendering
 from jaxcal.views.extras import require
@@ -24,11 +26,12 @@ if TYPE_CHECKING:
 class Presentable:
     """The base of every result.
 
-    A subclass gives its `_report`, its figure (`_draw`) and its `_record`, which `_from_record`
-    reads back. If it holds the user's code or classes, it has `_code` and `_with_code` too.
+    A subclass gives its `_report`, its figure (`_draw`), and its attributes in a file
+    (`_stored`). If it holds the user's code or classes, it has `_code` and `_with_code` too.
     """
 
     _kind: ClassVar[str]  # its name in a file
+    _stored: ClassVar[Codec]  # which reads a record as the class's arguments
 
     def __repr__(self) -> str:
         return rendering.as_text(self._described())
@@ -75,7 +78,7 @@ class Presentable:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the result to a file that `jc.load` reads. The model is not part of it."""
-        write_archive(path, *self._archived())
+        archive.write_archive(path, *self._archived())
 
     def _report(self) -> Report:
         """Only stored values are used, never the model."""
@@ -90,12 +93,12 @@ class Presentable:
         return {None: self._draw}
 
     def _record(self) -> Record:
-        raise NotImplementedError
+        return self._stored.write(self)
 
     @classmethod
-    def _from_record(cls, record: Record) -> Presentable:
+    def _from_record(cls, record: Record) -> Self:
         """The result without its code."""
-        raise NotImplementedError
+        return cls(**cls._stored.read(record))
 
     def _code(self) -> dict[str, Any]:
         """The arguments of `load` that this result has a use for; None where a record suffices."""
@@ -115,10 +118,8 @@ class Presentable:
         with np.errstate(all="ignore"):
             return self._report()
 
-    def _archived(self) -> tuple[Record, dict[str, np.ndarray]]:
-        arrays: dict[str, np.ndarray] = {}
-        record = split_arrays(self._record(), "result", arrays)
-        return {"kind": self._kind, "result": record}, arrays
+    def _archived(self) -> Archive:
+        return as_archive(self._kind, "result", self._record())
 
     def _attach_pickled_code(self) -> None:
         """In an unpickled result, check and take up the code that came with it."""

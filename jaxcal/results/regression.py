@@ -63,16 +63,16 @@ class RegressionCalibration(Calibration):
         return {
             "contrast": self.contrast.record(),
             "problem": {
-                **problems.write_least_squares(self._problem),
-                "sampling": problems.write_sampling(self._problem.sampling),
+                **problems.LEAST_SQUARES.write(self._problem),
+                "sampling": problems.SAMPLING.write(self._problem.sampling),
             },
             "solution": problems.FIT_SOLUTION.write(self._solution),
         }
 
     @staticmethod
     def _read_problem(record: Record, simulation: Simulation) -> dict[str, Any]:
-        problem = problems.read_least_squares(record["problem"])
-        sampling = problems.read_sampling(record["problem"]["sampling"])
+        problem = problems.LEAST_SQUARES.read(record["problem"])
+        sampling = problems.SAMPLING.read(record["problem"]["sampling"])
         return {
             "contrast": Regression(problem.x),
             "_problem": RegressionProblem.of(problem, simulation, sampling),

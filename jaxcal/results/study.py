@@ -13,23 +13,13 @@ from jaxcal.core.arrays import read_only
 from jaxcal.core.parameters import Parameters
 from jaxcal.core.status import Status
 from jaxcal.inference.wald import inside, wald_interval
-from jaxcal.results.prediction import PREDICTION, Prediction, share_covering
+from jaxcal.results.prediction import SUMMARY, Prediction, share_covering
 from jaxcal.results.presentation import Presentable
 from jaxcal.simulation.features import from_logits
-from jaxcal.storage import values
-from jaxcal.storage.archive import Record
-from jaxcal.storage.code import (
-    Code,
-    own_start,
-    restructured,
-)
-from jaxcal.storage.fields import Fields
-from jaxcal.views.studies import (
-    Outcomes,
-    Replicated,
-    replicated,
-    study_report,
-)
+from jaxcal.storage.code import Code, own_start, restructured
+from jaxcal.storage.fields import fields, pairs
+from jaxcal.storage.values import PARAMETERS
+from jaxcal.views.studies import Outcomes, Replicated, replicated, study_report
 from jaxcal.views.tables import Report
 
 if TYPE_CHECKING:
@@ -61,6 +51,14 @@ class Study(Presentable):
     predictions: Mapping[str, Prediction]
 
     _kind = "study"
+    _stored = fields(
+        dict,
+        "level",
+        "status",
+        **{name: f"_{name}" for name in ("theta", "stderr", "low", "high", "truth")},
+        parameters=("_parameters", PARAMETERS),
+        predictions=pairs(fields(Prediction, *SUMMARY)),
+    )
 
     def __post_init__(self) -> None:
         for name in ("_theta", "_stderr", "_low", "_high", "status"):
@@ -164,32 +162,12 @@ class Study(Presentable):
 
         return draw_study(self._outcomes(), self._parameters.free)
 
-    def _record(self) -> Record:
-        return {
-            **_STUDY.write(self),
-            "parameters": values.write_parameters(self._parameters),
-            "predictions": [[name, PREDICTION.write(p)] for name, p in self.predictions.items()],
-        }
-
-    @classmethod
-    def _from_record(cls, record: Record) -> Study:
-        predictions = {name: PREDICTION.read(part) for name, part in record["predictions"]}
-        return _STUDY.read(
-            record,
-            _parameters=values.read_parameters(record["parameters"]),
-            predictions=types.MappingProxyType(predictions),
-        )
-
     def _code(self) -> dict[str, Any]:
         return {"start": own_start(self._parameters)}
 
     def _with_code(self, code: Code) -> Self:
         parameters = restructured(self._parameters, code.start, by_name=True)
         return dataclasses.replace(self, _parameters=parameters)
-
-
-_ARRAYS = {name: f"_{name}" for name in ("theta", "stderr", "low", "high", "truth")}
-_STUDY = Fields(Study, "level", "status", **_ARRAYS)
 
 
 class Predicted(NamedTuple):

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import io
 import json
 import zipfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -15,6 +13,7 @@ from jaxcal.core.arrays import read_only
 from jaxcal.storage.drafts import FilePath, replacing
 
 Record = dict[str, Any]
+Archive = tuple[Record, dict[str, np.ndarray]]  # the header and the arrays
 
 FORMAT_VERSION = 4
 _HEADER = "header.json"
@@ -37,22 +36,24 @@ def write_to(file: BinaryIO, header: Mapping[str, Any], arrays: Mapping[str, np.
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
-def read_archive(
-    path: FilePath, content: bytes | None = None
-) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The header and the arrays of a file, or of its `content`. Nothing in it is run."""
-    with Path(path).open("rb") if content is None else io.BytesIO(content) as file:
-        try:
-            with zipfile.ZipFile(file) as archive:
-                header = json.loads(archive.read(_HEADER))
-                if header["format"] != "jaxcal" or header["version"] < 1:
-                    raise ValueError("The header names another format.")
-                if header["version"] <= FORMAT_VERSION:
-                    return header, _arrays(archive)
-        except MemoryError:
-            raise
-        except Exception as error:  # zipfile and NumPy raise a dozen kinds at bad bytes
-            raise damaged(path) from error
+def read_archive(path: FilePath) -> Archive:
+    with open(path, "rb") as file:
+        return read_from(file, path)
+
+
+def read_from(file: BinaryIO, path: FilePath) -> Archive:
+    """What `file` holds, which came from `path`. Nothing in it is run."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            header = json.loads(archive.read(_HEADER))
+            if header["format"] != "jaxcal" or header["version"] < 1:
+                raise ValueError("The header names another format.")
+            if header["version"] <= FORMAT_VERSION:
+                return header, _arrays(archive)
+    except MemoryError:
+        raise
+    except Exception as error:  # zipfile and NumPy raise a dozen kinds at bad bytes
+        raise damaged(path) from error
     raise ValueError(
         f"{str(path)!r} is in format {header['version']}, which is newer than this jaxcal reads "
         f"({FORMAT_VERSION}). Upgrade jaxcal to open it."
@@ -78,12 +79,18 @@ def _arrays(archive: zipfile.ZipFile) -> dict[str, np.ndarray]:
     return arrays
 
 
-def split_arrays(value: Any, place: str, arrays: dict[str, np.ndarray]) -> Any:
+def as_archive(kind: str, name: str, record: Record) -> Archive:
+    """With the record under `name` in the header."""
+    arrays: dict[str, np.ndarray] = {}
+    return {"kind": kind, name: _split_arrays(record, name, arrays)}, arrays
+
+
+def _split_arrays(value: Any, place: str, arrays: dict[str, np.ndarray]) -> Any:
     """`value` as JSON. Its arrays move to `arrays`, each named by its place in the record."""
     if isinstance(value, dict):
-        return {key: split_arrays(part, f"{place}.{key}", arrays) for key, part in value.items()}
+        return {key: _split_arrays(part, f"{place}.{key}", arrays) for key, part in value.items()}
     if isinstance(value, list | tuple):
-        return [split_arrays(part, f"{place}.{i}", arrays) for i, part in enumerate(value)]
+        return [_split_arrays(part, f"{place}.{i}", arrays) for i, part in enumerate(value)]
     if value is None or isinstance(value, int | str):
         return value
     if type(value) is float and np.isfinite(value):
@@ -93,7 +100,7 @@ def split_arrays(value: Any, place: str, arrays: dict[str, np.ndarray]) -> Any:
 
 
 def join_arrays(value: Any, arrays: Mapping[str, np.ndarray]) -> Any:
-    """The inverse of `split_arrays`, with tuples for lists."""
+    """The inverse of `_split_arrays`, with tuples for lists."""
     if isinstance(value, list):
         return tuple(join_arrays(part, arrays) for part in value)
     if not isinstance(value, dict):

@@ -20,10 +20,10 @@ import numpy as np
 
 from jaxcal.runtime import devices
 from jaxcal.storage import archive
-from jaxcal.storage.archive import Record, damaged, join_arrays, split_arrays
+from jaxcal.storage.archive import Archive, Record, as_archive, damaged, join_arrays
 from jaxcal.storage.drafts import FilePath, replacing
 
-CHECKPOINT = "checkpoint"
+_KIND = "checkpoint"
 _LOG = b"jaxcal log\n"
 _LENGTH = 8  # bytes before each archive of a log
 _SYNC_EVERY = 1.0  # seconds
@@ -49,18 +49,31 @@ class Progress(NamedTuple):
     cells: dict[Labels, Cell]  # by their labels
 
 
-def is_log(path: FilePath) -> bool:
-    with Path(path).open("rb") as file:
-        return file.read(len(_LOG)) == _LOG
+def read_archives(path: FilePath, file: BinaryIO) -> list[Archive]:
+    """Those of a log, or else the one that `file` is."""
+    if file.read(len(_LOG)) != _LOG:
+        return [archive.read_from(file, path)]
+    content, archives = file.read(), []
+    end = 0
+    while True:
+        begin = end + _LENGTH
+        end = begin + int.from_bytes(content[end:begin], "little")
+        try:
+            archives.append(archive.read_from(io.BytesIO(content[begin:end]), path))
+        except ValueError:
+            # The first is written whole. A later one may have been cut short, and is done again.
+            if not archives:
+                raise
+            return archives
 
 
-def read_progress(path: FilePath, content: bytes) -> Progress | None:
-    """What a checkpoint's `content` holds. None if it is a saved result."""
+def read_progress(path: FilePath, archives: list[Archive]) -> Progress | None:
+    """What a checkpoint's `archives` hold. None if they are a saved result."""
     varied: tuple[str, ...] = ()
     cells: dict[Labels, list[Cell]] = {}
     done: dict[Labels, int] = {}
-    for header, arrays in _archives(path, content):
-        if header.get("kind") != CHECKPOINT:
+    for header, arrays in archives:
+        if header.get("kind") != _KIND:
             return None
         try:
             record = _record(header, arrays)
@@ -85,26 +98,6 @@ def _record(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Record:
     return {"varied": (), "cells": [{**cell, "settings": dict(header["settings"])}]}
 
 
-def _archives(
-    path: FilePath, content: bytes
-) -> Iterator[tuple[dict[str, Any], dict[str, np.ndarray]]]:
-    if not content.startswith(_LOG):
-        yield archive.read_archive(path, content)
-        return
-    place = len(_LOG)
-    while True:
-        begin = place + _LENGTH
-        end = begin + int.from_bytes(content[place:begin], "little")
-        try:
-            yield archive.read_archive(path, content[begin:end])
-        except ValueError:
-            # The first is written whole. A later one may have been cut short, and is done again.
-            if place == len(_LOG):
-                raise
-            return
-        place = end
-
-
 def _joined(parts: list[Cell]) -> Cell:
     rows = {name: np.concatenate([part.rows[name] for part in parts]) for name in parts[0].rows}
     return parts[0]._replace(rows=rows)
@@ -117,7 +110,8 @@ class Checkpoint:
         self.path = Path(path)
         self.varied = varied
         content = _content(self.path)
-        found = Progress(varied, {}) if content is None else read_progress(self.path, content)
+        archives = [] if content is None else read_archives(self.path, io.BytesIO(content))
+        found = read_progress(self.path, archives) if archives else Progress(varied, {})
         if found is None:
             raise self.refusal("it is a saved result")
         if found.varied != varied:
@@ -147,7 +141,7 @@ class Checkpoint:
         if self._file is None:
             with replacing(self.path) as file:
                 file.write(_LOG)
-                self._write_frame(file, [*self._whole(self.cells), part])
+                self._write_frame(file, [*self._whole(), part])
             self._file = self.path.open("ab")
             self._is_log = True
             return
@@ -169,20 +163,19 @@ class Checkpoint:
                     labels = next(iter(self._added))
                     before = [self.cells[labels]] if labels in self.cells else []
                     self.cells[labels] = _joined(before + self._added.pop(labels))
-                archive.write_archive(self.path, *self._parts(self._whole(self.cells)))
+                archive.write_archive(self.path, *self._archived(self._whole()))
 
-    @staticmethod
-    def _whole(cells: dict[Labels, Cell]) -> list[Record]:
-        return [{"labels": labels, "begin": 0, **cell._asdict()} for labels, cell in cells.items()]
+    def _whole(self) -> list[Record]:
+        return [
+            {"labels": labels, "begin": 0, **cell._asdict()} for labels, cell in self.cells.items()
+        ]
 
-    def _parts(self, cells: list[Record]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        arrays: dict[str, np.ndarray] = {}
-        record = split_arrays({"varied": self.varied, "cells": cells}, "progress", arrays)
-        return {"kind": CHECKPOINT, "progress": record}, arrays
+    def _archived(self, cells: list[Record]) -> Archive:
+        return as_archive(_KIND, "progress", {"varied": self.varied, "cells": cells})
 
     def _write_frame(self, file: BinaryIO, cells: list[Record]) -> None:
         frame = io.BytesIO()
-        archive.write_to(frame, *self._parts(cells))
+        archive.write_to(frame, *self._archived(cells))
         file.write(frame.tell().to_bytes(_LENGTH, "little") + frame.getvalue())
         file.flush()
 

@@ -9,7 +9,6 @@ from jaxcal.fitting.families.base import Family
 from jaxcal.fitting.families.custom import Custom
 from jaxcal.fitting.families.law import Law
 from jaxcal.fitting.families.likelihood import Likelihood
-from jaxcal.fitting.input_noise import InputNoise, Placement
 from jaxcal.fitting.read_family import normal_family
 from jaxcal.fitting.weights import Covariance, Diagonal, OfFitted, Weights
 from jaxcal.storage.archive import Record
@@ -43,19 +42,6 @@ def read_family(record: Record, has_prior: bool) -> Family:
         has_prior,
     )
     return normal_family(*parts, censoring, record["correlation"])
-
-
-def write_input_noise(noise: InputNoise | None) -> Record | None:
-    if noise is None:
-        return None
-    return {"sigma_x": noise.sigma_x, "of_x": noise.of_x, "of_y": noise.of_y}
-
-
-def read_input_noise(record: Record | None) -> InputNoise | None:
-    if record is None:
-        return None
-    of_x = tuple(place and Placement(*place) for place in record["of_x"])
-    return InputNoise(record["sigma_x"], of_x, Placement(*record["of_y"]))
 
 
 def _write_law(law: Law | None) -> Record | None:

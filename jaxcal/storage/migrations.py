@@ -8,7 +8,7 @@ from jaxcal.core.new_inputs import NO_LABELS
 from jaxcal.core.solution import standard_errors
 from jaxcal.simulation.sampling.design import SIMPLE
 from jaxcal.storage.archive import Record
-from jaxcal.storage.problems import FIT_SOLUTION, write_sampling
+from jaxcal.storage.problems import FIT_SOLUTION, SAMPLING
 
 
 def migrated(header: dict[str, Any], record: Record) -> Record:
@@ -46,7 +46,7 @@ def _to_version_4(kind: str, record: Record) -> Record:
         return {**record, "gradient": None, "parameters": None}
     if kind == "calibration":
         record = {**record, "simulation": {**record["simulation"], "draws": "random"}}
-        return {**record, "problem": {**record["problem"], "sampling": write_sampling(SIMPLE)}}
+        return {**record, "problem": {**record["problem"], "sampling": SAMPLING.write(SIMPLE)}}
     return record
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any, NoReturn
 
 import numpy as np
@@ -11,6 +12,7 @@ from jaxcal import contrasts
 from jaxcal.core.model import Model, Traits
 from jaxcal.core.new_inputs import InputLabels
 from jaxcal.core.solution import Components, Solution
+from jaxcal.fitting.input_noise import InputNoise, Placement
 from jaxcal.fitting.linear import linear_model
 from jaxcal.fitting.prior import Prior
 from jaxcal.fitting.problem import LeastSquares
@@ -29,18 +31,13 @@ from jaxcal.simulation.sampling.design import Sampling
 from jaxcal.simulation.sampling.strata import Strata
 from jaxcal.simulation.simulation import Simulation
 from jaxcal.storage.archive import Record
-from jaxcal.storage.families import read_family, read_input_noise, write_family, write_input_noise
-from jaxcal.storage.fields import Fields
-from jaxcal.storage.values import (
-    read_parameters,
-    read_tree,
-    write_parameters,
-    write_tree,
-)
+from jaxcal.storage.families import read_family, write_family
+from jaxcal.storage.fields import Codec, fields
+from jaxcal.storage.values import PARAMETERS, TREE
 
 
-def _solution(details: Fields) -> Fields:
-    return Fields(
+def _solution(details: Codec) -> Codec:
+    return fields(
         Solution,
         theta="theta",
         status="status",
@@ -53,31 +50,33 @@ def _solution(details: Fields) -> Fields:
         noise="noise",
         t_dof="dof",
         rise="profile_scale",
-        details=("details", details),
-        components=("components", Fields(Components, "roots", "dof", "slopes")),
+        details=details,
+        components=fields(Components, "roots", "dof", "slopes"),
     )
 
 
 FIT_SOLUTION = _solution(
-    Fields(
+    fields(
         FitDetails,
         *("rss", "count", "dof", "sigma", "group_dof", "log_det"),
         *("loglik", "deviance", "dispersion", "rho", "joint_rank", "hat_factor"),
-        weighting=(
-            "weighting",
-            Fields(Weighting, "weights", "levels", "settled", "odds"),
-        ),
-        curve=("curve", Fields(Curve, fitted="fitted", derivatives="columns")),
+        weighting=fields(Weighting, "weights", "levels", "settled", "odds"),
+        curve=fields(Curve, fitted="fitted", derivatives="columns"),
     )
 )
+_CONTRAST_DETAILS = functools.partial(ContrastDetails, extremes=None, probe=None)
 CONTRAST_SOLUTION = _solution(
-    Fields(
-        lambda **parts: ContrastDetails(**parts, extremes=None, probe=None),
-        anchor="anchor",
-        data_basis="data_basis",
-        inverse_hessian="inverse_hessian",
-        failed="failed",
-    )
+    fields(_CONTRAST_DETAILS, "anchor", "data_basis", "inverse_hessian", "failed")
+)
+_ERRORS = Codec(errors.write_record, errors.read_record)
+_STRATA = Codec(lambda strata: list(map(int, strata)), lambda pair: Strata(*map(np.int32, pair)))
+SAMPLING = fields(
+    Sampling,
+    "weights",
+    left_censored="left",
+    right_censored="right",
+    errors=_ERRORS,
+    strata=_STRATA,
 )
 
 
@@ -109,37 +108,6 @@ def read_contrast(record: Record) -> Builtin:
     return kinds[record["kind"]](**{name: record[name] for name in record if name != "kind"})
 
 
-def write_least_squares(problem: LeastSquares) -> Record:
-    return {
-        "model": _write_model(problem.model),
-        "x": write_tree(problem.x),
-        "y": problem.y,
-        "start": problem.start,
-        "bounds": problem.bounds,
-        "omit": bool(problem.omit),
-        "noise": write_family(problem.family),
-        "prior": problem.prior and problem.prior._asdict(),
-        "errors": errors.write_record(problem.errors),
-        "input_noise": write_input_noise(problem.input_noise),
-    }
-
-
-def read_least_squares(record: Record, detailed: bool = True) -> LeastSquares:
-    return LeastSquares(
-        model=_read_model(record["model"]),
-        x=read_tree(record["x"]),
-        y=record["y"],
-        family=read_family(record["noise"], has_prior=record["prior"] is not None),
-        prior=record["prior"] and Prior(**record["prior"]),
-        errors=errors.read_record(record["errors"]),
-        input_noise=read_input_noise(record["input_noise"]),
-        start=record["start"],
-        bounds=record["bounds"],
-        omit=record["omit"],
-        detailed=detailed,
-    )
-
-
 def write_contrast_problem(problem: ContrastProblem) -> Record:
     contrast = problem.contrast.code
     is_asinh = isinstance(contrast, Density) and not contrast.by_quantiles
@@ -149,29 +117,9 @@ def write_contrast_problem(problem: ContrastProblem) -> Record:
         "start": problem.start,
         "bounds": problem.bounds,
         "resolution": problem.resolution,
-        "sampling": write_sampling(problem.sampling),
+        "sampling": SAMPLING.write(problem.sampling),
         "warp": "asinh" if is_asinh else "quantiles",
     }
-
-
-def write_sampling(sampling: Sampling) -> Record:
-    return {
-        "weights": sampling.weights,
-        "left_censored": sampling.left,
-        "right_censored": sampling.right,
-        "errors": errors.write_record(sampling.errors),
-        "strata": sampling.strata and [int(part) for part in sampling.strata],
-    }
-
-
-def read_sampling(record: Record) -> Sampling:
-    return Sampling(
-        weights=record["weights"],
-        left=record["left_censored"],
-        right=record["right_censored"],
-        errors=errors.read_record(record["errors"]),
-        strata=record["strata"] and Strata(*map(np.int32, record["strata"])),
-    )
 
 
 def read_contrast_problem(
@@ -191,7 +139,7 @@ def read_contrast_problem(
         largest_group=int(np.bincount(record["group"]).max()),
         detailed=True,
         resolution=record["resolution"],
-        sampling=read_sampling(record["sampling"]),
+        sampling=SAMPLING.read(record["sampling"]),
     )
 
 
@@ -206,7 +154,7 @@ def write_simulation(simulation: Simulation) -> Record:
         "sampler": plan.sampler is not None,
         "seed": seed,
         "stream": stream,
-        "conditions": write_tree(simulation.conditions),
+        "conditions": TREE.write(simulation.conditions),
         "teams": plan.shards,
         "draws": plan.source.name,
     }
@@ -225,13 +173,13 @@ def read_simulation(record: Record) -> Simulation:
     return Simulation(
         model=_read_model(record["model"]),
         draws=Draws(plan, None, None, np.array([record["seed"], record["stream"]], np.uint32)),
-        conditions=read_tree(record["conditions"]),
+        conditions=TREE.read(record["conditions"]),
     )
 
 
 def _write_model(model: Model) -> Record:
     return {
-        "parameters": write_parameters(model.parameters),
+        "parameters": PARAMETERS.write(model.parameters),
         "linear": model.function is linear_model,
         "dtype": model.dtype,
         "shape": model.traits.shape,
@@ -247,9 +195,39 @@ def _read_model(record: Record) -> Model:
     return Model(
         function=code.code,
         key=code.key,
-        parameters=read_parameters(record["parameters"]),
+        parameters=PARAMETERS.read(record["parameters"]),
         dtype=record["dtype"],
         traits=Traits(record["shape"], record["complex"], None, record["reads"]),
         each_draw=record["each_draw"],
         labels=InputLabels(**record["labels"]),
     )
+
+
+def _input_noise(
+    sigma_x: tuple[Any, ...], of_x: tuple[Any, ...], of_y: tuple[int, bool]
+) -> InputNoise:
+    return InputNoise(
+        sigma_x, tuple(place and Placement(*place) for place in of_x), Placement(*of_y)
+    )
+
+
+def _least_squares(family: Record, prior: Prior | None, **parts: Any) -> LeastSquares:
+    """The family is read last, since it depends on whether there is a prior."""
+    return LeastSquares(
+        family=read_family(family, prior is not None), prior=prior, detailed=True, **parts
+    )
+
+
+LEAST_SQUARES = fields(
+    _least_squares,
+    model=Codec(_write_model, _read_model),
+    x=TREE,
+    y="y",
+    start="start",
+    bounds="bounds",
+    omit=Codec(bool, bool),
+    noise=("family", Codec(write_family, dict)),
+    prior=fields(Prior, "mean", "weight"),
+    errors=_ERRORS,
+    input_noise=fields(_input_noise, "sigma_x", "of_x", "of_y"),
+)

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxcal.core.parameters import Node, Parameters
 from jaxcal.storage.archive import Record
+from jaxcal.storage.fields import Codec, fields
 
 
 def write_label(label: Any) -> Any:
@@ -80,24 +81,10 @@ def read_tree(record: Record | None, read_leaf: Callable[[Record], Any] | None =
     return {"list": list, "tuple": tuple}[kind](parts)
 
 
-def write_parameters(parameters: Parameters) -> Record:
-    return {
-        "structure": write_structure(parameters.tree),
-        "names": parameters.names,
-        "call": parameters.call,
-        "free": parameters.free,
-    }
-
-
-def read_parameters(record: Record) -> Parameters:
-    structure = _read_structure(record["structure"])
-    return Parameters(structure, record["names"], record["call"], record["free"])
-
-
-def write_structure(node: Node) -> Record:
+def _write_structure(node: Node) -> Record:
     if node.kind == "array":
         return {"kind": "array", "shape": node.shape}
-    return _branch(node.kind, node.keys, [write_structure(child) for child in node.children])
+    return _branch(node.kind, node.keys, [_write_structure(child) for child in node.children])
 
 
 def _read_structure(record: Record) -> Node:
@@ -116,8 +103,16 @@ def _branch(kind: str, keys: Sequence[Any], children: list[Any]) -> Record:
 
 
 @functools.cache  # one class for equal fields, so that programs compile once
-def _stand_in(fields: tuple[str, ...]) -> Any:
+def _stand_in(names: tuple[str, ...]) -> Any:
     """The structure that replaces a user's own pytree class: a named tuple with its fields."""
-    usable = [field if str.isidentifier(field) else "_" for field in fields]
+    usable = [field if str.isidentifier(field) else "_" for field in names]
     kind = collections.namedtuple("Saved", usable, rename=True)  # type: ignore[misc]
-    return jax.tree.structure(kind(*[0] * len(fields)))
+    return jax.tree.structure(kind(*[0] * len(names)))
+
+
+LABEL = Codec(write_label, read_label)
+TREE = Codec(write_tree, read_tree)
+_STRUCTURE = Codec(_write_structure, _read_structure)
+PARAMETERS = fields(
+    Parameters, structure=("tree", _STRUCTURE), names="names", call="call", free="free"
+)
