@@ -18,10 +18,9 @@ from jaxcal.examples import (
     fuel_mass,
     heat_rod,
     height_weight,
-    runner,
     spring,
 )
-from jaxcal.examples.__main__ import main
+from jaxcal.examples.__main__ import NAMES, main
 
 
 def assert_printed(actual, *figures):
@@ -135,7 +134,7 @@ def test_the_true_density_has_the_variance_of_a_sine_plus_noise():
 
 def test_the_command_prints_every_example_in_order_and_saves_its_plot(tmp_path, capsys):
     # The grid of `consistency` is run with the accelerator's tests, which compile it anyway.
-    names = [name for name in runner.NAMES if name != "consistency"]
+    names = [name for name in NAMES if name != "consistency"]
     main([*names, "--folder", str(tmp_path / "plots")])
     printed = capsys.readouterr().out
     assert printed.isascii()

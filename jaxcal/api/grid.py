@@ -86,11 +86,7 @@ def study_grid(
     cells = list(itertools.product(*axes.values()))
     file = open_checkpoint(checkpoint, varied)
     # Each cell is prepared anew at each use, so that the data of all are never held together.
-    total = 0
-    for labels in cells:
-        with _naming(varied, labels):
-            total += prepare(labels).batch.count
-    last_uses = _compile_ahead(cells, prepare, varied)
+    total, last_uses = _compile_ahead(cells, prepare, varied)
 
     @contextlib.contextmanager
     def prepared(labels: Labels) -> Iterator[Prepared]:
@@ -138,16 +134,19 @@ def _read_axis(name: Any, values: Any) -> dict[Any, Any]:
 
 def _compile_ahead(
     cells: list[Labels], prepare: Callable[[Labels], Prepared], varied: tuple[str, ...]
-) -> set[Labels]:
-    """Trace every cell's program, which finds the last faults, and compile the first together.
+) -> tuple[int, set[Labels]]:
+    """Check every cell as far as a trace of its program, and compile the first programs together.
 
-    Returns the cells after which one of the other programs is needed no more.
+    Returns the number of replications, and the cells after which another program is needed no more.
     """
     ahead: dict[Hashable, tuple[Labels, Call]] = {}
     last_use: dict[Hashable, Labels] = {}
+    total = 0
     for labels in cells:
         with _naming(varied, labels):
-            call = first_call(prepare(labels).batch)
+            batch = prepare(labels).batch
+            total += batch.count
+            call = first_call(batch)
             if call.key in ahead or call.is_compiled():
                 continue
             if len(ahead) < _COMPILED_AHEAD:
@@ -161,7 +160,7 @@ def _compile_ahead(
         if error is not None:
             with _naming(varied, labels):
                 raise error
-    return set(last_use.values())
+    return total, set(last_use.values())
 
 
 @contextlib.contextmanager

@@ -41,7 +41,7 @@ from jaxcal.simulation.draws.inputs import Inputs, read_inputs
 from jaxcal.simulation.features import from_logits, gradient_from_logits, recorded_in_turn
 from jaxcal.simulation.indices import check_simulator
 from jaxcal.simulation.jumps.detection import allowing_for_jumps
-from jaxcal.simulation.jumps.probing import Near, near_estimate
+from jaxcal.simulation.jumps.probing import near_estimate
 from jaxcal.simulation.planning import repin_sampler, with_draws
 from jaxcal.simulation.predicting import Request, read_theta
 from jaxcal.simulation.problem import ContrastProblem
@@ -256,10 +256,6 @@ class Calibration(Estimate):
         return read_only(self._parameters.widen(np.clip(share, 0, 1)))
 
     @property
-    def _near(self) -> list[Near]:
-        return [near_estimate(self._problem, self._solution)]
-
-    @property
     def _has_inputs(self) -> bool:
         return self._inputs.sampler is not None or self._inputs.tree is not None
 
@@ -321,7 +317,8 @@ class Calibration(Estimate):
             if not same_values(np.atleast_1d(value), np.atleast_1d(solution.value), model.dtype):
                 raise ValueError(CHANGED)
         # A file does not record whether the simulator jumps.
-        return allowing_for_jumps(rebound, self._inputs, self._near, thorough=False)
+        near = [near_estimate(problem, solution)]
+        return allowing_for_jumps(rebound, self._inputs, near, thorough=False)
 
     def _rebound_with_draws(self) -> Any:
         """As `_rebound_problem`, with the simulation that predicts bound again too."""

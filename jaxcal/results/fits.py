@@ -38,7 +38,7 @@ from jaxcal.storage.archive import Record
 from jaxcal.storage.code import Code, in_classes_of, least_squares_with, reproducing
 from jaxcal.storage.fields import fields
 from jaxcal.views import tables
-from jaxcal.views.studies import count_column, failure_alerts, or_nan
+from jaxcal.views.studies import failure_alerts, or_nan
 from jaxcal.views.tables import Report, Table
 
 if TYPE_CHECKING:
@@ -235,14 +235,11 @@ class Fits(Fitted[np.ndarray]):
             tables.Column("2.5% of fits", low, stderr),
             tables.Column("97.5% of fits", high, stderr),
             tables.Column("median stderr", stderr, stderr),
-            count_column("on a bound", self._at_bound[kept]),
-            count_column("not determined", np.isinf(self._stderr[kept])),
+            tables.Counts("on a bound", self._at_bound[kept].sum(axis=0)),
+            tables.Counts("not determined", np.isinf(self._stderr[kept]).sum(axis=0)),
         ]
-        kind = (
-            fit_report.title(self._problem)
-            .replace("Least", "least")
-            .replace("Censored", "censored")
-        )
+        kind = fit_report.title(self._problem)
+        kind = kind.lower() if self._family.law is None else kind  # a law's name keeps its capitals
         facts = [("median rss", f"{or_nan(np.median, self.rss.ravel()[kept]):.6g}")]
         if self._shared:
             names = np.array(self.names)[list(self._parameters.free)][list(self._shared)]
@@ -255,25 +252,18 @@ class Fits(Fitted[np.ndarray]):
             detail=Table("fit", range(len(self)), list(self._each_fit())),
         )
 
-    def _figures(self) -> list[str]:
-        """Those that only some families have."""
-        details = self._solution.fields.details
-        return [
-            name for name in ("deviance", "dispersion", "rho") if getattr(details, name) is not None
-        ]
-
     def _each_fit(self) -> Iterator[tables.Column]:
         yield from map(tables.Column, self.names, self._theta.T)
         yield from map(tables.Column, (f"{name}_stderr" for name in self.names), self._stderr.T)
         noise_names = [f"sigma_{group}" for group in self.groups] or ["sigma"]
         yield from map(tables.Column, noise_names, self.sigma.reshape(len(self), -1).T)
-        yield from (
-            tables.Column(name, getattr(self, name).ravel())
-            for name in (*self._figures(), "rss", "dof", "converged")
-        )
-        yield tables.Column(
-            "status", np.array([str(status) for status in Status], object)[self.status.ravel()]
-        )
+        for name in ("deviance", "dispersion", "rho"):  # which only some families have
+            if getattr(self._solution.details, name) is not None:
+                yield tables.Column(name, getattr(self, name).ravel())
+        for name in ("rss", "dof", "converged"):
+            yield tables.Column(name, getattr(self, name).ravel())
+        endings = np.array([str(status) for status in Status], object)
+        yield tables.Column("status", endings[self.status.ravel()])
 
     def _draw(self) -> Figure:
         from jaxcal.views.plots.batches import draw_estimates

@@ -32,7 +32,6 @@ CHANGED = (
     "a value that it reads may have changed. Restore it, or estimate again. In a loop, bind the "
     "loop's variable with functools.partial or a default argument."
 )
-CHANGED_WEIGHTS = CHANGED.replace("model", "weights function")
 _BLACK_BOX_DRAWS = 16  # that a simulator is checked on, where each one costs a call
 
 
@@ -96,29 +95,26 @@ def _check_curve(problem: LeastSquares, solution: Solution, vector: np.ndarray) 
 def check_family(problem: LeastSquares, solution: Solution) -> None:
     """Raise unless the user's function of weights, or own family, still gives the fit's values."""
     details, dtype = solution.details, problem.model.dtype
-    fitted = details.curve.fitted.reshape(problem.y.shape)
-    if problem.family.law is not None:
-        weights, loglik = run(_of_own_family, dtype, problem, details.curve.fitted)
-        used = np.isfinite(problem.y).ravel()
-        same = np.allclose(weights[used], details.weighting.weights[used], 1e-2, 0)
-        if not same or (
-            details.joint_rank is None and not np.isclose(loglik, details.loglik, 1e-4, 1e-2)
-        ):
-            raise ValueError(CHANGED.replace("model", "family"))
-        return
-    now = run(OfFitted.at, problem.model.dtype, problem.family.weights, fitted)
-    used = np.isfinite(problem.y).ravel()
+    fitted, used = details.curve.fitted, np.isfinite(problem.y).ravel()
+    if problem.family.law is None:
+        subject, same = "weights function", True
+        weights = run(OfFitted.at, dtype, problem.family.weights, fitted.reshape(problem.y.shape))
+    else:
+        weights, loglik = run(_of_own_family, dtype, problem, fitted)
+        subject = "family"
+        same = details.joint_rank is not None or bool(
+            np.isclose(loglik, details.loglik, 1e-4, 1e-2)
+        )
     # The stored weights are those of the last round, a little short of the fixed point.
-    if not np.allclose(now[used], details.weighting.weights[used], 1e-2, 0):
-        raise ValueError(CHANGED_WEIGHTS)
+    if not (same and np.allclose(weights[used], details.weighting.weights[used], 1e-2, 0)):
+        raise ValueError(CHANGED.replace("model", subject))
 
 
 def _of_own_family(problem: LeastSquares, fitted: Array) -> tuple[Array, Array]:
     family, observed = problem.family, problem.observed
     assert isinstance(family, Likelihood)
-    return family.weights_at(observed, Weighting(), fitted).weights, family.log_likelihood(
-        observed, fitted, None
-    )
+    weighting = family.weights_at(observed, Weighting(), fitted)
+    return weighting.weights, family.log_likelihood(observed, fitted, None)
 
 
 def check_outputs(simulation: Simulation, vector: np.ndarray, stored: np.ndarray) -> None:

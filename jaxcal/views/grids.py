@@ -10,7 +10,7 @@ import numpy as np
 from jaxcal.views import studies
 from jaxcal.views.digits import percent
 from jaxcal.views.studies import Figures, Outcomes, figures_in
-from jaxcal.views.tables import Column, Report, Table
+from jaxcal.views.tables import Column, Counts, Report, Table
 
 Cells = Mapping[tuple[Any, ...], Outcomes]  # by their labels
 
@@ -76,7 +76,7 @@ def _table(
     columns += [
         Column("coverage", values("coverage"), form=".1%"),
         Column("+/-", values("coverage_stderr"), form=".1%"),
-        Column("failed", np.ma.masked_equal(values("failures"), 0), form=",d"),
-        studies.undetermined_column(values("undetermined")),
+        Counts("failed", values("failures")),
+        Counts("not determined", values("undetermined")),
     ]
     return Table("parameter", [name] * len(rows), columns, _MOST_ROWS)

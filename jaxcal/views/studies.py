@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxcal.core.status import Status
 from jaxcal.views.digits import percent
-from jaxcal.views.tables import Column, Report, Table
+from jaxcal.views.tables import Column, Counts, Report, Table
 
 
 class Replicated(NamedTuple):
@@ -20,16 +20,6 @@ class Replicated(NamedTuple):
     stderr: np.ndarray
     truth: float  # NaN if unknown
     coverage: float
-
-    @property
-    def undetermined(self) -> int:
-        return int(np.isinf(self.stderr).sum())
-
-    @property
-    def mean_stderr(self) -> float:
-        """The mean of the finite errors, if there are any."""
-        finite = self.stderr[~np.isinf(self.stderr)]
-        return or_nan(np.mean, finite if len(finite) else self.stderr)
 
 
 class Outcomes(NamedTuple):
@@ -80,6 +70,8 @@ def figures_in(row: Replicated, study: Outcomes) -> Figures:
     count = study.replications
     failures = study.failures
     kept = len(row.values)
+    finite = row.stderr[~np.isinf(row.stderr)]
+    undetermined = kept - len(finite)
 
     def mean_and_error(values: np.ndarray) -> tuple[float, float]:
         mean = values.mean() if kept else np.nan
@@ -96,22 +88,15 @@ def figures_in(row: Replicated, study: Outcomes) -> Figures:
         rmse=np.sqrt(square),
         rmse_stderr=square_error / (2 * np.sqrt(square)) if square else 0.0,  # the delta method
         sd=row.values.std(ddof=1) if kept > 1 else np.nan,
-        mean_stderr=row.mean_stderr,
+        mean_stderr=or_nan(np.mean, finite if len(finite) else row.stderr),
         coverage=row.coverage,
         coverage_stderr=np.sqrt(row.coverage * (1 - row.coverage) / count),
         failures=failures,
         failures_stderr=np.sqrt(failures * (1 - failures / count)),
-        undetermined=row.undetermined,
-        undetermined_stderr=np.sqrt(row.undetermined * (1 - row.undetermined / count)),
+        undetermined=undetermined,
+        undetermined_stderr=np.sqrt(undetermined * (1 - undetermined / count)),
         replications=count,
     )
-
-
-class _Count(Column):
-    """A zero is blank in print, and stays zero in a DataFrame."""
-
-    def cell(self, row: int) -> str:
-        return super().cell(row) if self.values[row] else ""
 
 
 def study_report(study: Outcomes) -> Report:
@@ -143,10 +128,6 @@ def not_covering(studies: Collection[Outcomes]) -> str:
     if any(study.undetermined for study in studies):
         note += " An infinite error does not cover, and is left out of the errors' mean."
     return note
-
-
-def undetermined_column(counts: Any) -> Column:
-    return _Count("undetermined", counts, form=",d", heading="not determined")
 
 
 def replicated(
@@ -181,7 +162,7 @@ def _summary(subject: str, rows: list[Replicated], study: Outcomes) -> Table:
         Column("mean_stderr", each("mean_stderr"), form=".3g", heading="mean stderr"),
         Column("coverage", judged("coverage"), form=".1%"),
         Column("coverage_stderr", judged("coverage_stderr"), form=".2%", heading="+/-"),
-        undetermined_column(each("undetermined")),
+        Counts("undetermined", each("undetermined"), heading="not determined"),
     ]
     return Table(subject, [row.name for row in rows], columns)
 
@@ -193,10 +174,6 @@ def failure_alerts(statuses: np.ndarray) -> list[str]:
         for status in Status
         if counts[status] and status != Status.CONVERGED
     ]
-
-
-def count_column(name: str, marks: np.ndarray) -> Column:
-    return Column(name, np.ma.masked_equal(marks.sum(axis=0), 0), form=",d")
 
 
 def or_nan(statistic: Callable[..., Any], values: np.ndarray, *arguments: Any) -> Any:

@@ -31,6 +31,13 @@ class Column(NamedTuple):
         return format(value, self.form)
 
 
+class Counts(Column):
+    """A zero is blank in print, and stays zero in a DataFrame."""
+
+    def cell(self, row: int) -> str:
+        return f"{self.values[row]:,d}" if self.values[row] else ""
+
+
 class Table(NamedTuple):
     subject: str  # what a row is
     labels: Sequence[Any]
