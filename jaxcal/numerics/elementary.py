@@ -12,9 +12,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxcal.numerics.namespace import namespace
+from jaxcal.numerics.namespace import AnyArray, namespace, on_host
 
 _ROOT_HALF = 0x3FE6A09E667F3BCD  # the bits of √½
 # Constants in pieces, of which all but the last are short enough for their multiples to be exact.
@@ -43,15 +44,20 @@ def power(x: Array, y: Array) -> Array:
     return lax.cond(usual, _power, lax.pow, x, y)
 
 
+def asinh(u: AnyArray) -> AnyArray:
+    """In NumPy or JAX."""
+    return np.arcsinh(u) if on_host(u) else _asinh(u)
+
+
 @jax.custom_jvp
-def asinh(u: Array) -> Array:
+def _asinh(u: Array) -> Array:
     """Accurate to rounding in absolute terms, and level beyond ±1e18. Takes float32 too."""
     size = jnp.minimum(jnp.abs(u), 1e18)
     log = _log if u.dtype == jnp.float64 else jnp.log
     return jnp.sign(u) * log(size + jnp.sqrt(1 + size**2))
 
 
-asinh.defjvps(lambda change, _, u: change * lax.rsqrt(1 + jnp.minimum(jnp.abs(u), 1e18) ** 2))
+_asinh.defjvps(lambda change, _, u: change * lax.rsqrt(1 + jnp.minimum(jnp.abs(u), 1e18) ** 2))
 
 
 def _turned_sine(x: Array, quarters: int) -> Array:

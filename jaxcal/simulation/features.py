@@ -17,14 +17,13 @@ from jaxcal.numerics import trees
 from jaxcal.numerics.namespace import AnyArray, PyTree, namespace
 from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.simulation.build import pin_contrast
-from jaxcal.simulation.contrasts.protocol import FeatureSummary, Matcher, Quantity, Sample, Summary
+from jaxcal.simulation.contrasts.protocol import FeatureSummary, Quantity, Sample, Summary
 from jaxcal.simulation.draws.blocks import Block, Draws
 from jaxcal.simulation.draws.sources import INDEPENDENT
-from jaxcal.simulation.influence import Cotangents, cotangents_of
+from jaxcal.simulation.influence import Cotangents, Pull
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.sampling.design import representative_rows
 from jaxcal.simulation.simulation import Simulation, Totals
-from jaxcal.solve.problem import Problem
 
 PILOT_DRAWS = 1024  # at least, to place a feature's smoothing
 
@@ -39,20 +38,6 @@ class Measured(NamedTuple):
     gradient: AnyArray  # (elements, free parameters)
 
 
-class Pull(NamedTuple):
-    """The contrast at the estimate, from which each draw's pull on the estimate follows."""
-
-    matcher: Matcher
-    totals: Totals
-    cotangents: Cotangents
-
-    @classmethod
-    def at(cls, problem: ContrastProblem, solution: Solution) -> Pull:
-        matcher = problem.matcher(solution.details.anchor)
-        totals = problem.totals_at(matcher, solution)
-        return cls(matcher, totals, cotangents_of(matcher, totals))
-
-
 class Scenario(NamedTuple):
     """What to predict under."""
 
@@ -60,30 +45,45 @@ class Scenario(NamedTuple):
     draws: Draws | None = None  # other draws than those that made the estimate
     vector: AnyArray | None = None  # parameters that are given, in place of the estimate
 
-    def point(self, problem: Any, solution: Solution) -> Array:
-        """All the parameters at which to predict."""
-        if self.vector is not None:
-            return self.vector
-        return problem.simulation.model.merged(problem.start, solution.theta)
-
-    def parameter_errors(self, solution: Solution, gradients: Array) -> Array:
-        """The part of each error that is due to the estimate. Given parameters have none."""
-        if self.vector is not None:
-            return namespace(gradients).zeros(len(gradients), gradients.dtype)
-        return standard_errors(solution, gradients)
-
-    def simulation(self, problem: Any) -> Simulation:
-        """The simulation as one group."""
-        draws = problem.simulation.draws
+    def setting(self, problem: Any, solution: Solution, run: Run = operator.call) -> Setting:
+        model, draws = problem.simulation.model, problem.simulation.draws
         if self.draws is not None:
             draws = dataclasses.replace(self.draws, resampled=draws.resampled)
-        model = problem.simulation.model
-        return Simulation(model, draws, None, self.overrides, bounds=problem.bounds)
+        simulation = Simulation(model, draws, None, self.overrides, problem.bounds)
+        is_given = self.vector is not None
+        vector = self.vector if is_given else model.merged(problem.start, solution.theta)
+        return Setting(simulation, vector, is_given, solution, len(problem.y), run)
 
-    @property
-    def follows_estimate(self) -> bool:
-        """Whether these are the estimate's own parameters and draws."""
-        return self.draws is None and self.vector is None
+
+class Setting(NamedTuple):
+    """A scenario, worked out for one estimate."""
+
+    simulation: Simulation  # as one group
+    vector: AnyArray  # all the parameters at which to predict
+    is_given: bool
+    solution: Solution
+    n: int  # of the observations
+    run: Run  # makes each pass over the draws
+
+    def parameter_errors(self, gradients: Array) -> Array:
+        """The part of each error that is due to the estimate. Given parameters have none."""
+        if self.is_given:
+            return namespace(gradients).zeros(len(gradients), gradients.dtype)
+        return standard_errors(self.solution, gradients)
+
+    def pilot(self) -> Array:
+        size = max(PILOT_DRAWS, self.simulation.draws.plan.m // 256)
+        return self.run(Simulation.probe_outputs, self.simulation, self.vector, size)
+
+    def summarise(self, summary: Summary, derivatives: bool) -> Totals:
+        """On the host one program serves both needs, and patches derivatives only if some are NaN."""
+        if self.run is operator.call:
+            return self.simulation.summarise(summary, self.vector, derivatives)
+        unpatched = dataclasses.replace(self.simulation, patch_derivatives=False)
+        sums = self.run(Simulation.sum_up, unpatched, summary, self.vector, True)
+        if not np.isfinite(sums.effect).all():
+            sums = self.run(Simulation.sum_up, self.simulation, summary, self.vector, True)
+        return sums.averaged(logarithmic=False)
 
 
 class Feature(NamedTuple):
@@ -106,35 +106,36 @@ class Feature(NamedTuple):
 
         `run(function, *arguments)` makes each pass over the draws. The rest is in NumPy or JAX.
         """
-        plain, pilot = self.setting(problem, solution, run)
-        vector = self.scenario.point(problem, solution)
+        setting = self.scenario.setting(problem, solution, run)
+        plain, pilot = setting.simulation, setting.pilot()
         xp, shape = namespace(pilot), plain.model.traits.shape
         sample = Sample(pilot[0], xp.zeros(0, int), pilot, plain.draws.m, 0, False, not shape)
         summary = self.quantity.code.feature_summary(sample)
         frame = trees.take(summary.frames, 0)
         if summary.refocuses:
-            first = _summarise(plain, summary, vector, False, run)
+            first = setting.summarise(summary, derivatives=False)
             frame = summary.refocused(frame, first.summaries[0])
             summary.frames = trees.take(frame, None)
 
-        totals = self.totals(plain, summary, problem, solution, run)
+        totals = self.totals(setting, summary)
         cotangents = summary.jacobian(frame, totals.summaries[0])
         tangents = totals.tangents.reshape(len(solution.theta), -1)
         gradients = cotangents.reshape(len(cotangents), -1) @ tangents.T
 
         # The same draws made the estimate, so their two effects are correlated, and may cancel.
-        through_estimate = None
+        indirect = None
         if self.shares_draws(problem):
             effects = -solution.details.inverse_hessian @ gradients.T
-            through_estimate = _ThroughEstimate(problem, solution, pull, effects)
-            solution = solution._replace(cov_factor=solution.details.data_basis)
+            indirect = _ThroughEstimate(problem.bounded, pull or problem.pull_at(solution), effects)
+            of_data = solution._replace(cov_factor=solution.details.data_basis)
+            setting = setting._replace(solution=of_data)
         cotangents = cotangents / totals.weight[0]
-        moments, counts = run(_sum_influences, plain, summary, vector, cotangents, through_estimate)
+        moments, counts = run(_sum_influences, plain, summary, setting.vector, cotangents, indirect)
 
         variance = xp.maximum(xp.diag(plain.draws.influence_covariance(moments)), 0)
         if plain.draws.plan.source != INDEPENDENT:
             variance += summary.least_error(frame, plain.draws.m) ** 2
-        stderr = xp.sqrt(self.scenario.parameter_errors(solution, gradients) ** 2 + variance)
+        stderr = xp.sqrt(setting.parameter_errors(gradients) ** 2 + variance)
         if counts is None:
             value = summary.estimate(frame, totals.summaries[0])
             return Measured(value + totals.failed, stderr, gradients)
@@ -142,9 +143,14 @@ class Feature(NamedTuple):
         slope = share * (1 - share)  # of a probability in its logit
         return Measured(xp.log(share / (1 - share)), stderr / slope, gradients / slope[:, None])
 
+    def totals(self, setting: Setting, summary: Summary) -> Totals:
+        """The summaries, with their derivatives."""
+        return setting.summarise(summary, derivatives=True)
+
     def shares_draws(self, problem: Any) -> bool:
         """Whether its draws also moved the estimate."""
-        return problem.draws_move_estimate and self.scenario.follows_estimate
+        is_own = self.scenario.draws is None and self.scenario.vector is None
+        return problem.draws_move_estimate and is_own
 
     @property
     def runs_from_host(self) -> bool:
@@ -153,27 +159,6 @@ class Feature(NamedTuple):
 
     def under(self, overrides: PyTree) -> Feature:
         return self._replace(scenario=self.scenario._replace(overrides=overrides))
-
-    def setting(
-        self, problem: Any, solution: Solution, run: Run = operator.call
-    ) -> tuple[Simulation, Array]:
-        """That simulation, and a few of its outputs."""
-        plain = self.scenario.simulation(problem)
-        size = max(PILOT_DRAWS, plain.draws.plan.m // 256)
-        vector = self.scenario.point(problem, solution)
-        return plain, run(Simulation.probe_outputs, plain, vector, size)
-
-    def totals(
-        self,
-        simulation: Simulation,
-        summary: Summary,
-        problem: Problem,
-        solution: Solution,
-        run: Run = operator.call,
-    ) -> Totals:
-        """Summaries at the estimate, with their derivatives."""
-        vector = self.scenario.point(problem, solution)
-        return _summarise(simulation, summary, vector, True, run)
 
 
 def pin_quantity(quantity: object, model: Model) -> KeyedCode:
@@ -216,38 +201,23 @@ def recorded_in_turn(problem: ContrastProblem) -> PyTree:
     return trees.take(problem.simulation.conditions, problem.group[rows])
 
 
-def _summarise(
-    simulation: Simulation, summary: Summary, vector: AnyArray, derivatives: bool, run: Run
-) -> Totals:
-    """On the host one program serves both needs, and patches derivatives only if some are NaN."""
-    if run is operator.call:
-        return simulation.summarise(summary, vector, derivatives)
-    unpatched = dataclasses.replace(simulation, patch_derivatives=False)
-    sums = run(Simulation.sum_up, unpatched, summary, vector, True)
-    if not np.isfinite(sums.effect).all():
-        sums = run(Simulation.sum_up, simulation, summary, vector, True)
-    return sums.averaged(logarithmic=False)
-
-
 class _ThroughEstimate(NamedTuple):
     """How each draw's weight moves a feature, by moving the estimate."""
 
-    problem: ContrastProblem
-    solution: Solution
-    pull: Pull | None  # if the host has found it, with no derivative that needed patching
+    simulation: Simulation  # the calibration's own
+    pull: Pull
     effects: AnyArray  # (p, elements): of a change in the risk's gradient
 
     def by_block(self) -> Callable[[Block], Array]:
-        problem = self.problem
-        matcher, totals, cotangents = self.pull or Pull.at(problem, self.solution)
-        simulation = dataclasses.replace(problem.bounded, patch_derivatives=self.pull is None)
-        respond = problem.response(simulation, matcher, problem.vector(self.solution.theta), totals)
+        pull = self.pull
+        simulation = dataclasses.replace(self.simulation, patch_derivatives=pull.patch_derivatives)
+        respond = pull.response(simulation, pull)
 
         def of_group(x: PyTree, weights: Array, group: Cotangents) -> tuple[None, Array]:
             return None, respond(x, weights, group, None).influence
 
         def of_block(block: Block) -> Array:
-            return simulation.each_group(of_group, block, cotangents)[1] @ self.effects
+            return simulation.each_group(of_group, block, pull.cotangents)[1] @ self.effects
 
         return of_block
 

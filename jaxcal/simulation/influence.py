@@ -14,7 +14,7 @@ from jax import Array
 from jaxcal.numerics.curvature import add_up, cross
 from jaxcal.numerics.derivatives import forward_columns
 from jaxcal.numerics.namespace import AnyArray, PyTree, namespace
-from jaxcal.simulation.contrasts.protocol import Matcher, Sample
+from jaxcal.simulation.contrasts.protocol import Matcher, Sample, Summary
 from jaxcal.simulation.draws.blocks import Block, Draws
 from jaxcal.simulation.draws.sources import INDEPENDENT
 from jaxcal.simulation.simulation import Simulation, Totals
@@ -59,6 +59,17 @@ class Response(NamedTuple):
 Respond = Callable[[PyTree, Array, Cotangents, Array | None], Response]
 
 
+class Pull(NamedTuple):
+    """The contrast at the estimate, from which each draw's pull on the estimate follows."""
+
+    summary: Summary
+    vector: Array
+    cotangents: Cotangents
+    stencil: PyTree  # as in `Totals`
+    response: Callable[[Simulation, Pull], Respond]
+    patch_derivatives: bool = True  # False where none is NaN
+
+
 class DataInfluences(NamedTuple):
     """What follows from the totals, without another pass over the draws."""
 
@@ -84,33 +95,34 @@ class DrawSums(NamedTuple):
 
 
 def cotangents_of(matcher: Matcher, totals: Totals) -> Cotangents:
-    _, risk = matcher.unadapted.risk_and_slope(totals.summaries)
-    gradient = matcher.unadapted.curvature_along(totals.summaries, totals.tangents)
-    if matcher.logarithmic:
+    _, risk = matcher.risk_and_slope(totals.summaries)
+    gradient = matcher.curvature_along(totals.summaries, totals.tangents)
+    if matcher.summary.logarithmic:
         gradient = gradient - risk * totals.tangents  # a log's derivative is a ratio of two sums
     gradient = gradient.swapaxes(0, 1)
-    return Cotangents(risk, gradient, totals.summaries, totals.weight, matcher.frames)
+    return Cotangents(risk, gradient, totals.summaries, totals.weight, matcher.summary.frames)
 
 
-def exact_response(simulation: Simulation, matcher: Matcher, vector: Array) -> Respond:
+def exact_response(simulation: Simulation, pull: Pull) -> Respond:
     """The response from each draw's own derivatives.
 
     A draw's weight moves the gradient twice: through the summaries, and through their derivatives.
     """
+    summary, vector = pull.summary, pull.vector
 
     def respond(x: PyTree, weights: Array, group: Cotangents, direction: Array | None) -> Response:
         outputs, columns = simulation.linearised(x, vector)
         p = len(columns)
-        if matcher.logarithmic:
-            influence = _influence_through_logs(matcher, group, outputs, columns, weights)
+        if summary.logarithmic:
+            influence = _influence_through_logs(summary, group, outputs, columns, weights)
             zero = jnp.zeros((p, p), vector.dtype)
             return Response(outputs, influence, zero, jnp.zeros_like(influence.T))
 
         def slope(direction: Array, outputs: Array) -> Array:
             """The derivative of `direction · summaries` in each draw's output."""
-            return jax.grad(lambda y: per_draw(matcher, group, direction[None], y).sum())(outputs)
+            return jax.grad(lambda y: per_draw(summary, group, direction[None], y).sum())(outputs)
 
-        through_summaries = per_draw(matcher, group, group.gradient, outputs)
+        through_summaries = per_draw(summary, group, group.gradient, outputs)
         if direction is None:
             influence = through_summaries + add_up(slope(group.risk, outputs) * columns)
             return Response(outputs, influence.T, None, None)
@@ -132,8 +144,8 @@ def influences_of_data(matcher: Matcher, sample: Sample, totals: Totals) -> Data
     """
     summaries, tangents = totals.summaries, totals.tangents
     p = len(tangents)
-    scores = matcher.unadapted.scores(summaries, tangents, sample.own_weights)
-    expected_rows = matcher.unadapted.all_rows(summaries, tangents, expected=True)
+    scores = matcher.scores(summaries, tangents, sample.own_weights)
+    expected_rows = matcher.all_rows(summaries, tangents, expected=True)
     signs = np.random.default_rng(0).choice(np.array([-1, 1], np.int8), (1, expected_rows.shape[1]))
     vectors = namespace(expected_rows).concatenate([expected_rows, signs])
     cotangents = cotangents_of(matcher, totals)
@@ -142,20 +154,19 @@ def influences_of_data(matcher: Matcher, sample: Sample, totals: Totals) -> Data
         expected_hessian=expected_rows @ expected_rows.T,
         outer_hessian=tangents.reshape(p, -1) @ cotangents.gradient.swapaxes(0, 1).reshape(p, -1).T,
         cotangents=cotangents,
-        directions=matcher.unadapted.transposed_rows(summaries, vectors).swapaxes(0, 1),
+        directions=matcher.transposed_rows(summaries, vectors).swapaxes(0, 1),
         counts=sample.counts,
     )
 
 
-def sum_influences(
-    simulation: Simulation, matcher: Matcher, by_group: tuple[Cotangents, Array], respond: Respond
-) -> DrawSums:
-    """In one pass over the draws, from the data's `cotangents` and `directions`.
+def sum_influences(simulation: Simulation, pull: Pull, directions: Array) -> DrawSums:
+    """In one pass over the draws. `directions` are those of `DataInfluences`.
 
     `mc_noise_curvature` is the expected `JᵀJ` of the noise in the Jacobian `J`, estimated from one
     projection on random signs (Hutchinson, 1989).
     """
-    p = len(simulation.model.parameters.free)
+    p, summary = len(simulation.model.parameters.free), pull.summary
+    respond = pull.response(simulation, pull)
 
     def of_group(
         x: PyTree, weights: Array, own: tuple[Cotangents, Array]
@@ -165,24 +176,24 @@ def sum_influences(
         outputs, influence, hessian, projection = respond(x, weights, group, directions[p])
         if simulation.draws.plan.source != INDEPENDENT:
             influence = jnp.hstack([influence, projection.T])
-        if matcher.logarithmic:
+        if summary.logarithmic:
             zero = jnp.zeros_like(hessian)
             return DrawSums(zero, zero, jnp.zeros(p), zero, weights.sum()), influence
-        scores = per_draw(matcher, group, directions[:p], outputs)
+        scores = per_draw(summary, group, directions[:p], outputs)
         noise = cross(projection * weights, projection)
         first = cross(scores, weights[None])[:, 0]
         products = cross(scores * weights, scores)
         return DrawSums(hessian, noise, first, products, weights.sum()), influence
 
     def of_block(block: Block) -> DrawSums:
-        sums, influence = simulation.each_group(of_group, block, by_group)
+        sums, influence = simulation.each_group(of_group, block, (pull.cotangents, directions))
         return sums._replace(moments=simulation.draws.influence_moments(influence, block))
 
     return simulation.draws.total(of_block)
 
 
 def all_influences(
-    data: DataInfluences, sums: DrawSums, draws: Draws, matcher: Matcher
+    data: DataInfluences, sums: DrawSums, draws: Draws, summary: Summary
 ) -> Influences:
     """In NumPy or JAX. Sums over a part of the draws, in one group, are scaled up to all."""
     p, n = data.scores.shape
@@ -193,7 +204,7 @@ def all_influences(
     hessian = data.outer_hessian + scale * sums.hessian.sum(axis=0)
     of_draws = scale * draws.influence_covariance(sums.moments)
     return Influences(
-        hessian=data.expected_hessian if matcher.logarithmic else hessian,
+        hessian=data.expected_hessian if summary.logarithmic else hessian,
         scores=data.scores,
         expected_hessian=data.expected_hessian,
         expected_data=scale * (within * weight / counts).sum(axis=0),
@@ -204,15 +215,15 @@ def all_influences(
     )
 
 
-def per_draw(matcher: Matcher, group: Cotangents, directions: Array, outputs: Array) -> Array:
+def per_draw(summary: Summary, group: Cotangents, directions: Array, outputs: Array) -> Array:
     """Each draw's part of `direction · summaries`, for several directions: (k, draws)."""
-    return matcher.parts(group.frames, directions / group.weight, outputs)
+    return summary.parts(group.frames, directions / group.weight, outputs)
 
 
 def _influence_through_logs(
-    matcher: Matcher, group: Cotangents, outputs: Array, columns: Array, weights: Array
+    summary: Summary, group: Cotangents, outputs: Array, columns: Array, weights: Array
 ) -> Array:
-    logs, pullback = jax.vjp(functools.partial(matcher.summarise, group.frames), outputs, weights)
+    logs, pullback = jax.vjp(functools.partial(summary.summarise, group.frames), outputs, weights)
     share = jnp.exp(logs - group.summaries) / group.weight
     directions = jnp.concatenate([group.risk[None], group.gradient]) * share
     slopes, parts = jax.lax.map(pullback, directions)

@@ -5,34 +5,27 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcal.core.bounds import Box
-from jaxcal.core.model import Model
 from jaxcal.core.solution import Solution
 from jaxcal.core.status import Status
 from jaxcal.numerics import trees
 from jaxcal.numerics.lanes import any_lane
 from jaxcal.numerics.namespace import AnyArray, PyTree, cond, namespace
-from jaxcal.runtime.fingerprint import KeyedCode
-from jaxcal.runtime.stages import Mixed
-from jaxcal.simulation.contrasts import capping
-from jaxcal.simulation.contrasts.protocol import Fault, Matcher, Sample
+from jaxcal.simulation.contrasts.protocol import Matcher, Sample, Summary
+from jaxcal.simulation.data import ContrastData, match
 from jaxcal.simulation.draws.sources import INDEPENDENT
 from jaxcal.simulation.influence import (
-    Cotangents,
-    DrawSums,
-    Respond,
     all_influences,
     influences_of_data,
     sum_influences,
 )
 from jaxcal.simulation.pilot import Pilot, quantile_pilot
-from jaxcal.simulation.sampling.design import Records, Sampling
+from jaxcal.simulation.sampling.design import Sampling
 from jaxcal.simulation.sandwich import SandwichCovariance, sandwich
 from jaxcal.simulation.simulation import Simulation, Survey, Totals
 from jaxcal.simulation.slopes import Slopes, slopes_of_contrast, slopes_of_pilot
@@ -68,44 +61,6 @@ class ContrastDetails(NamedTuple):
     probe: AnyArray  # (groups, draws, d): some outputs, if `detailed`
 
 
-class Matched(Protocol):
-    """What the objective needs of a `ContrastProblem`."""
-
-    @property
-    def simulation(self) -> Simulation: ...
-    @property
-    def bounded(self) -> Simulation: ...
-    @property
-    def model(self) -> Model: ...
-    @property
-    def contrast(self) -> KeyedCode: ...
-    @property
-    def optimizer(self) -> KeyedCode | None: ...
-    @property
-    def y(self) -> AnyArray: ...
-    @property
-    def start(self) -> AnyArray: ...
-    @property
-    def bounds(self) -> Box | None: ...
-    @property
-    def detailed(self) -> bool: ...
-    @property
-    def pilot_size(self) -> int: ...
-    @property
-    def sampling(self) -> Sampling: ...
-    @property
-    def records(self) -> Records: ...
-    @property
-    def known_matcher(self) -> Mixed | None: ...
-    def faults(self) -> list[Fault]: ...
-    def vector(self, theta: Array) -> Array: ...
-    def sample(self, theta: Array) -> Sample: ...
-    def sample_with(self, pilot: Array) -> Sample: ...
-    def risk(self, matcher: Matcher, theta: Array) -> Array: ...
-    @property
-    def response(self) -> Callable[[Simulation, Matcher, Array, Totals], Respond]: ...
-
-
 class Stage(NamedTuple):
     """The nuisance of a round."""
 
@@ -126,7 +81,7 @@ class Setting(NamedTuple):
 class ContrastObjective(Objective):
     """The pilot and the contrast take turns in one loop, which is then compiled once."""
 
-    def __init__(self, problem: Matched, effort: Effort) -> None:
+    def __init__(self, problem: ContrastData, effort: Effort) -> None:
         self.problem = problem
         self.effort = effort
         self.bounds = problem.bounds
@@ -146,8 +101,7 @@ class ContrastObjective(Objective):
     def begin(self) -> Rounds:
         problem, zero = self.problem, np.int32(0)
         self.failures = self._survey(self.start).failures
-        is_fixed = problem.contrast.code.set_by_data and not problem.simulation.conditions
-        if is_fixed and self.fixed_matcher is None:
+        if problem.has_fixed_matcher and self.fixed_matcher is None:
             self.fixed_matcher = self._matcher(self._sample(self.start))  # so it compiles once
         pilot, self.blank = self._blanks()
         outcome = Outcome(self.start, None, np.int32(RUNNING), zero, (self.blank, pilot))  # type: ignore[arg-type]
@@ -204,7 +158,7 @@ class ContrastObjective(Objective):
 
         def of_contrast(theta: Array, frozen: Array) -> tuple[Local, Totals | None]:
             vector = self.problem.vector(theta)
-            totals = self.simulation.summarise(matcher, vector, derivatives=True)
+            totals = self.simulation.summarise(matcher.summary, vector, derivatives=True)
             return local(self._slopes(matcher, totals, sample), theta, frozen), blank and totals
 
         def of_pilot(theta: Array, frozen: Array) -> tuple[Local, Totals | None]:
@@ -235,10 +189,9 @@ class ContrastObjective(Objective):
         blocks = None
         if matcher.is_smooth and draws.plan.source == INDEPENDENT:  # Sobol's error needs them all
             blocks = draws.typical_blocks(max(_ENOUGH_FOR_ERRORS, _TIMES_THE_DATA * len(sample.y)))
-        by_group = data.cotangents, data.directions
-        arguments = matcher, by_group, problem.response, problem.vector(theta), totals
-        sums = self._over_draws(_sum_influences, trees.add, *arguments, blocks=blocks)
-        influences = all_influences(data, sums, draws, matcher)
+        pull = problem.pull(self._summary(matcher), theta, totals, data.cotangents)
+        sums = self._over_draws(sum_influences, trees.add, pull, data.directions, blocks=blocks)
+        influences = all_influences(data, sums, draws, matcher.summary)
         m = draws.m * sample.seen_share  # the others have no derivatives
         cov = sandwich(
             influences, slopes.rows, slopes.scale, self.accuracy.cutoff, matcher, m, sampling
@@ -294,7 +247,7 @@ class ContrastObjective(Objective):
         return function(*arguments)
 
     def _of_matcher(self, function: Callable[..., T], matcher: Matcher, *arguments: PyTree) -> T:
-        if matcher.unadapted.in_numpy:
+        if matcher.in_numpy:
             return function(matcher, *arguments)
         return self._run(function, matcher, *arguments)
 
@@ -322,12 +275,15 @@ class ContrastObjective(Objective):
     def _matcher(self, sample: Sample) -> Matcher:
         return self.fixed_matcher or self._run(match, self.problem.contrast, sample)
 
+    def _summary(self, matcher: Matcher) -> Summary:
+        return matcher.summary
+
     def _blanks(self) -> tuple[Array, Totals]:
         """Zeros shaped like the pilot's outputs, and like the totals."""
 
         def shapes() -> tuple[Array, Array]:
             sample = self.problem.sample(self.start)
-            return sample.pilot, on_pilot(self._matcher(sample), sample.pilot)
+            return sample.pilot, self._matcher(sample).summary.of_pilot(sample.pilot)
 
         pilot, summaries = trees.zeros_like_result(shapes)
         p, dtype = len(self.start), self.start.dtype
@@ -393,7 +349,7 @@ class ContrastObjective(Objective):
 
     def _rough_risk(self, matcher: Matcher, sample: Sample, outputs: Array) -> Array:
         """From a few outputs, to compare starting points by."""
-        return matcher.risk(on_pilot(matcher, outputs))
+        return matcher.risk(matcher.summary.of_pilot(outputs))
 
     def _with_first_signs(self, theta: Array) -> Array:
         """With the start's signs. A scale or an exponent may have crossed zero to a mirror image."""
@@ -422,29 +378,5 @@ class ContrastObjective(Objective):
         )
 
 
-def match(contrast: KeyedCode, sample: Sample) -> Matcher:
-    return capping.match(contrast.code, sample)
-
-
 def _survey(simulation: Simulation, vector: Array) -> Survey:
     return simulation.survey(vector)._replace(example=None)
-
-
-def _sum_influences(
-    simulation: Simulation,
-    matcher: Matcher,
-    by_group: tuple[Cotangents, Array],
-    response: Callable[..., Respond],
-    vector: Array,
-    totals: Totals,
-) -> DrawSums:
-    return sum_influences(
-        simulation, matcher, by_group, response(simulation, matcher, vector, totals)
-    )
-
-
-def on_pilot(matcher: Matcher, outputs: Array) -> Array:
-    weights = jnp.full(outputs.shape[1], 1 / outputs.shape[1], outputs.dtype)
-    return lax.map(
-        lambda own: matcher.summarise(own[0], own[1], weights), (matcher.frames, outputs)
-    )

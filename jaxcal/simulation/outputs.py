@@ -132,7 +132,9 @@ def density(
 def published_risk(problem: ContrastProblem) -> Array:
     sample = problem.sample(problem.model.free_part(problem.start))
     matcher = capped(problem.contrast.code.published_risk(sample), sample)
-    return matcher.mean_risk(problem.simulation.summarise(matcher, problem.start, False).summaries)
+    return matcher.mean_risk(
+        problem.simulation.summarise(matcher.summary, problem.start, False).summaries
+    )
 
 
 def value_at(problem: ContrastProblem, solution: Solution) -> Array:

@@ -37,7 +37,7 @@ def plan_draws(
     width = contrast.width(math.prod(model.traits.shape))
     if contrast.user_features:
         width = max(width, math.prod(feature_shape(contrast.user_features, model.traits.shape)))
-    size = contrast.block_size(n, m)
+    size = contrast.block_size(n)
     size = min(size, max(256, 256 * size // (p * width)))
     site = devices.site_for(m * groups // shards * model.work)
     if site.layout.block:

@@ -4,27 +4,29 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-import scipy
 
 from jaxcal.core.bounds import Box
 from jaxcal.core.parameters import Parameters, read_values
 from jaxcal.core.solution import Solution
 from jaxcal.numerics.namespace import PyTree
-from jaxcal.runtime.programs import run
 from jaxcal.runtime.stages import run_stage
 from jaxcal.simulation import outputs, stepwise
 from jaxcal.simulation.contrasts.exceedance import Exceedance
-from jaxcal.simulation.contrasts.quantile import Quantile
+from jaxcal.simulation.contrasts.protocol import with_code
+from jaxcal.simulation.data import ContrastData
 from jaxcal.simulation.draws.inputs import Inputs
-from jaxcal.simulation.features import Feature, Measured, Pull, Scenario, pin_quantity
+from jaxcal.simulation.features import Feature, Measured, Scenario, pin_quantity
+from jaxcal.simulation.influence import Pull
 from jaxcal.simulation.jumps.detection import feature_kind
 from jaxcal.simulation.jumps.probing import Near, near_estimate
-from jaxcal.simulation.rare.feature import RareFeature, Search, events_of, is_rare
+from jaxcal.simulation.rare.feature import RareFeature, Search, wants_search
 from jaxcal.simulation.rare.planning import plan_search
 from jaxcal.simulation.simulation import Simulation
+
+T = TypeVar("T")
 
 
 def read_theta(
@@ -70,7 +72,7 @@ class Request:
         size = own if m is None else self.inputs.count(m, 0)
         # The calibration's own draws tell whether more of them would do.
         plain = self._plain(feature) if isinstance(quantity, Exceedance) else None
-        wanted = is_rare(self._tails(quantity, plain), size)
+        wanted = wants_search(quantity, self.simulation.model, plain, size)
         if wanted.all() and (search := self._search(feature, m and size)):
             return self._searched(search, feature, plain, wanted)
         if size != own:
@@ -78,19 +80,10 @@ class Request:
             feature = feature._replace(scenario=feature.scenario._replace(draws=draws))
         if size != own or plain is None:
             plain = self._plain(feature)
-        wanted = is_rare(self._tails(quantity, plain), size)
+        wanted = wants_search(quantity, self.simulation.model, plain, size)
         if wanted.any() and (search := self._search(feature, m and size)):
             return self._searched(search, feature, plain, wanted)
         return Answer(feature, plain, size)
-
-    def _tails(self, quantity: Any, plain: Measured | None) -> np.ndarray:
-        """The probability on the less likely side of each element. A mean has no such side."""
-        if isinstance(quantity, Quantile):
-            events = events_of(quantity, self.simulation.model)
-            return np.minimum(events.upper, events.lower)
-        if isinstance(quantity, Exceedance) and plain is not None:
-            return scipy.special.expit(-np.abs(plain.value))
-        return np.ones(1)
 
     @property
     def _near(self) -> Near:
@@ -107,16 +100,16 @@ class Request:
     def _search(self, feature: Feature, m: int | None) -> Search | None:
         return plan_search(feature, self.simulation, self.inputs, self._near.vector, m)
 
-    def _plain(self, feature: Feature) -> Measured:
-        def stage(function: Callable[..., Any], *arguments: PyTree) -> Any:
-            return run_stage(function, self.simulation.model.dtype, *arguments)
+    def _stage(self, function: Callable[..., T], *arguments: PyTree) -> T:
+        return run_stage(function, self.simulation.model.dtype, *arguments)
 
+    def _plain(self, feature: Feature) -> Measured:
         arguments = self.problem, self.solution, self._pull(feature)
         if feature.runs_from_host:
             with np.errstate(all="ignore"):  # a logit may be infinite
-                measured = feature.elements(*arguments, stage)
+                measured = feature.elements(*arguments, self._stage)
         else:
-            measured = stage(type(feature).elements, feature, *arguments)
+            measured = self._stage(type(feature).elements, feature, *arguments)
         if np.isnan(measured.value).any():
             raise ValueError(
                 "The simulator is not finite for some draws at these values of at=, theta= or m=. "
@@ -126,11 +119,13 @@ class Request:
 
     def _pull(self, feature: Feature) -> Pull | None:
         """From the programs that the calibration compiled, where they serve."""
-        if not (feature.shares_draws(self.problem) and stepwise.suits(self.problem)):
+        problem, solution = self.problem, self.solution
+        if not feature.shares_draws(problem):
             return None
-        pull = Pull(*stepwise.at_estimate(self.problem, self.solution))
-        # Those programs do not patch derivatives that are NaN.
-        return pull if np.isfinite(pull.totals.effect).all() else None
+        pull = stepwise.pull_at(problem, solution) if stepwise.suits(problem) else None
+        if pull is None and feature.runs_from_host:
+            return with_code(self._stage(ContrastData.pull_at, problem, solution), problem.contrast)
+        return pull
 
     def _searched(
         self, search: Search, feature: Feature, plain: Measured | None, wanted: np.ndarray
@@ -138,9 +133,8 @@ class Request:
         if plain is None:
             blank = np.zeros(len(wanted))
             plain = Measured(blank, blank, np.zeros((len(wanted), len(self.solution.theta))))
-        scenario = feature.scenario._replace(draws=None)
-        arguments = search, scenario, plain, wanted, self.problem, self.solution
-        measured = run(Search.refine, self.simulation.model.dtype, *arguments)
+        setting = feature.scenario._replace(draws=None).setting(self.problem, self.solution)
+        measured = self._stage(Search.refine, search, setting, plain, wanted)
         if np.isnan(measured.value).any():
             raise ValueError(
                 f"The simulator gives NaN for rare inputs, which are too likely to ignore beside "

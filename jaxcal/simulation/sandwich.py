@@ -71,7 +71,7 @@ def sandwich(
     observed = sampling.variance(xp.nan_to_num(frame.T @ parts.scores), determined.sum())
     data = inverse @ (observed.matrix + xp.diag(~determined)) @ inverse
     # The simulator's draws are independent and alike, and say nothing of other samples' noise.
-    if not matcher.logarithmic and sampling.is_simple is not False:
+    if not matcher.summary.logarithmic and sampling.is_simple is not False:
         expected = _power(whitened(parts.expected_hessian), -1, _LEAST_CURVATURE)
         # With a parameter unidentified, the simulator's spread is only what the start gave it.
         trust = xp.inf if matcher.sees_whole_law else 4 * parts.n ** (-1 / 3) * determined.all()

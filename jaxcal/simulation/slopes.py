@@ -40,8 +40,8 @@ def slopes_of_contrast(
 ) -> Slopes:
     xp = namespace(totals.summaries)
     summaries, tangents = totals.summaries, totals.tangents
-    value, cotangent = matcher.unadapted.risk_and_slope(summaries)
-    rows = matcher.unadapted.all_rows(summaries, tangents, expected=False)
+    value, cotangent = matcher.risk_and_slope(summaries)
+    rows = matcher.all_rows(summaries, tangents, expected=False)
     gradient = tangents.reshape(len(rows), -1) @ cotangent.ravel()
     if scale is None and matcher.sees_whole_law:
         scale = xp.linalg.norm(rows, axis=1)

@@ -20,10 +20,12 @@ from jaxcal.core.solution import Solution
 from jaxcal.numerics.namespace import AnyArray, PyTree
 from jaxcal.runtime import devices
 from jaxcal.runtime.stages import run_on_cores, run_stage
-from jaxcal.simulation.contrasts.protocol import Matcher, Sample, with_code
+from jaxcal.simulation.contrasts.log_at_points import without_fallbacks
+from jaxcal.simulation.contrasts.protocol import Matcher, Sample, Summary, with_code
+from jaxcal.simulation.data import match
 from jaxcal.simulation.host_search import HostSearch
-from jaxcal.simulation.influence import Cotangents, influences_of_data
-from jaxcal.simulation.objective import ContrastObjective, match
+from jaxcal.simulation.influence import Pull, influences_of_data
+from jaxcal.simulation.objective import ContrastObjective
 from jaxcal.simulation.pilot import quantile_pilot
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Simulation, Totals
@@ -48,15 +50,15 @@ def suits(problem: ContrastProblem) -> bool:
 
 
 def solve(problem: ContrastProblem, max_steps: AnyArray) -> Solution:
-    """On the fast path."""
+    """On the fast path, for a problem that is `on_host`."""
     with _objective(problem, max_steps) as objective:
         return driver.conduct(objective)
 
 
-def at_estimate(problem: ContrastProblem, solution: Solution) -> tuple[Matcher, Totals, Cotangents]:
-    """The contrast as `solve` left it, from the same programs."""
-    with _objective(problem, 0) as objective:
-        return objective.at_estimate(solution)
+def pull_at(problem: ContrastProblem, solution: Solution) -> Pull | None:
+    """From the programs of `solve`. None if a derivative is NaN, since those patch none."""
+    with _objective(problem.on_host(), 0) as objective:
+        return objective.pull_at(solution)
 
 
 @contextlib.contextmanager
@@ -74,21 +76,24 @@ class _Stepwise(ContrastObjective):
 
     def __init__(self, problem: ContrastProblem, effort: Effort) -> None:
         self.dtype = problem.model.dtype
-        super().__init__(problem.on_host(), effort)
+        super().__init__(problem, effort)
         self.plan = self.simulation.draws.plan
         is_cpu = not devices.site_of(self.simulation).layout.side_by_side
         self.cores = devices.cores() if is_cpu else 1
-        self.matcher_needs_fallbacks = False  # at any point of the latest search
+        self.summary_needs_fallbacks = False  # at any point of the latest search
         self.part = self.simulation.draws.typical_blocks(_LEAST_TYPICAL * len(problem.y))
         # One search often starts where the last one ended.
         self.remembered = functools.lru_cache(maxsize=3)(_at)
 
-    def at_estimate(self, solution: Solution) -> tuple[Matcher, Totals, Cotangents]:
+    def pull_at(self, solution: Solution) -> Pull | None:
         sample = self._sample(solution.details.anchor)
         matcher = self._matcher(sample)
         totals = self._totals(matcher, None, solution.theta)
-        data = self._of_matcher(influences_of_data, matcher, sample, totals)
-        return self._leanest(matcher), totals, data.cotangents
+        if not np.isfinite(totals.effect).all():
+            return None
+        cotangents = self._of_matcher(influences_of_data, matcher, sample, totals).cotangents
+        pull = self.problem.pull(self._summary(matcher), solution.theta, totals, cotangents)
+        return pull._replace(patch_derivatives=False)
 
     def _run(self, function: Callable[..., T], *arguments: PyTree) -> T:
         return run_stage(function, self.dtype, *arguments)
@@ -103,15 +108,14 @@ class _Stepwise(ContrastObjective):
         blocks = blocks or self.plan.filled_blocks
         work = self.simulation.work * blocks // self.plan.filled_blocks
         threads = max(1, min(self.cores, blocks, work // _LEAST_SHARE))
-        arguments = tuple(
-            self._leanest(a).for_draws() if isinstance(a, Matcher) else a for a in arguments
-        )
         ends = [blocks * part // threads for part in range(threads + 1)]
         each = [(self.simulation.between(*span), *arguments) for span in itertools.pairwise(ends)]
         return functools.reduce(merge, run_on_cores(function, self.dtype, each))
 
-    def _leanest(self, matcher: Matcher) -> Matcher:
-        return matcher if self.matcher_needs_fallbacks else matcher.without_fallbacks()
+    def _summary(self, matcher: Matcher) -> Summary:
+        if matcher.summary.logarithmic and not self.summary_needs_fallbacks:
+            return without_fallbacks(matcher.summary)
+        return matcher.summary
 
     def _sample(self, theta: AnyArray) -> Sample:
         outputs, _ = self._linearised_pilot(theta)  # which spares a program
@@ -142,9 +146,9 @@ class _Stepwise(ContrastObjective):
             slopes = functools.partial(self._pilot_slopes, pilot, sample)
             host = HostSearch(slopes, self.accuracy, self.dtype)
             return host.minimise(self._linearised_pilot, search)
-        self.matcher_needs_fallbacks = False
+        self.summary_needs_fallbacks = False
         slopes = functools.partial(self._slopes, matcher, sample=sample)
-        host = HostSearch(slopes, self.accuracy, self.dtype, is_rough=matcher.logarithmic)
+        host = HostSearch(slopes, self.accuracy, self.dtype, is_rough=matcher.summary.logarithmic)
         of_all = functools.partial(self._totals, matcher, None)
         if self.part is None:
             return host.minimise(of_all, search)
@@ -155,14 +159,14 @@ class _Stepwise(ContrastObjective):
         return self.remembered(self._pass, tuple(theta), matcher, blocks)
 
     def _pass(self, theta: AnyArray, matcher: Matcher, blocks: int | None) -> Totals:
-        merge = functools.partial(Totals.merged, logarithmic=matcher.logarithmic)
-        vector = self.problem.vector(theta)
-        sums = self._over_draws(Simulation.sum_up, merge, matcher, vector, True, blocks=blocks)
-        is_lean = self._leanest(matcher) is not matcher
+        summary, vector = self._summary(matcher), self.problem.vector(theta)
+        merge = functools.partial(Totals.merged, logarithmic=summary.logarithmic)
+        sums = self._over_draws(Simulation.sum_up, merge, summary, vector, True, blocks=blocks)
+        is_lean = summary is not matcher.summary
         if is_lean and np.isnan(sums.summaries).any() and np.isfinite(sums.failed).all():
-            self.matcher_needs_fallbacks = True
+            self.summary_needs_fallbacks = True
             return self._pass(theta, matcher, blocks)
-        return sums.averaged(matcher.logarithmic)
+        return sums.averaged(summary.logarithmic)
 
 
 def _at(function: Callable[..., T], point: tuple[float, ...], *arguments: PyTree) -> T:

@@ -137,8 +137,8 @@ def test_closed_form_derivatives_are_those_of_autodiff(contrast, d):
     weights = random.uniform(0.5, 1.5, 200)
     sample = Sample(y, np.zeros(200, int), outputs[None], 1e4, 200, False, d == 1, None, weights)
     matcher = contrast.match(sample)
-    frame = jax.tree.map(lambda leaf: leaf[0], matcher.frames)
-    summaries = matcher.summarise(frame, outputs, np.full(200, 1 / 200))[None]
+    frame = jax.tree.map(lambda leaf: leaf[0], matcher.summary.frames)
+    summaries = matcher.summary.summarise(frame, outputs, np.full(200, 1 / 200))[None]
     changes = summaries * random.normal(size=(2, *summaries.shape))
     arguments = matcher, summaries, changes, random.normal(size=(2, summaries.size))
     expected = run_stage(by_autodiff, "float64", *arguments)

@@ -8,7 +8,7 @@ from jax import Array
 from jaxcal.numerics.namespace import PyTree, vmap
 from jaxcal.simulation.contrasts import rounding
 from jaxcal.simulation.contrasts.density import Density
-from jaxcal.simulation.contrasts.protocol import Adapter, Builtin, Caps, Matcher, Sample
+from jaxcal.simulation.contrasts.protocol import Builtin, Caps, Matcher, Sample, Summary
 
 
 def match(contrast: Builtin, sample: Sample) -> Matcher:
@@ -21,12 +21,14 @@ def match(contrast: Builtin, sample: Sample) -> Matcher:
 
 
 def capped(matcher: Matcher, sample: Sample) -> Matcher:
-    return matcher if sample.caps is None else _Capped(matcher, sample.caps)
+    if sample.caps is None:
+        return matcher
+    return matcher.through(_Capped(matcher.summary, sample.caps))
 
 
-class _Capped(Adapter):
-    def __init__(self, inner: Matcher, caps: Caps) -> None:
-        super().__init__(inner)
+class _Capped(Summary):
+    def __init__(self, inner: Summary, caps: Caps) -> None:
+        self.inner, self.logarithmic = inner, inner.logarithmic
         self.frames = inner.frames, caps
 
     def summarise(self, frame: PyTree, outputs: Array, weights: Array) -> Array:

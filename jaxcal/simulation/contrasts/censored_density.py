@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxcal.numerics.elementary import smoothstep
 from jaxcal.numerics.namespace import namespace, vmap
-from jaxcal.simulation.contrasts.density_matchers import Frame, LogOnGrid
+from jaxcal.simulation.contrasts.density_matchers import Frame, Grids, LogOnGrid
 from jaxcal.simulation.contrasts.protocol import Numbers, Sample, Summary
 
 _BLENDED = 10  # times the root of the number of draws inside the caps: how many are shared
@@ -15,6 +15,24 @@ _WIDEST = 2  # bandwidths
 _NARROWEST = 0.02
 
 CensoredFrame = tuple[Frame, Array, Array]  # with each cap's place on the grid, and its blend
+
+
+class _WithClasses(Summary):
+    """The masses on a grid, followed by those of the lower and upper classes."""
+
+    def __init__(self, grids: Grids, places: Array, blends: Array) -> None:
+        self.grids = grids
+        self.frames = grids.frames, places, blends
+
+    def summarise(self, frame: CensoredFrame, outputs: Array, weights: Array) -> Array:
+        inside, classes = _shares(self.grids.positions(frame[0], outputs), *frame[1:])
+        masses = self.grids.summarise(frame[0], outputs, weights * inside)
+        return jnp.concatenate([masses, (weights @ classes)[None]], axis=1)
+
+    def parts(self, frame: CensoredFrame, cotangents: Array, outputs: Array) -> Array:
+        inside, classes = _shares(self.grids.positions(frame[0], outputs), *frame[1:])
+        on_grid = self.grids.parts(frame[0], cotangents[..., :-2], outputs)
+        return on_grid * inside + cotangents[:, 0, -2:] @ classes.T
 
 
 class CensoredLogOnGrid(LogOnGrid):
@@ -26,13 +44,13 @@ class CensoredLogOnGrid(LogOnGrid):
 
     def __init__(self, sample: Sample, bandwidth: Numbers | None, by_quantiles: bool) -> None:
         xp = namespace(sample.y)
-        self._set_grids(sample, bandwidth, False, by_quantiles)
+        grids = self._set_grids(sample, bandwidth, False, by_quantiles)
         assert sample.caps is not None
         caps = xp.stack(sample.caps, axis=1)
-        places = vmap(self._positions)(self.grids, xp.where(xp.isinf(caps), sample.y[0], caps))
+        places = vmap(grids.positions)(self.frames, xp.where(xp.isinf(caps), sample.y[0], caps))
         places = xp.where(xp.isinf(caps), caps, places)[..., 0]
         blends = self._blends(places)
-        self.frames = self.grids, places, blends
+        self.summary = _WithClasses(grids, places, blends)
         self.shares = _shares(self.positions, places[sample.group], blends[sample.group])
         self.data = self._observed(sample.own_weights)
 
@@ -43,24 +61,12 @@ class CensoredLogOnGrid(LogOnGrid):
     def _blends(self, places: Array) -> Array:
         """For each group and cap, the width in cells of the band whose values are shared."""
         xp = namespace(places)
-        sample, blur = self.sample, self.grids.blur
+        sample, blur = self.sample, self.frames.blur
         gaps = xp.abs(self.positions - places[sample.group]) / blur[sample.group]
         inside = (gaps > _NARROWEST).all(axis=1) & (sample.own_weights > 0)
         level = xp.minimum(_BLENDED / xp.sqrt(sample.m * sample.seen_share), 0.5)
         ordered = xp.sort(xp.where(inside[:, None], gaps, xp.inf), axis=0)
         return xp.minimum(ordered[(level * inside.sum()).astype(int)], _WIDEST) * blur
-
-    def summarise(self, frame: CensoredFrame, outputs: Array, weights: Array) -> Array:  # type: ignore[override]
-        inside, classes = self._shares_of(frame, outputs)
-        masses = super().summarise(frame[0], outputs, weights * inside)
-        return jnp.concatenate([masses, (weights @ classes)[None]], axis=1)
-
-    linearise = Summary.linearise  # the draws' weights move too
-
-    def parts(self, frame: CensoredFrame, cotangents: Array, outputs: Array) -> Array:  # type: ignore[override]
-        inside, classes = self._shares_of(frame, outputs)
-        on_grid = super().parts(frame[0], cotangents[..., :-2], outputs)
-        return on_grid * inside + cotangents[:, 0, -2:] @ classes.T
 
     def smooth(self, summaries: Array) -> Array:
         return namespace(summaries).concatenate(
@@ -73,9 +79,6 @@ class CensoredLogOnGrid(LogOnGrid):
         return namespace(weights).concatenate(
             [super()._observed(weights * inside), counts[:, None]], axis=-1
         )
-
-    def _shares_of(self, frame: CensoredFrame, outputs: Array) -> tuple[Array, Array]:
-        return _shares(self._positions(frame[0], outputs), *frame[1:])
 
 
 def _shares(positions: Array, places: Array, blends: Array) -> tuple[Array, Array]:

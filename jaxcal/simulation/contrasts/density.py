@@ -100,9 +100,9 @@ class LogDensity(Density):
         # The sum at each observation goes over a window of cells, with their moments.
         return super().summary_size(n, d) if self.smoothing == "both" else 2**18 + n
 
-    def block_size(self, n: int, m: int) -> int:
+    def block_size(self, n: int) -> int:
         if self.smoothing == "both":
-            return super().block_size(n, m)
+            return super().block_size(n)
         # Each block is summed at every observation, so blocks must grow with n to stay linear.
         return min(max(256 * n, 2**18), 2**21)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 import itertools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -15,7 +14,7 @@ from jax import Array
 
 from jaxcal.numerics import grid
 from jaxcal.numerics.namespace import namespace, on_host, stop_gradient, vmap
-from jaxcal.simulation.contrasts.protocol import Matcher, Numbers, Sample
+from jaxcal.simulation.contrasts.protocol import Binned, Matcher, Numbers, Sample, each_grid
 from jaxcal.simulation.contrasts.scales import (
     centre_and_scale,
     finest_scale,
@@ -84,69 +83,96 @@ def _through_quantiles(sample: Sample, width: Array | float) -> Spline:
     return vmap(vmap(one, (1, 0, 0)), (0, None, None))(guides, finest, ordered.std(axis=0))
 
 
+class Grids(Binned):
+    """One grid of the warped outputs or, with several, one for each pair of them."""
+
+    frames: Frame
+
+    def __init__(self, frames: Frame, cells: int, mix: Array | None) -> None:
+        self.frames, self.cells, self.mix = frames, cells, mix
+
+    def positions(self, frame: Frame, outputs: Array) -> Array:
+        """In cells: (draws, d)."""
+        z = frame.warp(outputs)
+        return ((z if self.mix is None else z @ self.mix) - frame.origin) / frame.step
+
+    def on_grids(self, frame: Frame, outputs: Array) -> Array:
+        return _by_grid(self.positions(frame, outputs))
+
+
+def _axes(d: int) -> np.ndarray:
+    """The outputs on each grid."""
+    return np.array(list(itertools.combinations(range(d), min(d, 2))))
+
+
+def _by_grid(positions: Array) -> Array:
+    d = positions.shape[1]
+    return positions[None] if d <= 2 else positions[:, _axes(d)].swapaxes(0, 1)
+
+
 class _OnGrid(Matcher):
-    """Both sides as masses on one grid; with several outputs, on one for each pair of them."""
+    """Both sides as masses on the same grids."""
 
     sees_whole_law = True
 
     def __init__(
         self, sample: Sample, bandwidth: Numbers | None, published: bool, by_quantiles: bool
     ) -> None:
-        self._set_grids(sample, bandwidth, published, by_quantiles)
-        self.frames = self.grids
+        self.summary = self._set_grids(sample, bandwidth, published, by_quantiles)
         self.data = self._observed(sample.own_weights)
         self.is_smooth = bandwidth is None and not published and not sample.conditional
         self.in_numpy = on_host(sample.y) and not sample.conditional
 
     def _set_grids(
         self, sample: Sample, bandwidth: Numbers | None, published: bool, by_quantiles: bool
-    ) -> None:
+    ) -> Grids:
         xp = namespace(sample.y)
         d = sample.y.shape[1]
         if published and d > 2:
             raise ValueError(f"The published L² risk takes two outputs at most, but y has {d}.")
         self.sample, self.published = sample, published
-        self.d = d
+        self.counts = sample.counts[:, None, None]
         self.dimensions = min(d, 2)  # of each grid
         self.cells = _cell_count(d, len(sample.pilot), published)
+        is_default = bandwidth is None and not published
+        usual = silverman(1.0, self._kernel_count(sample), self.dimensions)
         warp: Warp
-        if by_quantiles and bandwidth is None and not published:
-            warp = _through_quantiles(sample, silverman(1.0, self._kernel_count(sample), min(d, 2)))
+        if by_quantiles and is_default:
+            warp = _through_quantiles(sample, usual)
         else:
             warp = (Linear if published else Asinh)(*centres_and_scales(sample))
-        z, scale = by_group(warp, sample.y, sample.group), warp.scale
-        self.mix = None
-        if d > 1 and bandwidth is None and not published:
+        z, mix = by_group(warp, sample.y, sample.group), None
+        if d > 1 and is_default:
             # A round kernel would blur a strong correlation away.
             centred = z - sample.mean(z)
             standard = centred / xp.sqrt(sample.mean(centred**2))
             correlation = standard.T @ sample.weigh(standard) / len(z)
             values, vectors = xp.linalg.eigh(xp.nan_to_num(correlation))
-            self.mix = vectors / xp.sqrt(xp.maximum(values, 1e-3)) @ vectors.T
-            z = z @ self.mix
+            mix = vectors / xp.sqrt(xp.maximum(values, 1e-3)) @ vectors.T
+            z = z @ mix
 
-        width = self._kernel_width(bandwidth, warp, z)
-        self.grids = self._lay_grid(warp, z, width, may_widen=bandwidth is None and not published)
-        step = self.grids.step
+        width = self._kernel_width(bandwidth, usual, warp, z)
+        self.frames = self._lay_grid(warp, z, width, may_widen=is_default)
+        step, axes = self.frames.step, _axes(d)
         reach = 16 if d == 1 else 8  # of the kernel, in cells
         blurring = vmap(vmap(lambda cells: grid.blurring(cells, reach)))
-        self.bands = blurring(self.grids.blur)[:, self.axes]
-        self.area = xp.prod(step[:, self.axes], axis=-1)  # of a cell, in standard units
-        self.units = xp.prod(scale[:, self.axes], axis=-1)
-        self.positions = (z - self.grids.origin[sample.group]) / step[sample.group]
+        self.bands = blurring(self.frames.blur)[:, axes]
+        self.area = xp.prod(step[:, axes], axis=-1)  # of a cell, in standard units
+        self.units = xp.prod(warp.scale[:, axes], axis=-1)
+        self.positions = (z - self.frames.origin[sample.group]) / step[sample.group]
+        return Grids(self.frames, self.cells, mix)
 
     @property
     def axes(self) -> np.ndarray:
-        """The outputs on each grid."""
-        return np.array(list(itertools.combinations(range(self.d), self.dimensions)))
+        return _axes(self.sample.y.shape[1])
 
     @staticmethod
     def _kernel_count(sample: Sample) -> Array | float:
         """The number of observations that sets the bandwidth."""
         return sample.size
 
-    def _kernel_width(self, bandwidth: Numbers | None, warp: Warp, z: Array) -> Array:
-        """The bandwidth on the warped scale: by default Silverman's, less for narrow modes."""
+    def _kernel_width(self, bandwidth: Numbers | None, usual: Array, warp: Warp, z: Array) -> Array:
+        """The bandwidth on the warped scale: by default the `usual` one, less for narrow modes."""
         xp = namespace(z)
         d = z.shape[1]
         scale = warp.scale
@@ -154,7 +180,6 @@ class _OnGrid(Matcher):
             return xp.array(bandwidth, scale.dtype) / scale
         if self.published:
             return xp.full_like(scale, silverman(1.0, self.sample.m, d))
-        usual = silverman(1.0, self._kernel_count(self.sample), min(d, 2))
         if d == 1 and isinstance(warp, Spline):
             # Nothing lies between the points of a lattice, so a narrower kernel adds no noise.
             return xp.full_like(scale, usual if self.sample.resolution is None else usual / 2)
@@ -177,37 +202,6 @@ class _OnGrid(Matcher):
         nearest_zero = xp.clip(0, low + half, high - half)
         middle = xp.where(high - low > 2 * half, nearest_zero, (low + high) / 2)
         return Frame(warp, middle - step * self.cells / 2, step, width / step)
-
-    def for_draws(self) -> Matcher:
-        return self._with_only("frames", "d", "dimensions", "cells", "mix")
-
-    def summarise(self, frame: Frame, outputs: Array, weights: Array) -> Array:
-        return self._by_pair(
-            lambda pair: grid.spread(pair, weights, self.cells)[0], self._positions(frame, outputs)
-        )
-
-    def linearise(
-        self, frame: Frame, outputs: Array, columns: Array, weights: Array
-    ) -> tuple[Array, Array]:
-        positions, along = jax.linearize(lambda outputs: self._positions(frame, outputs), outputs)
-        both = self._by_pair(
-            lambda pair, moves: grid.spread_linearised(pair, moves, weights, self.cells),
-            positions,
-            jax.vmap(along)(columns),
-        )
-        return both[:, 0], both[:, 1:].swapaxes(0, 1)
-
-    def parts(self, frame: Frame, cotangents: Array, outputs: Array) -> Array:
-        positions = self._positions(frame, outputs)
-        if len(self.axes) == 1:
-            return grid.interpolate(cotangents[:, 0], positions)
-        return jax.vmap(grid.interpolate, 1)(cotangents, positions[:, self.axes]).sum(axis=0)
-
-    def _by_pair(self, function: Callable[..., Array], *arrays: Array) -> Array:
-        """Map over the pairs of outputs, which are on the last axis of `arrays`."""
-        if len(self.axes) == 1:
-            return function(*arrays)[None]
-        return vmap(function, -2)(*(array[..., self.axes] for array in arrays))
 
     def rows(self, summaries: Array, change: Array, expected: bool) -> Array:
         return self.all_rows(summaries, change[None], expected)[0]
@@ -239,7 +233,9 @@ class _OnGrid(Matcher):
         if not self.in_numpy:
             return super().scores(summaries, changes, weights)
         tables = self._unsmooth(self._cell_slopes(summaries).mixed * self.smooth(changes))[:, 0]
-        return vmap(grid.interpolate, 1)(tables, self.positions[:, self.axes]).sum(axis=0)
+        return each_grid(grid.interpolate, tables.swapaxes(0, 1), _by_grid(self.positions)).sum(
+            axis=0
+        )
 
     def transposed_rows(self, summaries: Array, vectors: Array) -> Array:
         if not self.in_numpy:
@@ -272,15 +268,11 @@ class _OnGrid(Matcher):
         def pair(positions: Array) -> Array:
             return grid.spread(positions, weights, self.cells, self.sample.group, groups)
 
-        masses = self._by_pair(pair, self.positions).swapaxes(0, 1)
+        masses = each_grid(pair, _by_grid(self.positions)).swapaxes(0, 1)
         if not self.published:
             return self._blurred(masses)
         d = self.dimensions
         return grid.sharpen(grid.without_overflow(masses, d), d).reshape(groups, len(self.axes), -1)
-
-    def _positions(self, frame: Frame, outputs: Array) -> Array:
-        z = frame.warp(outputs)
-        return ((z if self.mix is None else z @ self.mix) - frame.origin) / frame.step
 
 
 def _cell_count(d: int, groups: int, published: bool) -> int:
@@ -303,7 +295,7 @@ class LogOnGrid(_OnGrid):
         """The simulation's masses, those pooled with the data's, and the simulation's share."""
         xp = namespace(summaries)
         own = self.smooth(summaries)
-        m, counts = self.sample.m, self.sample.counts[:, None, None]
+        m, counts = self.sample.m, self.counts
         floor = xp.finfo(own.dtype).eps ** 2
         return own, xp.maximum(m * own + data, 0) / (m + counts) + floor, m / (m + counts)
 
@@ -315,10 +307,10 @@ class LogOnGrid(_OnGrid):
     def _row_weights(self, summaries: Array, expected: bool) -> Array:
         xp = namespace(summaries)
         own, pooled, share = self._pooled(summaries, self.data)
-        own = xp.maximum(own, 0) * self.sample.counts[:, None, None]
+        own = xp.maximum(own, 0) * self.counts
         weight = own if expected else xp.maximum(own + self.data, 0) / 2
         # Floor the density at one draw's mass, so that sparse cells do not inflate the curvature.
-        kernel_area = xp.prod(2.5 * (self.grids.blur * self.grids.step)[:, self.axes], -1)
+        kernel_area = xp.prod(2.5 * (self.frames.blur * self.frames.step)[:, self.axes], -1)
         one_draw = self.area / kernel_area / self.sample.m
         floor = xp.where(self.data > pooled, 0, one_draw[..., None])
         return xp.sqrt(weight) * share / (pooled + floor)
@@ -331,7 +323,7 @@ class LogOnGrid(_OnGrid):
         )
 
     def mean_risk(self, summaries: Array) -> Array:
-        y, group, warp = self.sample.y, self.sample.group, self.grids.warp
+        y, group, warp = self.sample.y, self.sample.group, self.frames.warp
         slopes = 1 / warp.scale[group]
         if isinstance(warp, Spline):
             slopes = jax.jvp(lambda y: by_group(warp, y, group), (y,), (jnp.ones_like(y),))[1]
@@ -343,25 +335,25 @@ class L2OnGrid(_OnGrid):
     """`2n ∫ (fᵐ² − 2 fᵐ f̂)`, which is `2n ∫ (fᵐ − f̂)²` less a constant."""
 
     def _risks(self, summaries: Array, weights: Array | None) -> Array:
-        counts = self.sample.counts if weights is None else self.sample.by_group(weights)
+        counts = self.counts if weights is None else self.sample.by_group(weights)[:, None, None]
         own = self.smooth(summaries)
-        terms = own * (counts[:, None, None] * own - 2 * self.observed(weights))
+        terms = own * (counts * own - 2 * self.observed(weights))
         return terms.sum(axis=-1) / self.area
 
     def risk(self, summaries: Array, weights: Array | None = None) -> Array:
         return 2 * self._risks(summaries, weights).sum()
 
     def _row_weights(self, summaries: Array, expected: bool) -> Array:
-        return 2 * (self.sample.counts[:, None] / self.area)[..., None] ** 0.5
+        return 2 * (self.counts / self.area[..., None]) ** 0.5
 
     def _cell_slopes(self, summaries: Array) -> CellSlopes:
         mixed = -4 / self.area[..., None]
-        second = -mixed * self.sample.counts[:, None, None]
+        second = -mixed * self.counts
         return CellSlopes(second * self.smooth(summaries) + mixed * self.data, second, mixed)
 
     def mean_risk(self, summaries: Array) -> Array:
         risks = self._risks(summaries, None)
         if not self.published:
-            counts = jnp.where(self.sample.counts > 0, self.sample.counts, 1)[:, None]
+            counts = jnp.where(self.counts > 0, self.counts, 1)[..., 0]
             risks = risks + jnp.sum(self.data**2, axis=-1) / counts / self.area
         return jnp.sum(risks / self.units) / len(self.sample.y)

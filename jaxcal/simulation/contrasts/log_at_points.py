@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 
 import jax
@@ -12,15 +11,42 @@ from jax import Array
 from jaxcal.numerics.kernel_sum import log_kernel_sum
 from jaxcal.numerics.namespace import PyTree
 from jaxcal.simulation.contrasts.density_matchers import centres_and_scales
-from jaxcal.simulation.contrasts.protocol import Matcher, Numbers, Sample
+from jaxcal.simulation.contrasts.protocol import Matcher, Numbers, Sample, Summary, with_each
 from jaxcal.simulation.contrasts.scales import silverman
 
 
-class LogAtPoints(Matcher):
-    """The published log-density contrast: the simulation's kernel density at each observation."""
+class _KernelSums(Summary):
+    """The log of the simulation's kernel density at each observation."""
 
-    logarithmic = sees_whole_law = True
-    with_fallbacks = True  # as in `log_kernel_sum`
+    logarithmic = True
+
+    def __init__(self, frames: tuple[Array, Array], with_fallbacks: bool = True) -> None:
+        self.frames = frames  # each group's observations, and its bandwidth
+        self.with_fallbacks = with_fallbacks  # as in `log_kernel_sum`
+
+    def summarise(self, frame: PyTree, outputs: Array, weights: Array) -> Array:
+        points, width = frame
+        return log_kernel_sum(points, outputs, weights, width, self.with_fallbacks)
+
+    def linearise(
+        self, frame: PyTree, outputs: Array, columns: Array, weights: Array
+    ) -> tuple[Array, Array]:
+        # The kernel sum keeps no intermediate values, so `jax.linearize` would work it out twice.
+        def along(column: Array) -> tuple[Array, Array]:
+            return jax.jvp(lambda y: self.summarise(frame, y, weights), (outputs,), (column,))
+
+        return jax.vmap(along, out_axes=(None, 0))(columns)
+
+
+def without_fallbacks(summary: Summary) -> Summary:
+    """One that compiles sooner, but whose summaries are NaN in rare cases."""
+    return with_each(summary, _KernelSums, lambda own: _KernelSums(own.frames, False))
+
+
+class LogAtPoints(Matcher):
+    """The mean of minus that log."""
+
+    sees_whole_law = True
 
     def __init__(self, sample: Sample, bandwidth: Numbers | None) -> None:
         self.sample = sample
@@ -35,25 +61,8 @@ class LogAtPoints(Matcher):
         rank = jnp.arange(n) - (jnp.cumsum(counts) - counts)[sample.group[order]]
         self.slot = sample.group, jnp.zeros_like(rank).at[order].set(rank)
         points = jnp.broadcast_to(sample.y[0], (len(counts), sample.largest_group, d))
-        self.frames = points.at[self.slot].set(sample.y), width
-
-    def summarise(self, frame: PyTree, outputs: Array, weights: Array) -> Array:
-        points, width = frame
-        return log_kernel_sum(points, outputs, weights, width, self.with_fallbacks)
-
-    def without_fallbacks(self) -> Matcher:
-        matcher = copy.copy(self)
-        matcher.with_fallbacks = False
-        return matcher
-
-    def linearise(
-        self, frame: PyTree, outputs: Array, columns: Array, weights: Array
-    ) -> tuple[Array, Array]:
-        # The kernel sum keeps no intermediate values, so `jax.linearize` would work it out twice.
-        def along(column: Array) -> tuple[Array, Array]:
-            return jax.jvp(lambda y: self.summarise(frame, y, weights), (outputs,), (column,))
-
-        return jax.vmap(along, out_axes=(None, 0))(columns)
+        self.summary = _KernelSums((points.at[self.slot].set(sample.y), width))
+        self.log_peak = -jnp.log(sample.m) - jnp.log(math.sqrt(2 * math.pi) * width).sum(axis=1)
 
     def risk(self, summaries: Array, weights: Array | None = None) -> Array:
         return -self.sample.total(summaries[self.slot], weights)
@@ -64,9 +73,7 @@ class LogAtPoints(Matcher):
             return scores
         # At `t` bandwidths from the nearest draw the loss is `t² / 2`, whose score is `t` times too
         # large for its curvature.
-        _, width = self.frames
-        log_peak = -jnp.log(self.sample.m) - jnp.log(math.sqrt(2 * math.pi) * width).sum(axis=1)
-        squares = 2 * (log_peak[:, None] - summaries)[self.slot]
+        squares = 2 * (self.log_peak[:, None] - summaries)[self.slot]
         return scores / jnp.sqrt(jnp.maximum(squares, 1))
 
     def mean_risk(self, summaries: Array) -> Array:

@@ -10,7 +10,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jaxcal.numerics.curvature import inverse_root
-from jaxcal.numerics.namespace import PyTree, namespace, vmap
+from jaxcal.numerics.namespace import namespace, vmap
 from jaxcal.simulation.contrasts.protocol import FeatureSummary, Matcher, Sample
 
 _BY_GROUP = 20  # up to this many features, each group has weights of its own
@@ -23,25 +23,11 @@ class FeatureMatcher(Matcher):
         self, sample: Sample, summary: FeatureSummary, psi: Callable[[Array], Array]
     ) -> None:
         """`psi` gives the published Ψ, by element, from each observation's simulated features."""
-        self.sample, self.summary, self.psi = sample, summary, psi
-        self.frames = summary.frames
-
-    def summarise(self, frame: PyTree, outputs: Array, weights: Array) -> Array:
-        return self.summary.summarise(frame, outputs, weights)
-
-    def linearise(
-        self, frame: PyTree, outputs: Array, columns: Array, weights: Array
-    ) -> tuple[Array, Array]:
-        return self.summary.linearise(frame, outputs, columns, weights)
-
-    def parts(self, frame: PyTree, cotangents: Array, outputs: Array) -> Array:
-        return self.summary.parts(frame, cotangents, outputs)
-
-    def for_draws(self) -> Matcher:
-        return self._with_only("summary", "frames")
+        self.sample, self.psi = sample, psi
+        self.summary = self.feature = summary  # `through` replaces only the first
 
     def features(self, summaries: Array) -> Array:
-        return jax.vmap(self.summary.estimate)(self.frames, summaries)
+        return jax.vmap(self.feature.estimate)(self.feature.frames, summaries)
 
     def change(self, summaries: Array, change: Array) -> Array:
         return jax.jvp(self.features, (summaries,), (change,))[1]

@@ -1,15 +1,14 @@
 """How a contrast meets the solver.
 
 A contrast is a plain description. Inside compiled code it is set against one sample and becomes a
-`Matcher`, which turns simulated outputs into summaries and summaries into a risk. Summaries add
-over blocks of draws and over devices. Observations with equal conditions form a group, and
-everything is laid out by group on the first axis.
+`Matcher`. Its `Summary` turns simulated outputs into sums, which add over blocks of draws and over
+devices, and the matcher turns those into a risk. Observations with equal conditions form a group,
+and everything is laid out by group on the first axis.
 """
 
 from __future__ import annotations
 
 import abc
-import copy
 import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, TypeVar
@@ -17,9 +16,10 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxcal.core.units import check_unitless
+from jaxcal.numerics import grid
 from jaxcal.numerics.namespace import AnyArray, PyTree, namespace, on_host, vmap
 from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.simulation.contrasts.scales import evenly_weighted
@@ -28,7 +28,7 @@ Fault = tuple[AnyArray, str]  # whether the data have it, and what to say
 Features = Callable[[Array], Any]  # the user's function of one output
 Numbers = float | tuple["Numbers", ...]
 
-S = TypeVar("S", bound="Summary")
+T = TypeVar("T")
 
 PILOT_LEVELS = (0.1, 0.25, 0.5, 0.75, 0.9)
 
@@ -118,19 +118,23 @@ class Sample(NamedTuple):
         return namespace(self.y).maximum((highest - lowest).min(), 1 / len(self.y))
 
 
-class Summary(abc.ABC):
-    """Each is a pytree of its attributes, so that it can pass from one program to the next."""
+class _Attributes:
+    """A pytree of its attributes, so that it can pass from one program to the next."""
+
+    def __init_subclass__(cls) -> None:
+        def restored(_: None, children: tuple[dict[str, PyTree]]) -> _Attributes:
+            node = object.__new__(cls)
+            vars(node).update(*children)
+            return node
+
+        jax.tree_util.register_pytree_node(cls, lambda own: ((vars(own),), None), restored)
+
+
+class Summary(_Attributes, abc.ABC):
+    """All that a pass over the draws needs. It holds no data, so its program serves any sample."""
 
     frames: PyTree  # what `summarise` needs to know of each group
     logarithmic = False  # summaries are logs, and curvature is too rough to differentiate
-
-    def __init_subclass__(cls) -> None:
-        def restored(_: None, children: tuple[dict[str, PyTree]]) -> Summary:
-            summary = object.__new__(cls)
-            vars(summary).update(*children)
-            return summary
-
-        jax.tree_util.register_pytree_node(cls, lambda own: ((vars(own),), None), restored)
 
     @abc.abstractmethod
     def summarise(self, frame: PyTree, outputs: Array, weights: Array) -> Array:
@@ -151,8 +155,52 @@ class Summary(abc.ABC):
         _, pullback = jax.vjp(lambda weights: self.summarise(frame, outputs, weights), ones)
         return jax.vmap(pullback)(cotangents)[0]
 
+    def of_pilot(self, outputs: Array) -> Array:
+        """The mean summaries of a few outputs (groups, draws, d)."""
+        weights = jnp.full(outputs.shape[1], 1 / outputs.shape[1], outputs.dtype)
+        return lax.map(lambda own: self.summarise(own[0], own[1], weights), (self.frames, outputs))
 
-class Matcher(Summary):
+
+class Binned(Summary):
+    """Outputs as masses on one or more grids."""
+
+    cells: int  # along each axis
+
+    @abc.abstractmethod
+    def on_grids(self, frame: PyTree, outputs: Array) -> Array:
+        """Their positions, in cells: (grids, draws, axes)."""
+
+    def summarise(self, frame: PyTree, outputs: Array, weights: Array) -> Array:
+        positions = self.on_grids(frame, outputs)
+        return each_grid(lambda own: grid.spread(own, weights, self.cells)[0], positions)
+
+    def linearise(
+        self, frame: PyTree, outputs: Array, columns: Array, weights: Array
+    ) -> tuple[Array, Array]:
+        positions, along = jax.linearize(lambda outputs: self.on_grids(frame, outputs), outputs)
+        both = each_grid(
+            lambda own, moves: grid.spread_linearised(own, moves, weights, self.cells),
+            positions,
+            jax.vmap(along, out_axes=1)(columns),
+        )
+        return both[:, 0], both[:, 1:].swapaxes(0, 1)
+
+    def parts(self, frame: PyTree, cotangents: Array, outputs: Array) -> Array:
+        positions = self.on_grids(frame, outputs)
+        return each_grid(grid.interpolate, cotangents.swapaxes(0, 1), positions).sum(axis=0)
+
+
+def each_grid(function: Callable[..., Array], *arrays: Array) -> Array:
+    """Map over the first axis. Most summaries have one grid, which `vmap` would trace twice."""
+    if len(arrays[0]) == 1:
+        return function(*(array[0] for array in arrays))[None]
+    return vmap(function)(*arrays)
+
+
+class Matcher(_Attributes, abc.ABC):
+    """A risk, as a function of the mean summaries of each group's outputs."""
+
+    summary: Summary
     sees_whole_law = False
     is_smooth = False  # whether a part of the draws tells the risk's curvature as well as all do
     in_numpy = False  # whether the risk and its derivatives take NumPy's arrays
@@ -173,22 +221,9 @@ class Matcher(Summary):
         """`risk` for one observation, on the scale of `mean_risk` where the two agree."""
         return self.mean_risk(summaries)
 
-    def for_draws(self) -> Matcher:
-        """With only what a pass over the draws needs, whose program then serves any sample."""
-        return self
-
-    def _with_only(self, *names: str) -> Matcher:
-        part = object.__new__(type(self))
-        vars(part).update({name: getattr(self, name) for name in names})
-        return part
-
-    def without_fallbacks(self) -> Matcher:
-        """One that compiles sooner, but whose summaries are NaN in rare cases."""
-        return self
-
-    @property
-    def unadapted(self) -> Matcher:
-        """The matcher whose risk this is."""
+    def through(self, summary: Summary) -> Matcher:
+        """This risk, on a summary that first changes the outputs as the observations were changed."""
+        self.summary, self.is_smooth = summary, False
         return self
 
     def all_rows(self, summaries: Array, changes: Array, expected: bool) -> Array:
@@ -213,44 +248,6 @@ class Matcher(Summary):
         """`Aᵀ` times each of `vectors`, for the expected `A` of `rows`."""
         _, pullback = jax.vjp(lambda change: self.rows(summaries, change, True), summaries)
         return jax.vmap(pullback)(vectors)[0]
-
-
-class Adapter(Matcher):
-    """Another matcher's risk, from outputs that are first changed as the observations were."""
-
-    def __init__(self, inner: Matcher) -> None:
-        self.inner = inner
-        self.frames = inner.frames
-        self.logarithmic = inner.logarithmic
-        self.sees_whole_law = inner.sees_whole_law
-
-    @property
-    def unadapted(self) -> Matcher:
-        return self.inner.unadapted
-
-    def risk(self, summaries: Array, weights: Array | None = None) -> Array:
-        return self.inner.risk(summaries, weights)
-
-    def rows(self, summaries: Array, change: Array, expected: bool) -> Array:
-        return self.inner.rows(summaries, change, expected)
-
-    def mean_risk(self, summaries: Array) -> Array:
-        return self.inner.mean_risk(summaries)
-
-    def minimised(self, summaries: Array) -> Array:
-        return self.inner.minimised(summaries)
-
-    def for_draws(self) -> Matcher:
-        return self._around(self.inner.for_draws())
-
-    def without_fallbacks(self) -> Matcher:
-        inner = self.inner.without_fallbacks()
-        return self if inner is self.inner else self._around(inner)
-
-    def _around(self, inner: Matcher) -> Matcher:
-        adapter = copy.copy(self)
-        adapter.inner = inner
-        return adapter
 
 
 class FeatureSummary(Summary):
@@ -346,7 +343,7 @@ class Builtin(abc.ABC):
         """About how many numbers one group's summary has."""
         return 32 * self.width(d)
 
-    def block_size(self, n: int, m: int) -> int:
+    def block_size(self, n: int) -> int:
         """The number of draws to work on at once: few enough to stay in cache."""
         return 8192
 
@@ -362,13 +359,20 @@ class Quantity(Builtin):
         """The feature's shape, for outputs of the given one."""
 
 
-def with_code(summary: S, contrast: KeyedCode) -> S:
-    """`summary`, ready to pass to a program: its user's code as it is now, and with its key."""
+def with_each(tree: T, kind: type, change: Callable[[Any], Any]) -> T:
+    """A matcher or summary, with `change(part)` in place of each of its parts of this kind."""
 
-    def is_code(node: object) -> bool:
-        return isinstance(node, KeyedCode)
+    def is_wanted(node: object) -> bool:
+        return isinstance(node, kind)
 
-    return jax.tree.map(lambda node: contrast if is_code(node) else node, summary, is_leaf=is_code)
+    return jax.tree.map(
+        lambda node: change(node) if is_wanted(node) else node, tree, is_leaf=is_wanted
+    )
+
+
+def with_code(tree: T, contrast: KeyedCode) -> T:
+    """`tree`, ready to pass to a program: with the user's code as it is now, and with its key."""
+    return with_each(tree, KeyedCode, lambda _: contrast)
 
 
 def raise_first(faults: list[Fault]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.tree_util import Partial
 
 from jaxcal.numerics import grid
@@ -28,6 +28,7 @@ from jaxcal.simulation.contrasts.exceedance import CENSORED_TAIL, EMPTY_TAIL
 from jaxcal.simulation.contrasts.matching import FeatureMatcher, Matching
 from jaxcal.simulation.contrasts.moments import no_spread
 from jaxcal.simulation.contrasts.protocol import (
+    Binned,
     Caps,
     Fault,
     FeatureSummary,
@@ -80,12 +81,13 @@ def _root_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tu
     return root, jnp.where(arrived, -jnp.sum(tangents[0] * below, axis=1) / density, 0)
 
 
-class _Inverse(FeatureSummary):
+class _Inverse(Binned, FeatureSummary):
     """Quantiles from a smoothed distribution function, whose masses add over blocks.
 
     Each has its own grid, fine at a first guess and coarser in proportion further out.
     """
 
+    cells = _CELLS
     refocuses = True
 
     def __init__(self, sample: Sample, levels: Array) -> None:
@@ -98,26 +100,7 @@ class _Inverse(FeatureSummary):
 
         self.frames = vmap(frame)(sample.pilot)
 
-    def summarise(self, frame: PyTree, outputs: Array, weights: Array) -> Array:
-        positions = self._positions(frame, outputs)
-        return jax.vmap(lambda own: grid.spread(own, weights, _CELLS)[0])(positions)
-
-    def linearise(
-        self, frame: PyTree, outputs: Array, columns: Array, weights: Array
-    ) -> tuple[Array, Array]:
-        positions, along = jax.linearize(lambda outputs: self._positions(frame, outputs), outputs)
-        moves = jax.vmap(along, out_axes=1)(columns)
-        both = lax.map(
-            lambda own: grid.spread_linearised(own[0], own[1], weights, _CELLS), (positions, moves)
-        )
-        return both[:, 0], both[:, 1:].swapaxes(0, 1)
-
-    def parts(self, frame: PyTree, cotangents: Array, outputs: Array) -> Array:
-        positions = self._positions(frame, outputs)
-        return jax.vmap(grid.interpolate, (1, 0))(cotangents, positions).sum(axis=0)
-
-    def _positions(self, frame: PyTree, outputs: Array) -> Array:
-        """(quantiles, draws, 1)."""
+    def on_grids(self, frame: PyTree, outputs: Array) -> Array:
         anchor, width = (part[:, None, None] for part in frame)
         outputs = jnp.tile(outputs.T, (len(anchor) // outputs.shape[1], 1))[..., None]
         return asinh((outputs - anchor) / width) / _STEP + _CELLS / 2

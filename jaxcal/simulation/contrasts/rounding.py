@@ -9,7 +9,7 @@ from jaxcal.numerics.elementary import smoothstep
 from jaxcal.numerics.namespace import PyTree, namespace, stop_gradient
 from jaxcal.simulation.contrasts.exceedance import Exceedance, Tail
 from jaxcal.simulation.contrasts.matching import Matching
-from jaxcal.simulation.contrasts.protocol import Adapter, Builtin, Matcher, Sample
+from jaxcal.simulation.contrasts.protocol import Builtin, Matcher, Sample, Summary
 from jaxcal.simulation.contrasts.quantile import Quantile
 from jaxcal.simulation.contrasts.scales import quantile
 
@@ -23,14 +23,15 @@ def match(contrast: Builtin, sample: Sample) -> Matcher:
         return _at_thresholds(sample, _boundary_below(sample, thresholds))
     if isinstance(contrast, Quantile):
         return _at_thresholds(sample, _boundary_near(sample, contrast.pilot_levels(sample.y)))
-    return _Rounded(contrast.match(sample), sample)
+    matcher = contrast.match(sample)
+    return matcher.through(_Rounded(matcher.summary, sample))
 
 
-class _Rounded(Adapter):
+class _Rounded(Summary):
     """Each draw counts at its nearest lattice point. Near a boundary, the two classes share it."""
 
-    def __init__(self, inner: Matcher, sample: Sample) -> None:
-        super().__init__(inner)
+    def __init__(self, inner: Summary, sample: Sample) -> None:
+        self.inner, self.frames, self.logarithmic = inner, inner.frames, inner.logarithmic
         self.origin, self.steps = stop_gradient(sample.y[0]), sample.resolution
         self.blend = _blend(sample)
 

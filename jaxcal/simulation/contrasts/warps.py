@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcal.numerics import elementary
+from jaxcal.numerics.elementary import asinh
 from jaxcal.numerics.lanes import select
 from jaxcal.numerics.namespace import cummax, namespace, on_host, special
 
@@ -25,10 +25,6 @@ _MOST_PIECES = 12  # between quantiles; each costs every draw a comparison
 _FEWEST = 12  # values beside a point mass that it takes to tell their shape
 _FEWEST_APART = 5  # values below a gap that count as a mode
 _LEAST_LOG_GAP = 1.5
-
-
-def asinh(u: Array) -> Array:
-    return namespace(u).arcsinh(u) if on_host(u) else elementary.asinh(u)
 
 
 class Linear(NamedTuple):

@@ -31,7 +31,7 @@ def solve_calibration(
     if not jumps(problem.bounded, inputs, problem.contrast, [Near(problem.start)]):
         with problem.model.in_use():
             from_host = stepwise.solve if stepwise.suits(problem) else None
-            solution = solve_one(problem.matched_on_host(), cube, max_steps, from_host)
+            solution = solve_one(problem.on_host(), cube, max_steps, from_host)
         # A parameter that acts only through a rare jump seems to have no effect.
         doubtful = solution.status != Status.CONVERGED or not solution.determined.all()
         near = [near_estimate(problem, solution)]
@@ -39,7 +39,7 @@ def solve_calibration(
         if not found and not _may_hide_jump(problem, inputs, solution):
             return problem, solution
     problem = JumpProblem.of(problem)
-    return problem, solve_one(problem.matched_on_host(), cube, max_steps)
+    return problem, solve_one(problem.on_host(), cube, max_steps)
 
 
 def allowing_for_jumps(

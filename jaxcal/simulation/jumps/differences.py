@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcal.numerics.namespace import PyTree
-from jaxcal.simulation.contrasts.protocol import Matcher, Summary
-from jaxcal.simulation.influence import Cotangents, Respond, Response, per_draw
+from jaxcal.simulation.contrasts.protocol import Summary
+from jaxcal.simulation.influence import Cotangents, Pull, Respond, Response, per_draw
 from jaxcal.simulation.jumps.search import Quadratic
-from jaxcal.simulation.jumps.stencil import Differences, Stencil, step_metric, take_differences
+from jaxcal.simulation.jumps.stencil import Differences, step_metric, take_differences
 from jaxcal.simulation.simulation import Simulation, Totals
 
 _MIXED = 6  # up to this many parameters, mixed second differences are taken
@@ -54,10 +54,9 @@ def quadratic(
     return Quadratic(value + found.failed, gradient, inverse @ gram @ inverse.T, metric), effects
 
 
-def differenced_response(
-    simulation: Simulation, matcher: Matcher, vector: Array, stencil: Stencil
-) -> Respond:
+def differenced_response(simulation: Simulation, pull: Pull) -> Respond:
     """The response from running each draw at the stencil's points."""
+    summary, vector, stencil = pull.summary, pull.vector, pull.stencil
     model, p = simulation.model, len(stencil.steps)
     theta = model.free_part(vector)
     first, second = np.tril_indices(p if p <= _MIXED else 0, -1)
@@ -75,12 +74,12 @@ def differenced_response(
         def at(point: Array) -> tuple[Array, Array]:
             outputs = simulation.outputs(x, model.merged(vector, point))
             directions = jnp.stack([group.risk, group.risk if direction is None else direction])
-            return outputs, _parts(matcher, group, directions, outputs, weights)
+            return outputs, _parts(summary, group, directions, outputs, weights)
 
         outputs, parts = lax.map(at, points)
         up, down = jnp.split(parts[:-1], 2)
         slopes = jnp.tensordot(inverse, (up[:p] - down[:p]) / 2, 1)
-        influence = _parts(matcher, group, group.gradient, outputs[-1], weights) + slopes[:, 0]
+        influence = _parts(summary, group, group.gradient, outputs[-1], weights) + slopes[:, 0]
         second_differences = (up[:, 0] + down[:, 0] - 2 * parts[-1, 0]) @ weights
         usable = symmetric & jnp.isfinite(second_differences)
         second_differences = jnp.where(usable, second_differences, 0)
@@ -93,10 +92,10 @@ def differenced_response(
 
 
 def _parts(
-    matcher: Matcher, group: Cotangents, directions: Array, outputs: Array, weights: Array
+    summary: Summary, group: Cotangents, directions: Array, outputs: Array, weights: Array
 ) -> Array:
     """As `per_draw`, also where the summaries are logs."""
-    if not matcher.logarithmic:
-        return per_draw(matcher, group, directions, outputs)
-    logs, pullback = jax.vjp(lambda own: matcher.summarise(group.frames, outputs, own), weights)
+    if not summary.logarithmic:
+        return per_draw(summary, group, directions, outputs)
+    logs, pullback = jax.vjp(lambda own: summary.summarise(group.frames, outputs, own), weights)
     return jax.vmap(pullback)(directions * jnp.exp(logs - group.summaries) / group.weight)[0]

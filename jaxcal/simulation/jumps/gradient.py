@@ -24,8 +24,8 @@ def differentiable_totals(problem: ContrastProblem, matcher: Matcher) -> Totals:
     fixed = lax.stop_gradient(problem)
     rough = jumps_in_trace(fixed) if isinstance(vector, jax.core.Tracer) else None
     if rough is None:
-        return simulation.summarise(matcher, vector, derivatives=False)
-    totals = simulation.summarise(matcher, _held_if(rough, vector), derivatives=False)
+        return simulation.summarise(matcher.summary, vector, derivatives=False)
+    totals = simulation.summarise(matcher.summary, _held_if(rough, vector), derivatives=False)
     none = jnp.zeros((len(vector), *totals.summaries.shape), vector.dtype)
     objective = JumpProblem.of(fixed).objective(Effort(max_steps=0))
     tangents = replace_if(rough, lambda: objective.tangents_at_start(matcher), none)

@@ -8,11 +8,12 @@ from jax import Array, lax
 from jaxcal.core.solution import Solution
 from jaxcal.numerics.lanes import replace_if
 from jaxcal.simulation.contrasts.protocol import Matcher, Sample
+from jaxcal.simulation.data import ContrastData
 from jaxcal.simulation.jumps import differences
 from jaxcal.simulation.jumps.expectiles import Expectiles
 from jaxcal.simulation.jumps.search import Expand, Quadratic, minimise, settle
 from jaxcal.simulation.jumps.stencil import Stencil, first_steps, step_length, take_differences
-from jaxcal.simulation.objective import ContrastObjective, Matched, Stage
+from jaxcal.simulation.objective import ContrastObjective, Stage
 from jaxcal.simulation.simulation import Totals
 from jaxcal.simulation.slopes import Slopes, slopes_of_contrast
 from jaxcal.solve.local import Accuracy, Local, Outcome, Search
@@ -25,7 +26,7 @@ _WIDEST = 0.3  # the most that a step may shift the law, in spreads of the outpu
 
 
 class JumpObjective(ContrastObjective):
-    def __init__(self, problem: Matched, effort: Effort) -> None:
+    def __init__(self, problem: ContrastData, effort: Effort) -> None:
         super().__init__(problem, effort)
         self.pilot_rounds = self.contrast_rounds
         self.restores_signs = False  # which `_better_start` does, for fewer runs
@@ -62,7 +63,7 @@ class JumpObjective(ContrastObjective):
     ) -> tuple[Quadratic, Totals]:
         """The risk near `theta`. `law_effects` are those of the steps in `_of_pilot`."""
         vector = self.problem.vector(theta)
-        totals, found = differences.summarise(self.simulation, matcher, vector, steps)
+        totals, found = differences.summarise(self.simulation, matcher.summary, vector, steps)
         length = self._step_length
         # At the centre alone, a step into cells that no draw has reached would look endless.
         local, _ = differences.quadratic(
@@ -164,5 +165,4 @@ class JumpObjective(ContrastObjective):
         search = Search(round_.start, self.bounds, round_.max_steps)
         end = minimise(expand, search, blank.stencil.steps, tolerance, blank)
         value = matcher.risk(end.kept.summaries) + end.kept.failed
-        local = Local(value, None, None, None, None)  # type: ignore[arg-type]
-        return Outcome(end.theta, local, end.status, end.steps, end.kept)
+        return end._replace(local=Local(value, None, None, None, None))  # type: ignore[arg-type]

@@ -11,14 +11,13 @@ from jax import Array
 
 from jaxcal.core.solution import Solution
 from jaxcal.simulation.contrasts.exceedance import Exceedance
-from jaxcal.simulation.contrasts.protocol import Matcher, Sample
-from jaxcal.simulation.influence import Respond
+from jaxcal.simulation.contrasts.protocol import Sample, Summary
 from jaxcal.simulation.jumps import differences
 from jaxcal.simulation.jumps.expectiles import Expectiles
 from jaxcal.simulation.jumps.objective import PILOT_NOISE, JumpObjective
 from jaxcal.simulation.jumps.stencil import steps_of_estimate
 from jaxcal.simulation.problem import ContrastProblem
-from jaxcal.simulation.simulation import Simulation, Totals
+from jaxcal.simulation.simulation import Totals
 from jaxcal.solve.problem import Effort
 
 
@@ -32,6 +31,8 @@ class JumpProblem(ContrastProblem):
 
     takes_differences: ClassVar[bool] = True
     pilot_draws: ClassVar[int] = 4096  # a difference rests on the few that cross a jump
+    depends_on_path: ClassVar[bool] = True
+    response = staticmethod(differences.differenced_response)
 
     @classmethod
     def of(cls, problem: ContrastProblem) -> JumpProblem:
@@ -41,10 +42,6 @@ class JumpProblem(ContrastProblem):
     @property
     def footprint(self) -> int:
         return 3 * super().footprint  # the points of the second differences
-
-    @property
-    def depends_on_path(self) -> bool:
-        return True
 
     def objective(self, effort: Effort) -> JumpObjective:
         return JumpObjective(self.weighed(), effort)
@@ -58,15 +55,9 @@ class JumpProblem(ContrastProblem):
         least = pilot.risk(pilot.summarise(sample.sorted(sample.y)[None]))
         return pilot.risk(pilot.summarise(sample.pilot)) > least + PILOT_NOISE
 
-    def totals_at(self, matcher: Matcher, solution: Solution) -> Totals:
+    def totals_at(self, summary: Summary, solution: Solution) -> Totals:
         steps = steps_of_estimate(solution, len(self.y))
-        return differences.summarise(self.bounded, matcher, self.vector(solution.theta), steps)[0]
-
-    @staticmethod
-    def response(
-        simulation: Simulation, matcher: Matcher, vector: Array, totals: Totals
-    ) -> Respond:
-        return differences.differenced_response(simulation, matcher, vector, totals.stencil)
+        return differences.summarise(self.bounded, summary, self.vector(solution.theta), steps)[0]
 
     def sample_with(self, pilot: Array) -> Sample:
         sample = super().sample_with(pilot)

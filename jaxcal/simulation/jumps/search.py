@@ -14,7 +14,7 @@ from jaxcal.core.status import Status
 from jaxcal.numerics.lanes import any_lane, select
 from jaxcal.numerics.namespace import PyTree
 from jaxcal.simulation.jumps.stencil import Bounds, are_well_scaled, steps_for
-from jaxcal.solve.local import RUNNING, Search
+from jaxcal.solve.local import RUNNING, Outcome, Search
 
 _FIRST_RADIUS = 2.0
 # A step with little effect grows, but beyond its parameter's size only if nothing else helps.
@@ -38,13 +38,6 @@ class Quadratic(NamedTuple):
 Expand = Callable[[Array, Array], tuple[Quadratic, PyTree]]
 
 
-class End(NamedTuple):
-    theta: Array
-    status: Array
-    steps: Array
-    kept: PyTree  # what `expand` returned beside the quadratic, at `theta`
-
-
 class _Loop(NamedTuple):
     theta: Array
     status: Array
@@ -63,7 +56,9 @@ class _Loop(NamedTuple):
     stale_trials: Array  # trials since then
 
 
-def minimise(expand: Expand, search: Search, steps: Array, tolerance: Array, blank: PyTree) -> End:
+def minimise(
+    expand: Expand, search: Search, steps: Array, tolerance: Array, blank: PyTree
+) -> Outcome:
     """Find where the differenced gradient vanishes, to `tolerance` in units of its steps.
 
     `blank` has the structure of what `expand` keeps.
@@ -157,7 +152,8 @@ def minimise(expand: Expand, search: Search, steps: Array, tolerance: Array, bla
         best=zero,
         stale_trials=jnp.int32(0),
     )
-    return End(*lax.while_loop(lambda loop: any_lane(loop.status == RUNNING), advance, first)[:4])
+    end = lax.while_loop(lambda loop: any_lane(loop.status == RUNNING), advance, first)
+    return Outcome(end.theta, None, end.status, end.trials, end.kept)  # type: ignore[arg-type]
 
 
 def settle(expand: Expand, theta: Array, steps: Array, blank: PyTree) -> PyTree:

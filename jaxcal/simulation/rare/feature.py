@@ -16,12 +16,13 @@ from jaxcal.core.model import Model
 from jaxcal.core.solution import Solution
 from jaxcal.numerics import trees
 from jaxcal.numerics.lanes import replace_if
-from jaxcal.numerics.namespace import AnyArray, PyTree, namespace
+from jaxcal.numerics.namespace import AnyArray, PyTree, special
 from jaxcal.numerics.sizes import power_of_two_below
 from jaxcal.simulation.contrasts.exceedance import Exceedance
+from jaxcal.simulation.contrasts.protocol import Quantity
 from jaxcal.simulation.contrasts.quantile import Quantile
 from jaxcal.simulation.draws.blocks import Draws
-from jaxcal.simulation.features import Feature, Measured, Scenario
+from jaxcal.simulation.features import Feature, Measured, Setting
 from jaxcal.simulation.jumps.stencil import steps_of_estimate
 from jaxcal.simulation.rare import sensitivity
 from jaxcal.simulation.rare.budget import Budget
@@ -62,6 +63,16 @@ def events_of(quantity: Exceedance | Quantile, model: Model) -> Events:
     return Events(np.arange(len(upper), dtype=np.int32) % d, upper, lower)
 
 
+def wants_search(quantity: Quantity, model: Model, plain: Measured | None, m: AnyArray) -> AnyArray:
+    """For each element, whether its less likely side is rare. A mean has no such side."""
+    if isinstance(quantity, Quantile):
+        events = events_of(quantity, model)
+        return is_rare(np.minimum(events.upper, events.lower), m)
+    if isinstance(quantity, Exceedance) and plain is not None:
+        return is_rare(special(plain.value).expit(-abs(plain.value)), m)
+    return np.zeros(1, bool)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Search:
@@ -73,19 +84,9 @@ class Search:
     is_quantile: bool = dataclasses.field(metadata={"static": True})
     takes_differences: bool = dataclasses.field(metadata={"static": True})
 
-    def tails(self, plain: Measured) -> AnyArray:
-        """The probability on the less likely side of each element."""
-        xp = namespace(plain.value, self.events.upper)
-        if self.is_quantile:
-            return xp.minimum(self.events.upper, self.events.lower)
-        odds = xp.exp(-xp.abs(plain.value))
-        return odds / (1 + odds)
-
-    def refine(
-        self, scenario: Scenario, plain: Measured, wanted: Array, problem: Any, solution: Solution
-    ) -> Measured:
+    def refine(self, setting: Setting, plain: Measured, wanted: Array) -> Measured:
         """`plain`, with its `wanted` elements replaced by what a search finds."""
-        key = _key(scenario.simulation(problem).draws)
+        key = _key(setting.simulation.draws)
 
         def one(element: tuple[Events, Measured, Array]) -> Measured:
             event, usual, is_wanted = element
@@ -94,7 +95,7 @@ class Search:
             aim = jnp.where(is_upper, event.upper, event.lower)
 
             def searched() -> Measured:
-                surface = _Surface(self, scenario, problem, solution, event.column, sign)
+                surface = _Surface(self, setting, event.column, sign)
                 if self.is_quantile:
                     return surface.quantile(aim, key)
                 return surface.probability(aim, key, usual)
@@ -112,11 +113,11 @@ class RareFeature(NamedTuple):
 
     def measure(self, problem: Any, solution: Solution) -> tuple[Array, Array]:
         plain = self.feature.elements(problem, solution)
-        scenario = self.feature.scenario
-        wanted = is_rare(self.search.tails(plain), scenario.simulation(problem).draws.m)
-        wanted &= jnp.isfinite(solution.theta).all()
-        measured = self.search.refine(scenario, plain, wanted, problem, solution)
-        return self.feature.shaped(measured, problem.simulation.model)
+        setting = self.feature.scenario.setting(problem, solution)
+        model, m = setting.simulation.model, setting.simulation.draws.m
+        wanted = wants_search(self.feature.quantity.code, model, plain, m)
+        measured = self.search.refine(setting, plain, wanted & jnp.isfinite(solution.theta).all())
+        return self.feature.shaped(measured, model)
 
     def under(self, overrides: PyTree) -> RareFeature:
         return self._replace(feature=self.feature.under(overrides))
@@ -128,27 +129,15 @@ class _Surface:
     With recorded conditions, one more score chooses a row of them.
     """
 
-    def __init__(
-        self,
-        search: Search,
-        scenario: Scenario,
-        problem: Any,
-        solution: Solution,
-        column: AnyArray,
-        sign: Array,
-    ) -> None:
+    def __init__(self, search: Search, setting: Setting, column: AnyArray, sign: Array) -> None:
         self.search = search
-        self.scenario = scenario
-        self.solution = solution
+        self.setting = setting
         self.column = column
         self.sign = sign
-        self.vector = scenario.point(problem, solution)
-        self.steps = steps_of_estimate(solution, len(problem.y))
-        simulation = scenario.simulation(problem)
-        self.rows = max(map(len, jax.tree.leaves(simulation.overrides)), default=1)
-        self.simulation = _with_rows_in_order(simulation, self.rows)
+        self.rows = max(map(len, jax.tree.leaves(setting.simulation.overrides)), default=1)
+        self.simulation = _with_rows_in_order(setting.simulation, self.rows)
         self.dimensions = search.scores.dimensions + (self.rows > 1)
-        self.height = jax.jit(lambda scores: self._height(scores, self.vector))
+        self.height = jax.jit(lambda scores: self._height(scores, setting.vector))
 
     def probability(self, level: Array, key: Array, usual: Measured) -> Measured:
         """In logits. Where the search finds nothing, the `usual` draws' bound remains."""
@@ -180,14 +169,17 @@ class _Surface:
         self, value: Array, error: Array, gradient: Array, tail: Tail, probability: Array
     ) -> Measured:
         """With the output's own sign, and with the error of the parameters."""
-        stderr = jnp.hypot(error, self.scenario.parameter_errors(self.solution, gradient[None])[0])
+        stderr = jnp.hypot(error, self.setting.parameter_errors(gradient[None])[0])
         is_undefined = tail.probability(jnp.inf) > _UNDEFINED * probability
         value = jnp.where(is_undefined, jnp.nan, self.sign * value)
         return Measured(value, jnp.where(jnp.isnan(stderr), jnp.inf, stderr), self.sign * gradient)
 
     def _level_gradient(self, found: Found, level: Array, slope: Array) -> Array:
         def derivatives(x: PyTree) -> Array:
-            return self.sign * self.simulation.linearised(x, self.vector)[1][:, :, self.column].T
+            return (
+                self.sign
+                * self.simulation.linearised(x, self.setting.vector)[1][:, :, self.column].T
+            )
 
         each = self._in_blocks(derivatives, found.points.scores)
         return sensitivity.level_gradient(found.points, level, slope, each)
@@ -196,12 +188,13 @@ class _Surface:
         model, bounds = self.simulation.model, self.simulation.bounds
 
         def height(scores: Array, change: Array) -> Array:
-            theta = model.free_part(self.vector) + change
+            theta = model.free_part(self.setting.vector) + change
             if model.is_black_box and bounds is not None:
                 theta = jnp.clip(theta, *bounds)
-            return self._height(scores, model.merged(self.vector, theta))
+            return self._height(scores, model.merged(self.setting.vector, theta))
 
-        return sensitivity.log_gradient_by_differences(height, found.points, level, self.steps)
+        steps = steps_of_estimate(self.setting.solution, self.setting.n)
+        return sensitivity.log_gradient_by_differences(height, found.points, level, steps)
 
     def _height(self, scores: Array, vector: Array) -> Array:
         def output(x: PyTree) -> Array:
