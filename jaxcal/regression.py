@@ -15,6 +15,7 @@ from jaxcal.contrasts import Mean
 from jaxcal.core.arrays import as_array, masked
 from jaxcal.core.labels import check_row_labels
 from jaxcal.core.model import Model
+from jaxcal.core.observations import any_in_row
 from jaxcal.core.options import CommonOptions, option_names
 from jaxcal.core.solution import Solution
 from jaxcal.fitting.build import build_fit
@@ -98,12 +99,10 @@ def build_regression(
     problem, _, lost = build_fit(simulator, x, y, start, settings, True, is_observed)
     complete = np.isfinite(problem.y).reshape(len(data), -1).all(axis=1)
     sampling = read_sampling(options, weights, data, complete)
-    problem = dataclasses.replace(
-        problem, optimizer=pin_optimizer(options.optimizer, options.dtype)
-    )
+    optimizer = pin_optimizer(options.optimizer, options.dtype)
     given_steps(options.resolution, options.contrast, problem.y[0].size)
     if options.inputs is None:
-        rows = slice(None) if lost is None else ~lost.reshape(len(lost), -1).any(axis=1)
+        rows = slice(None) if lost is None else ~any_in_row(lost)
         inputs = Inputs(None, _as_draws(*trees.take((problem.x, weights), rows)))
         inputs = with_source(inputs, options.draws)
         m = inputs.count(None, 0)
@@ -114,6 +113,7 @@ def build_regression(
         simulator, problem.model.parameters, problem.start, inputs, None, options.dtype
     )
     simulation, _ = simulate_under(model, inputs, m, None, len(problem.y), Mean(), options.seed)
+    problem = dataclasses.replace(problem, optimizer=optimizer)
     return RegressionProblem.of(problem, simulation, sampling), inputs
 
 

@@ -13,7 +13,6 @@ from jaxcal.core.options import CommonOptions, options_among
 from jaxcal.core.solution import Solution
 from jaxcal.core.status import Status
 from jaxcal.fitting.build import build_fit
-from jaxcal.fitting.families.law import first_fault
 from jaxcal.fitting.linear import build_linear, solve_directly
 from jaxcal.fitting.options import FitOptions
 from jaxcal.fitting.problem import LeastSquares
@@ -194,10 +193,5 @@ def _check_start(problem: LeastSquares, solution: Solution) -> None:
 def _check_means(problem: LeastSquares, fitted: np.ndarray) -> None:
     law = problem.family.law
     faults = law.start_faults(problem.family.response(problem.y), fitted)
-    if fault := first_fault(faults, np.isfinite(problem.y) & (law.scale != 0)):
-        bad, position, reason = fault
-        raise ValueError(
-            f"At the start, the model gives {np.atleast_1d(fitted)[bad][0]:g} at position {position} "
-            f"of y ({bad.sum()} such in all), but under family={law.name}, {reason}. Choose "
-            "another start."
-        )
+    used = np.where(np.isfinite(problem.y) & (law.scale != 0), fitted, np.nan)
+    law.check("At the start, the model's value for y is", used, faults, " Choose another start.")

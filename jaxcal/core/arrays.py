@@ -165,6 +165,19 @@ def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(size for size in shape if size != 1)
 
 
+def broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(own in (1, wanted) for own, wanted in pairs)
+
+
+def check_each(values: np.ndarray, bad: np.ndarray, rule: str, advice: str = "") -> None:
+    """Raise if any of `values` is `bad`, and name the first."""
+    if bad.any():
+        where = f" at position {first_position(bad)}" if bad.ndim else ""
+        value = np.broadcast_to(values, bad.shape)[bad][0]
+        raise ValueError(f"{rule}, but it is {value:g}{where}.{advice}")
+
+
 def check_choice(value: object, name: str, choices: tuple[str, ...]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")

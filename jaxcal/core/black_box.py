@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from jax import Array, lax
 from jaxcal.core import callers
 from jaxcal.core.arrays import as_count
 from jaxcal.core.bounds import Box
-from jaxcal.core.differences import Differences, Smoothness, axes_of, still_serve
+from jaxcal.core.differences import Differences, Map, Smoothness, axes_of, still_serve
 from jaxcal.core.parameters import Parameters
 from jaxcal.core.runs import Runs, Witness, digest, draw_keys
 from jaxcal.numerics import trees
@@ -88,62 +88,118 @@ class BlackBox:
             if error is not None:
                 raise error
 
-    def on_host(
-        self, parameters: Parameters, x: PyTree, theta: np.ndarray, draws: bool
-    ) -> np.ndarray:
-        """The output for all of `x`, or for each draw on its first axis."""
-        return self._output(self._job(callers.current().number), parameters, x, draws, theta)
-
-    def resolution(
-        self, parameters: Parameters, x: PyTree, theta: np.ndarray, bounds: Box | None
-    ) -> float:
-        """The relative noise of the output near `theta`."""
-        job = self._job(callers.current().number)
-        found = self._differences(job, parameters, x, False, theta, bounds)
-        if not found.value.any():  # zeros show no noise
-            found = self._differences(job, parameters, x, False, found.nearby(), bounds)
-        return found.resolution()
+    def calls(self, parameters: Parameters, draws: bool, caller: int | None = None) -> Calls:
+        """Those of this thread's job, or of the job of another `caller`."""
+        job = self._jobs.get(callers.current().number if caller is None else caller)
+        return Calls(self, job or _Job(), parameters, draws)
 
     def run_again(self, witness: Witness) -> np.ndarray:
         """The outputs that the function gives now."""
-        return self._each_draw(_Job(), witness.parameters, witness.x, witness.theta)
+        return Calls(self, _Job(), witness.parameters, True).each_draw(witness.x, witness.theta)
 
-    def _job(self, caller: int) -> _Job:
-        return self._jobs.get(caller) or _Job()
+    def traced(
+        self,
+        parameters: Parameters,
+        draws: bool,
+        arguments: tuple[PyTree, Array, Box | None],
+        wanted: jax.ShapeDtypeStruct,
+    ) -> Array:
+        """The output at `(x, theta, bounds)` as a first row. Any further ones are its derivatives."""
+        callers.enter_at_launch(self.in_use)
+        layout, dtype = jax.eval_shape(lambda: arguments), wanted.dtype
 
-    def _output(
-        self, job: _Job, parameters: Parameters, x: PyTree, draws: bool, theta: np.ndarray
-    ) -> np.ndarray:
-        point = (theta + 0.0).tobytes()  # the sum makes one number of 0 and -0
-        if not draws:
-            call = functools.partial(self._call, job, parameters, x, theta)
-            return job.runs.recall_whole((point, digest(x)), call)
+        def callback(signal: Array, raw: PyTree) -> np.ndarray:
+            x, theta, bounds = jax.tree.map(_from_bytes, raw, layout)
+            rows = np.full(wanted.shape, np.nan, dtype)
+            caller, stopped = callers.read(signal)
+            calls, theta = self.calls(parameters, draws, caller), theta.astype(float)
+            try:
+                if calls.job.error is None and not stopped:
+                    rows[0] = calls.output(x, theta).reshape(rows.shape[1:])
+                    if len(rows) > 1:
+                        rows[1:] = calls.columns(x, theta, bounds).reshape(rows[1:].shape)
+            except BaseException as error:  # it cannot cross compiled code; `in_use` raises it
+                calls.job.error = error
+            return rows.reshape(-1).view(np.uint8)
+
+        raw = jax.pure_callback(
+            callback,
+            jax.ShapeDtypeStruct((wanted.size * dtype.itemsize,), jnp.uint8),
+            callers.traced_signal(),
+            jax.tree.map(_to_bytes, lax.stop_gradient(arguments)),
+            vmap_method="sequential",
+        )
+        real = jnp.finfo(dtype).dtype
+        values = lax.bitcast_convert_type(raw.reshape(-1, real.itemsize), real)
+        if dtype != real:
+            values = lax.complex(values[::2], values[1::2])
+        return values.reshape(wanted.shape)
+
+
+class Calls(NamedTuple):
+    """One job's calls to a black box, on the host."""
+
+    box: BlackBox
+    job: _Job
+    parameters: Parameters
+    draws: (
+        bool  # whether `x` has a simulator's draws on its first axis, or is a model's whole input
+    )
+
+    def output(self, x: PyTree, theta: np.ndarray) -> np.ndarray:
+        job, point = self.job, (theta + 0.0).tobytes()  # the sum makes one number of 0 and -0
+        if not self.draws:
+            return job.runs.recall_whole((point, digest(x)), lambda: self._call(x, theta))
 
         def compute(positions: np.ndarray) -> np.ndarray:
             if job.check is not None:
                 job.check()
                 job.check = None
-            outputs = self._each_draw(job, parameters, trees.take(x, positions), theta)
+            outputs = self.each_draw(trees.take(x, positions), theta)
             if job.runs.witness is None or len(positions) >= _WITNESSES:
-                few = trees.take(x, positions[:_WITNESSES])
-                job.runs.witness = Witness(
-                    parameters, few, theta.copy(), outputs[:_WITNESSES].copy()
-                )
+                few, theirs = trees.take(x, positions[:_WITNESSES]), outputs[:_WITNESSES].copy()
+                job.runs.witness = Witness(self.parameters, few, theta.copy(), theirs)
             return outputs
 
         return job.runs.recall(point, draw_keys(x), compute)
 
-    def _each_draw(
-        self, job: _Job, parameters: Parameters, x: PyTree, theta: np.ndarray
-    ) -> np.ndarray:
+    def columns(self, x: PyTree, theta: np.ndarray, bounds: Box | None) -> np.ndarray:
+        """The derivatives. Each draw's are remembered, since their steps depend on its block."""
+        if not self.draws:
+            return self._differences(x, theta, bounds).columns
+        runs = self.job.runs
+        limits = None if bounds is None else np.array(bounds).tobytes()
+
+        def compute(positions: np.ndarray) -> np.ndarray:
+            some, last = trees.take(x, positions), runs.differenced
+            rows = None if last is None else runs.known((last.tobytes(), limits), draw_keys(some))
+            if last is not None and rows is not None:
+                step = (theta - last)[list(self.parameters.free)]
+                if still_serve(rows, step, self.output(some, last), self.output(some, theta)):
+                    return rows
+            found = self._differences(some, theta, bounds)
+            runs.differenced = theta.copy()
+            return found.columns.swapaxes(0, 1)
+
+        return runs.recall((theta.tobytes(), limits), draw_keys(x), compute).swapaxes(0, 1)
+
+    def resolution(self, x: PyTree, theta: np.ndarray, bounds: Box | None) -> float:
+        """The relative noise of the output near `theta`."""
+        found = self._differences(x, theta, bounds)
+        if not found.value.any():  # zeros show no noise
+            found = self._differences(x, found.nearby(), bounds)
+        return found.resolution()
+
+    def each_draw(self, x: PyTree, theta: np.ndarray) -> np.ndarray:
+        """The outputs of new runs, which are not remembered."""
         count = trees.length(x)
 
         def call(rows: int | np.ndarray) -> np.ndarray:
-            return self._call(job, parameters, trees.take(x, rows), theta)
+            return self._call(trees.take(x, rows), theta)
 
-        if not self.vectorized:
+        if not self.box.vectorized:
             return np.array(self._map(call, range(count)))
-        parts = np.array_split(np.arange(count), min(self.workers, count))
+        parts = np.array_split(np.arange(count), min(self.box.workers, count))
         outputs = self._map(call, parts)
         if outputs[0].shape[:1] != parts[0].shape:
             raise ValueError(
@@ -152,16 +208,26 @@ class BlackBox:
             )
         return np.concatenate(outputs)
 
-    def _call(self, job: _Job, parameters: Parameters, x: PyTree, theta: np.ndarray) -> np.ndarray:
-        if job.ended:
+    def _differences(self, x: PyTree, theta: np.ndarray, bounds: Box | None) -> Differences:
+        runs, axes = self.job.runs, axes_of(theta, self.parameters.free, bounds, jax.tree.leaves(x))
+        # The workers share a simulator's draws, and a model's parameters.
+        each: Map = map if self.draws else self._map
+        found = Differences(functools.partial(self.output, x), theta, axes, each)
+        # Among many draws, rounding never hides all of a parameter's effect.
+        found.take(runs.smoothness, thorough=not self.draws)
+        runs.smoothness = Smoothness(found.rounding, found.smooth)
+        return found
+
+    def _call(self, x: PyTree, theta: np.ndarray) -> np.ndarray:
+        if self.job.ended:
             raise callers.Stopped
         # Copies, since the function may write to its arguments.
         x = jax.tree.map(lambda leaf: np.array(leaf)[()], x)
-        return np.array(parameters.apply(self.function, x, theta.copy()))
+        return np.array(self.parameters.apply(self.box.function, x, theta.copy()))
 
     def _map(self, function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
         """`function` of each item, on the workers. No call begins after one has raised."""
-        if self.workers == 1 or len(items) < 2:
+        if self.box.workers == 1 or len(items) < 2:
             return [function(item) for item in items]
         failed = threading.Event()
         context = contextvars.copy_context()  # which holds NumPy's handling of errors
@@ -173,109 +239,12 @@ class BlackBox:
                 failed.set()
                 raise
 
-        pool = ThreadPoolExecutor(self.workers)
+        pool = ThreadPoolExecutor(self.box.workers)
         try:
             return list(pool.map(guarded, items))
         finally:
             # After Ctrl-C, nothing waits for the calls that are under way.
             pool.shutdown(wait=failed.is_set(), cancel_futures=True)
-
-    def _differences(
-        self,
-        job: _Job,
-        parameters: Parameters,
-        x: PyTree,
-        draws: bool,
-        theta: np.ndarray,
-        bounds: Box | None,
-    ) -> Differences:
-        output = functools.partial(self._output, job, parameters, x, draws)
-        axes = axes_of(theta, parameters.free, bounds, jax.tree.leaves(x))
-        # The workers share a simulator's draws, and a model's parameters.
-        found = Differences(output, theta, axes, map if draws else self._map)
-        # Among many draws, rounding never hides all of a parameter's effect.
-        found.take(job.runs.smoothness, thorough=not draws)
-        job.runs.smoothness = Smoothness(found.rounding, found.smooth)
-        return found
-
-    def _columns(
-        self,
-        job: _Job,
-        parameters: Parameters,
-        x: PyTree,
-        draws: bool,
-        theta: np.ndarray,
-        bounds: Box | None,
-    ) -> np.ndarray:
-        """The derivatives. Each draw's are remembered, since their steps depend on its block."""
-        if not draws:
-            return self._differences(job, parameters, x, draws, theta, bounds).columns
-
-        runs = job.runs
-        limits = None if bounds is None else np.array(bounds).tobytes()
-
-        def compute(positions: np.ndarray) -> np.ndarray:
-            some = trees.take(x, positions)
-            last = runs.differenced
-            rows = None if last is None else runs.known((last.tobytes(), limits), draw_keys(some))
-            if last is not None and rows is not None:
-                before, now = (
-                    self._output(job, parameters, some, True, at) for at in (last, theta)
-                )
-                if still_serve(rows, (theta - last)[list(parameters.free)], before, now):
-                    return rows
-            found = self._differences(job, parameters, some, True, theta, bounds)
-            runs.differenced = theta.copy()
-            return found.columns.swapaxes(0, 1)
-
-        return runs.recall((theta.tobytes(), limits), draw_keys(x), compute).swapaxes(0, 1)
-
-    def traced(
-        self,
-        parameters: Parameters,
-        x: PyTree,
-        theta: Array,
-        output: jax.ShapeDtypeStruct,
-        *,
-        derivatives: bool,
-        draws: bool,
-        bounds: Box | None = None,
-    ) -> Array:
-        """The output, followed on the first axis by its derivatives if they are wanted."""
-        callers.enter_at_launch(self.in_use)
-        rows = 1 + len(parameters.free) if derivatives else 1
-        dtype = output.dtype
-        layout = jax.eval_shape(lambda: (x, theta, bounds))
-
-        def callback(signal: Array, raw: PyTree) -> np.ndarray:
-            x, theta, bounds = jax.tree.map(_from_bytes, raw, layout)
-            result = np.full((rows, *output.shape), np.nan, dtype)
-            caller, stopped = callers.read(signal)
-            job = self._job(caller)
-            theta = theta.astype(float)
-            try:
-                if job.error is None and not stopped:
-                    result[0] = self._output(job, parameters, x, draws, theta).reshape(output.shape)
-                    if derivatives:
-                        columns = self._columns(job, parameters, x, draws, theta, bounds)
-                        result[1:] = columns.reshape(result[1:].shape)
-            except BaseException as error:  # it cannot cross compiled code; `in_use` raises it
-                job.error = error
-            return result.reshape(-1).view(np.uint8)
-
-        size = rows * output.size * dtype.itemsize
-        raw = jax.pure_callback(
-            callback,
-            jax.ShapeDtypeStruct((size,), jnp.uint8),
-            callers.traced_signal(),
-            jax.tree.map(_to_bytes, lax.stop_gradient((x, theta, bounds))),
-            vmap_method="sequential",
-        )
-        real = jnp.finfo(dtype).dtype
-        values = lax.bitcast_convert_type(raw.reshape(-1, real.itemsize), real)
-        if dtype != real:
-            values = lax.complex(values[::2], values[1::2])
-        return values.reshape(rows, *output.shape)
 
 
 def black_box(

@@ -113,10 +113,9 @@ class Model:
         return value, replace_if(broken, patched, columns)
 
     def patch_nonfinite_jacobian(
-        self, x: PyTree, vector: Array, columns: Array, value: Array | None = None
+        self, x: PyTree, vector: Array, columns: Array, value: Array
     ) -> Array:
         """`columns`, with differences in place of derivatives that are not finite."""
-        value = self(x, vector) if value is None else value
         return derivatives.patch_nonfinite_columns(
             lambda t: self(x, self.merged(vector, t)), self.free_part(vector), value, columns
         )
@@ -133,39 +132,29 @@ class BlackBoxModel(Model):
     def measured(self, x: PyTree, vector: np.ndarray, bounds: Box | None) -> Model:
         if self.each_draw:
             return self
-        resolution = self.function.resolution(self.parameters, x, vector, bounds)
+        resolution = self.function.calls(self.parameters, False).resolution(x, vector, bounds)
         return dataclasses.replace(self, traits=self.traits._replace(resolution=resolution))
 
     def __call__(self, x: PyTree, vector: Array) -> Array:
-        return self._on_host(x, vector, derivatives=False)[0]
+        return self._on_host(x, vector, None, rows=1)[0]
 
     def linearised(
         self, x: PyTree, vector: Array, bounds: Box | None = None
     ) -> tuple[Array, Array]:
         """By finite differences, which stay within the free parameters' `bounds`."""
-        rows = self._on_host(x, vector, derivatives=True, bounds=bounds)
+        rows = self._on_host(x, vector, bounds, rows=1 + len(self.parameters.free))
         return rows[0], rows[1:]
 
     def patch_nonfinite_jacobian(
-        self, x: PyTree, vector: Array, columns: Array, value: Array | None = None
+        self, x: PyTree, vector: Array, columns: Array, value: Array
     ) -> Array:
         return columns  # they are differences already
 
-    def _on_host(
-        self, x: PyTree, vector: Array, derivatives: bool, bounds: Box | None = None
-    ) -> Array:
+    def _on_host(self, x: PyTree, vector: Array, bounds: Box | None, rows: int) -> Array:
         dtype = jnp.result_type(complex if self.traits.is_complex else float)
         lead = jax.tree.leaves(x)[0].shape[:1] if self.each_draw else ()
-        output = jax.ShapeDtypeStruct(lead + self.traits.shape, dtype)
-        return self.function.traced(
-            self.parameters,
-            x,
-            vector,
-            output,
-            derivatives=derivatives,
-            draws=self.each_draw,
-            bounds=bounds,
-        )
+        wanted = jax.ShapeDtypeStruct((rows, *lead, *self.traits.shape), dtype)
+        return self.function.traced(self.parameters, self.each_draw, (x, vector, bounds), wanted)
 
 
 def in_use(function: object) -> contextlib.AbstractContextManager[None]:

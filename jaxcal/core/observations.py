@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcal.core.arrays import as_array, first_position, masked, squeezed
+from jaxcal.core.arrays import as_array, check_each, first_position, masked, squeezed
 from jaxcal.numerics.namespace import AnyArray, PyTree, namespace
 
 
@@ -57,12 +57,16 @@ def missing_inputs(
     return (x, None) if lost is None else (jax.tree.unflatten(structure, leaves), lost)
 
 
-def unmasked_gaps(x: PyTree, given: Any) -> list[np.ndarray]:
-    """For each leaf of `x`, where it is not finite although the user has not masked it."""
-    return [
-        ~np.isfinite(leaf) & ~np.asarray(masked(_follow(given, path)))
-        for path, leaf in jax.tree.leaves_with_path(x)
-    ]
+def lose_faulty_rows(x: PyTree, given: Any, reads: Sequence[bool]) -> None:
+    """Fill with NaN each row of `x` that has a gap which the user has not masked, so that it fails."""
+    for (path, leaf), is_read in zip(jax.tree.leaves_with_path(x), reads, strict=True):
+        gaps = ~np.isfinite(leaf) & ~np.asarray(masked(_follow(given, path)))
+        if is_read and gaps.any():
+            leaf[any_in_row(gaps)] = np.nan
+
+
+def any_in_row(flags: AnyArray) -> AnyArray:
+    return flags.reshape(len(flags), -1).any(axis=1)
 
 
 def filled(array: AnyArray, gaps: AnyArray) -> AnyArray:
@@ -93,8 +97,7 @@ def on_y(gaps: AnyArray, shape: tuple[int, ...]) -> AnyArray:
     if gaps.shape[-rank:] == shape:
         return gaps.reshape(-1, *shape).any(axis=0)
     if len(gaps) == shape[0]:
-        rows = gaps.reshape(len(gaps), -1).any(axis=1)
-        return xp.broadcast_to(rows.reshape(-1, *[1] * (rank - 1)), shape)
+        return xp.broadcast_to(any_in_row(gaps).reshape(-1, *[1] * (rank - 1)), shape)
     if gaps.shape == shape[-gaps.ndim :]:
         return xp.broadcast_to(gaps, shape)
     return None
@@ -119,10 +122,6 @@ def numbered(
 def read_mask(mask: Any, name: str) -> np.ndarray:
     """Truth values, from those or from zeros and ones."""
     values = as_array(mask, name)
-    bad = (values != 0) & (values != 1)
-    if bad.any():
-        raise ValueError(
-            f"{name} must be true or false for each observation, but it is {values[bad][0]:g} at "
-            f"position {first_position(np.atleast_1d(bad))}. The limits themselves go in y."
-        )
+    rule = f"{name} must be true or false for each observation"
+    check_each(values, (values != 0) & (values != 1), rule, " The limits themselves go in y.")
     return values == 1

@@ -55,7 +55,7 @@ def multiplied_by_zero(problem: FitData, theta: Array, negligible: Array, curve:
     """
 
     def silenced_by(zeroed: Array) -> Array:
-        vector = problem.model.merged(problem.start, jnp.where(zeroed, 0, theta))
+        vector = problem.vector(jnp.where(zeroed, 0, theta))
         fitted, columns = problem.model.linearised(problem.x, vector)
         change = jnp.max(jnp.abs(problem.flat(fitted) - curve.fitted))
         same = change <= _NEGLIGIBLE * jnp.finfo(theta.dtype).eps * jnp.abs(curve.fitted).max()

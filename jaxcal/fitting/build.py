@@ -144,11 +144,9 @@ def check_output(model: Model, shape: tuple[int, ...], is_complex: bool) -> None
 
 
 def _check_count(problem: LeastSquares, present: np.ndarray | None) -> None:
-    count = problem.y.size
-    if present is not None or problem.family.weights.values is not None:
-        kept = np.isfinite(problem.family.weights.kept(problem.y))
-        count = np.count_nonzero(kept if present is None else kept & present)
-    count *= problem.observed.parts
+    observed = problem.observed
+    used = problem.family.used(observed.shape, None if present is None else present.ravel())
+    count = int(observed._replace(used=used).used_count)
     free = len(problem.model.parameters.free)
     if count < problem.needed_count:
         raise ValueError(

@@ -17,9 +17,9 @@ class Censoring(NamedTuple):
     right_censored: AnyArray = None
 
     def sides(self, shape: tuple[int, ...]) -> AnyArray:
-        """For each element, flat: −1 if the value lay below, 1 if above, and else 0."""
+        """For each element: −1 if the value lay below, 1 if above, and else 0."""
         left, right = self._masks(shape)
-        return (right.astype(np.int8) - left.astype(np.int8)).ravel()
+        return right.astype(np.int8) - left.astype(np.int8)
 
     def is_unsound(self, shape: tuple[int, ...], used: AnyArray) -> AnyArray:
         left, right = self._masks(shape)
@@ -39,9 +39,6 @@ class Censoring(NamedTuple):
                 f"Every observation is censored, by {names}, so the data hold only limits and no "
                 "value. A mask is true only where y is a limit: check that it is not inverted."
             )
-
-    def with_arrays(self, arrays: dict[str, AnyArray]) -> Censoring:
-        return self._replace(**{name: arrays[name] != 0 for name in self._fields if name in arrays})
 
     def _masks(self, shape: tuple[int, ...]) -> list[AnyArray]:
         xp = namespace(*self)

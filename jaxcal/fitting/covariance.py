@@ -9,7 +9,7 @@ import numpy as np
 from jaxcal.core.solution import Components, Solution
 from jaxcal.core.status import Status
 from jaxcal.fitting.data import FitData
-from jaxcal.fitting.families.base import Family, Minimum, NoiseEstimate, leverage, used_parts
+from jaxcal.fitting.families.base import Minimum, NoiseEstimate, leverage
 from jaxcal.fitting.terms import Observed
 from jaxcal.inference.errors.base import Errors, Scores, Variance, square_root
 from jaxcal.numerics.namespace import AnyArray, namespace
@@ -30,10 +30,9 @@ def solution_at(
     noise = data.family.estimate_noise(observed, minimum)
     details, components = noise.details, noise.components
     if data.prior is not None or observed.pool.axis:
-        details = details._replace(hat_factor=root.basis * root.determined)
-    if (
-        components is None and not data.detailed
-    ):  # else the host has the curve, and adds them more cheaply
+        details = details._replace(hat_factor=root.factor)
+    # Where the host gets the curve, it adds them more cheaply.
+    if components is None and not data.detailed:
         whole = details._replace(weighting=minimum.weighting, curve=minimum.curve)
         components = data.family.components(observed, whole, root)
     solution = Solution(
@@ -64,7 +63,7 @@ def _with_sandwich(
     """The covariance `A⁻¹ (S + P) A⁻¹`, for the information `A`, the variance `S` of the data's
     gradient, and the precision `P` of any prior. All are in the coordinates of the scores."""
     xp, root = namespace(solution.theta), minimum.root
-    basis = root.basis * root.determined
+    basis = root.factor
     identity = xp.eye(len(basis), dtype=basis.dtype)
     information = identity if noise.information is None else noise.information
     of_prior = (
@@ -73,7 +72,7 @@ def _with_sandwich(
     if data.errors is None:
         of_data = noise.factor**2 * (information - of_prior)
     else:
-        of_data, dof = _empirical_variance(data.errors, data.family, observed, minimum, noise)
+        of_data, dof = _empirical_variance(data.errors, observed, minimum, noise)
         solution = solution._replace(dof=dof, components=None)
     cov_factor = basis @ xp.linalg.solve(information, square_root(of_data + of_prior))
 
@@ -98,24 +97,23 @@ def _with_sandwich(
 
 
 def _empirical_variance(
-    errors: Errors, family: Family, observed: Observed, minimum: Minimum, noise: NoiseEstimate
+    errors: Errors, observed: Observed, minimum: Minimum, noise: NoiseEstimate
 ) -> Variance:
     xp, columns, root = namespace(minimum.length), minimum.terms.columns, minimum.root
     values = minimum.scores if noise.scores is None else noise.scores
     # The fit passes through an observation of full leverage, so only the model can tell its noise.
     leverages = leverage(columns, root)
     is_alone = leverages > _FULL_LEVERAGE
-    values = xp.where(is_alone, (root.basis * root.determined).T @ columns * noise.factor, values)
+    values = xp.where(is_alone, root.factor.T @ columns * noise.factor, values)
     leverages = xp.where(is_alone, 0, leverages)
     if observed.multiplicity is not None:
         values = values * xp.sqrt(observed.for_each_part(observed.multiplicity))
-    used = used_parts(observed, family.whitener(observed, minimum.weighting))
 
     # One observation has both parts of an element, or in a series, all elements of one time.
     shape = observed.parts, errors.observations_in(observed.shape), -1
     scores = Scores(
         values=values.reshape(len(values), *shape).sum(axis=(1, 3)),
-        used=used.reshape(shape).any(axis=(0, 2)),
+        used=observed.used_parts.reshape(shape).any(axis=(0, 2)),
         leverage=leverages.reshape(shape).mean(axis=(0, 2)),
         rank=leverages.sum() if observed.pool.axis else minimum.count - minimum.dof,
     )

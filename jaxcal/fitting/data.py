@@ -13,7 +13,7 @@ from jaxcal.core.model import Model
 from jaxcal.fitting.families.base import Family
 from jaxcal.fitting.input_noise import InputNoise, Nearest
 from jaxcal.fitting.prior import Prior
-from jaxcal.fitting.terms import Curve, Observed, Weighting
+from jaxcal.fitting.terms import Curve, FitDetails, Observed, Weighting
 from jaxcal.fitting.whitening import Whitener
 from jaxcal.inference.errors.base import Errors
 from jaxcal.inference.errors.clustered import Clustered
@@ -43,9 +43,8 @@ class FitData:
     def observed(self) -> Observed:
         y = self.family.response(self.y).ravel()
         present = namespace(y).isfinite(y) if self.omit else None
-        return Observed(
-            y, self.y.shape, present, len(self.model.parameters.free), self.multiplicity
-        )
+        used = self.family.used(self.y.shape, present)
+        return Observed(y, self.y.shape, used, len(self.model.parameters.free), self.multiplicity)
 
     @property
     def needed_count(self) -> AnyArray:
@@ -88,27 +87,28 @@ class FitData:
         output = output.reshape(*output.shape[:lead], -1).astype(jnp.result_type(self.y, float))
         return jnp.broadcast_to(output, (*output.shape[:lead], self.y.size))
 
+    def vector(self, theta: Array) -> Array:
+        """All parameters, from the free ones."""
+        return self.model.merged(self.start, theta)
+
     def fitted(self, theta: Array) -> Array:
-        return self.flat(self.model(self.x, self.model.merged(self.start, theta)))
+        return self.flat(self.model(self.x, self.vector(theta)))
 
-    def curve(self, theta: Array) -> Curve:
-        """The model and its derivatives at the recorded inputs."""
-        return self._curve_at(self.x, self.model.merged(self.start, theta))
+    def curve(self, theta: Array, nearest: Nearest | None = None) -> Curve:
+        """The model and its derivatives: as the objective sees them, if given the `nearest` inputs."""
+        x = self.x if nearest is None else nearest.x
+        fitted, columns = self.model.linearised_safely(x, self.vector(theta), self.bounds)
+        curve = Curve(self.flat(fitted), self.flat(columns, 1))
+        return curve if nearest is None else self.effective(nearest, curve)
 
-    def effective_curve(self, theta: Array) -> Curve:
-        """The curve that the objective sees."""
-        vector = self.model.merged(self.start, theta)
-        nearest = self.nearest(vector)
-        return self.effective(nearest, self._curve_at(nearest.x, vector))
-
-    def nearest(self, vector: Array) -> Nearest:
+    def nearest(self, theta: Array) -> Nearest:
         """The most likely true inputs, which without noise in `x` are the recorded ones."""
         if self.input_noise is None:
             return Nearest(self.x, None, None)  # type: ignore[arg-type]
         white, y = self.whitener(None), jnp.nan_to_num(self.observed.y)
 
         def misses(x: PyTree) -> Array:
-            return white(self.flat(self.model(x, vector)) - y)
+            return white(self.flat(self.model(x, self.vector(theta))) - y)
 
         return self.input_noise.nearest(misses, self.x, not self.has_forward_mode)
 
@@ -118,15 +118,33 @@ class FitData:
         weights = self.whitener(None)(jnp.ones_like(curve.fitted))
         return self.input_noise.effective(nearest, curve, jnp.nan_to_num(self.observed.y), weights)
 
+    def with_curve(
+        self,
+        details: FitDetails,
+        weighting: Weighting | None,
+        theta: Array,
+        curve: Curve,
+        nearest: Nearest,
+    ) -> FitDetails:
+        """`details` with what the host needs, from the curve that the objective saw."""
+        if self.family.law is not None:
+            weighting = self.family.weights_at(
+                self.observed, weighting or Weighting(), curve.fitted
+            )
+        if self.input_noise is not None:
+            weighting = (weighting or Weighting())._replace(
+                weights=self.input_noise.weights(nearest)
+            )
+            curve = self.curve(theta)
+        return details._replace(weighting=weighting, curve=curve)
+
     def model_curvature(self, theta: Array, factors: Array) -> Array:
         """The Hessian of `factors · fitted`; zero where JAX cannot give it."""
         if not self.has_forward_mode:
             return jnp.zeros(2 * theta.shape, theta.dtype)
 
         def columns(theta: Array) -> Array:
-            return self.flat(
-                self.model.linearised(self.x, self.model.merged(self.start, theta))[1], 1
-            )
+            return self.flat(self.model.linearised(self.x, self.vector(theta))[1], 1)
 
         seconds = forward_columns(columns, theta)[1]
         return jnp.where(jnp.isfinite(seconds), seconds, 0) @ factors
@@ -154,13 +172,8 @@ class FitData:
         if "clusters" in arrays:
             changes["errors"] = Clustered.of_labels(arrays["clusters"])
         if "sigma_x" in arrays and self.input_noise is not None:
-            changes["input_noise"] = dataclasses.replace(
-                self.input_noise, sigma_x=arrays["sigma_x"]
-            )
+            sigma_x = arrays["sigma_x"]
+            changes["input_noise"] = dataclasses.replace(self.input_noise, sigma_x=sigma_x)
         if "prior_mean" in arrays and self.prior is not None:
             changes["prior"] = self.prior._replace(mean=arrays["prior_mean"])
         return dataclasses.replace(self, family=self.family.with_arrays(arrays), **changes)
-
-    def _curve_at(self, x: PyTree, vector: Array) -> Curve:
-        fitted, columns = self.model.linearised_safely(x, vector, self.bounds)
-        return Curve(self.flat(fitted), self.flat(columns, 1))

@@ -7,6 +7,7 @@ Both come from the family, as they do in the solve.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -18,6 +19,7 @@ from jax.flatten_util import ravel_pytree
 from jaxcal.fitting import kinks
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.fitting.terms import Curve, Weighting
+from jaxcal.numerics import trees
 from jaxcal.numerics.curvature import Root
 from jaxcal.numerics.derivatives import central, difference_steps
 from jaxcal.numerics.lanes import replace_if
@@ -60,10 +62,10 @@ class _Equations:
         self.observed = problem.observed._replace(y=jnp.nan_to_num(problem.observed.y))
         self.free = self.observed.free
         self.has_forward_mode = problem.has_forward_mode
-        blank = jax.eval_shape(
-            lambda: problem.family.first_weighting(self.observed, lambda: self.observed.y)
+        first = functools.partial(
+            problem.family.first_weighting, self.observed, lambda: self.observed.y
         )
-        estimates, self.unravel = _as_vector(jax.tree.map(jnp.zeros_like, blank))
+        estimates, self.unravel = _as_vector(trees.zeros_like_result(first))
         self.size = self.free + len(estimates)
 
     def __call__(self, point: Array) -> Array:
@@ -100,10 +102,9 @@ class _Equations:
 
     def _curve(self, theta: Array) -> Curve:
         """The curve, in a form that can be differentiated once more."""
+        problem, nearest = self.problem, self.problem.nearest(theta)
         if self.has_forward_mode:
-            return self.problem.effective_curve(theta)
-        problem = self.problem
-        nearest = problem.nearest(problem.model.merged(problem.start, theta))
+            return problem.curve(theta, nearest)
         fitted = dataclasses.replace(problem, x=nearest.x).fitted
         value = fitted(theta)
         rough = central(fitted, theta, difference_steps(theta, value, jnp.zeros_like(theta)))

@@ -49,6 +49,11 @@ class Nearest(NamedTuple):
     shifts: Array  # (inputs, points), in units of the noise in x
     slopes: Array  # (inputs, outputs, points), in units of both noises
 
+    @property
+    def log_det(self) -> Array:
+        """Half the log-determinant of the factor by which the covariance of `y` grows."""
+        return _decorrelated(self.slopes, self.slopes[:0])[1]
+
 
 class _Search(NamedTuple):
     shifts: Array
@@ -127,10 +132,9 @@ class InputNoise:
         both = lax.optimization_barrier(place.flat(both) / jnp.where(used, weights, 1))
         return Curve(jnp.where(used, y, 0) + both[-1], both[:-1])
 
-    def inflation(self, nearest: Nearest) -> tuple[Array, Array]:
-        """The factor by which each element's variance grows, and half the log-determinant of that."""
-        factors = 1 + jnp.sum(nearest.slopes**2, axis=0)
-        return self.of_y.flat(factors), _decorrelated(nearest.slopes, nearest.slopes[:0])[1]
+    def weights(self, nearest: Nearest) -> Array:
+        """The inverse of the factor by which each element's variance grows."""
+        return self.of_y.flat(1 / (1 + jnp.sum(nearest.slopes**2, axis=0)))
 
 
 def _decorrelated(slopes: Array, values: Array) -> tuple[Array, Array]:
@@ -145,9 +149,8 @@ def _decorrelated(slopes: Array, values: Array) -> tuple[Array, Array]:
         if len(slope) == 1:
             stack = stack / length
         else:
-            stack = stack - slope * jnp.sum(slope * stack, axis=1, keepdims=True) / (
-                length + length**2
-            )
+            along = jnp.sum(slope * stack, axis=1, keepdims=True)
+            stack = stack - slope * along / (length + length**2)
         log_det += jnp.log(length).sum()
     return stack, log_det
 

@@ -73,7 +73,7 @@ def _read_names(names: Any, count: int) -> tuple[str, ...]:
 def solve_directly(problem: LeastSquares) -> Solution:
     white, y, cutoff = problem.whitener(None), problem.y.ravel(), problem.accuracy.cutoff
     theta, residuals, root, scale = solve_linear(white(problem.x.T).T, white(y), cutoff)
-    count = np.float64(len(y) if white.used is None else white.used.sum())
+    count = problem.observed.used_count
     dof = count - root.determined.sum()
     # BLAS scales as it sums, so the errors are right even where the squares overflow or underflow.
     length = np.float64(scipy.linalg.blas.dnrm2(residuals))

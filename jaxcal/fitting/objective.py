@@ -13,7 +13,7 @@ from jaxcal.core.status import Status
 from jaxcal.fitting import amplitudes
 from jaxcal.fitting.covariance import solution_at
 from jaxcal.fitting.data import FitData
-from jaxcal.fitting.families.base import Minimum, count_used
+from jaxcal.fitting.families.base import Minimum
 from jaxcal.fitting.pool import Pool
 from jaxcal.fitting.terms import Curve, FitDetails, Terms, Weighting
 from jaxcal.numerics import layout
@@ -55,12 +55,8 @@ class FitObjective(Objective):
         data, start = self.data, self.start
         if self.accuracy.with_fallbacks and self.optimizer is None:
             start = amplitudes.scaled_up(data, start)
-        if (
-            data.detailed
-            or self.family.reweights
-            or self.accuracy.with_fallbacks
-            or not data.is_plain
-        ):
+        is_lean = data.is_plain and not (data.detailed or self.family.reweights)
+        if self.accuracy.with_fallbacks or not is_lean:
             y = self.observed.y
             self.blank = Curve(jnp.zeros_like(y), jnp.zeros((len(start), y.size), y.dtype))
         if not self.family.reweights:
@@ -99,13 +95,12 @@ class FitObjective(Objective):
     def linearise(self, weighting: Weighting | None) -> Linearise:
         data, model, with_fallbacks = self.data, self.data.model, self.accuracy.with_fallbacks
         terms_of = self.family.terms(self.observed, weighting)
-        count = count_used(self.observed, data.whitener(weighting))
+        count = self.observed.used_count
         is_short = data.y.size <= layout.current().short_sum and len(self.start) <= UNROLLED
         multiply = short_products if is_short else products
 
         def linearise(theta: Array, frozen: Array) -> tuple[Local, Curve | None]:
-            vector = model.merged(data.start, theta)
-            nearest = data.nearest(vector)
+            vector, nearest = data.vector(theta), data.nearest(theta)
             fitted, columns = model.linearised(nearest.x, vector, self.bounds)
             if not is_short:
                 fitted, columns = lax.optimization_barrier((fitted, columns))
@@ -146,23 +141,17 @@ class FitObjective(Objective):
             )
         return terms if self.data.prior is None else self.data.prior.added_to(terms, theta)
 
-    def information(self, weighting: Weighting | None, curve: Curve) -> Terms:
-        """The data's terms whose curvature gives the errors."""
-        terms = self.family.information(self.observed, weighting, curve)
-        return terms or self.family.terms(self.observed, weighting)(curve)
-
     def conclude(self, weighting: Weighting | None, outcome: Outcome) -> Solution:
-        theta, local, status = outcome[:3]
+        data, (theta, local, status) = self.data, outcome[:3]
         curve, curvature, terms = outcome.kept, local.curvature, None
         has_vanished = jnp.bool_(False)
-        if (
-            not self.data.model.is_black_box
-        ):  # whose differences are zero for such parameters anyway
+        # A black box's differences are zero for such parameters anyway.
+        if not data.model.is_black_box:
             negligible = amplitudes.negligible(theta, local)
             is_suspect = (negligible.sum() > 1) & (status == Status.CONVERGED)
             if self.accuracy.with_fallbacks:
                 find = functools.partial(
-                    amplitudes.multiplied_by_zero, self.data, theta, negligible, curve
+                    amplitudes.multiplied_by_zero, data, theta, negligible, curve
                 )
                 vanished = replace_if(is_suspect, find, jnp.zeros_like(negligible))
                 curve = curve._replace(columns=jnp.where(vanished[:, None], 0, curve.columns))
@@ -170,26 +159,22 @@ class FitObjective(Objective):
             else:
                 status = jnp.where(is_suspect, RETRY_WITH_FALLBACKS, status)
 
-        def from_curve() -> Curvature:
-            columns = self.completed(self.information(weighting, curve), theta).columns
-            return curvature_from(columns, self.accuracy)
+        def information() -> tuple[Terms, Curvature]:
+            terms = self.family.information(self.observed, weighting, curve)
+            return terms, curvature_from(self.completed(terms, theta).columns, self.accuracy)
 
-        if not self.data.is_plain:
-            terms, curvature = self.information(weighting, curve), from_curve()
+        if not data.is_plain:
+            terms, curvature = information()
             if outcome.polished is not None:
-                found = jnp.where(
-                    outcome.polished, local.curvature.root.determined.sum(), len(theta)
-                )
-                curvature = with_rank(curvature, found)
+                rank = local.curvature.root.determined.sum()
+                curvature = with_rank(curvature, jnp.where(outcome.polished, rank, len(theta)))
             if not self.accuracy.with_fallbacks:
                 is_ill = curvature.ill & (status == Status.CONVERGED)
                 status = jnp.where(is_ill, RETRY_WITH_FALLBACKS, status)
         elif self.accuracy.with_fallbacks:
-            curvature = replace_if(has_vanished, from_curve, curvature)
+            curvature = replace_if(has_vanished, lambda: information()[1], curvature)
         solution = self.solution(weighting, theta, curve, terms, curvature, local.value)
-        status = self.status(
-            status, solution.details.count, solution.details.log_det, self.data.needed_count
-        )
+        status = self.status(status, solution.details.log_det, data.needed_count)
         return solution._replace(status=status, steps=outcome.steps)
 
     def solution(
@@ -204,43 +189,26 @@ class FitObjective(Objective):
         """The solution at a minimum, from its information's `terms` and `curvature`."""
         data, observed, root = self.data, self.observed, curvature.root
         pool = observed.pool
-        count = pool.total(count_used(observed, data.whitener(weighting)))
+        count = pool.total(observed.used_count)
         dof = count - pool.over_parameters(root.determined.astype(count.dtype))
         if data.prior is not None:
-            dof += pool.total(jnp.trace(data.prior.precision_in(root.basis * root.determined)))
+            dof += pool.total(jnp.trace(data.prior.precision_in(root.factor)))
         squares = 2 * value if terms is None else pool.total(terms.residuals @ terms.residuals)
         model_curvature = functools.partial(data.model_curvature, theta)
         minimum = Minimum(
             curve, weighting, root, jnp.sqrt(squares), count, dof, terms, model_curvature
         )
         solution = solution_at(data, observed, minimum, theta, curvature.scale, value)
-        details = solution.details
+        details, nearest = solution.details, data.nearest(theta)
         if data.input_noise is not None:
-            log_det = data.input_noise.inflation(
-                data.nearest(data.model.merged(data.start, theta))
-            )[1]
-            details = details._replace(log_det=details.log_det - pool.total(log_det))
+            details = details._replace(log_det=details.log_det - pool.total(nearest.log_det))
         if data.detailed:
-            details = self.with_curve(details, weighting, theta, curve)
+            details = data.with_curve(details, weighting, theta, curve, nearest)
         return solution._replace(details=details)
 
-    def with_curve(
-        self, details: FitDetails, weighting: Weighting | None, theta: Array, curve: Curve
-    ) -> FitDetails:
-        """`details` with what the host needs, from the curve that the objective saw."""
-        data = self.data
-        weighting = self.family.reported(self.observed, weighting, curve.fitted)
-        if data.input_noise is not None:
-            factors, _ = data.input_noise.inflation(
-                data.nearest(data.model.merged(data.start, theta))
-            )
-            weighting = (weighting or Weighting())._replace(weights=1 / factors)
-            curve = data.curve(theta)
-        return details._replace(weighting=weighting, curve=curve)
-
-    def status(self, status: Array, count: Array, log_det: Array, needed: AnyArray) -> Array:
+    def status(self, status: Array, log_det: Array, needed: AnyArray) -> Array:
         """`status`, unless the data have a fault."""
-        data, observed = self.data, self.observed
+        data, observed, count = self.data, self.observed, self.observed.used_count
         # One pass. Zero times anything that is not finite is NaN.
         sizes = jnp.abs(data.whitener(None)(observed.y))
         total, gaps = sums([sizes, observed.for_each_part(0 * jnp.abs(observed.y))])
@@ -255,7 +223,7 @@ class FitObjective(Objective):
             faults.append((~jnp.isfinite(log_det), Status.BAD_WEIGHTS))
         if not data.omit and not data.detailed:
             faults.append((jnp.isnan(gaps), Status.BAD_DATA))
-        faults.append((self.family.is_unsound(data.y, observed), Status.BAD_DATA))
+        faults += [(found, Status.BAD_DATA) for found in self.family.faults(data.y, observed)]
         for found, fault in faults:
             status = jnp.where(found, jnp.int32(fault), status)
         return status
@@ -279,10 +247,5 @@ def local_of(
         size = terms.size if terms.losses is None else jnp.minimum(effects, terms.size)
         noise_floor += resolution**2 * size * len(theta) / count + resolution * variance
     value = squares / 2 if terms.losses is None else terms.losses.sum()
-    return Local(
-        value,
-        gradient,
-        curvature,
-        jnp.ones_like(value) if terms.is_standard else variance,
-        noise_floor,
-    )
+    at_one_error = jnp.ones_like(value) if terms.is_standard else variance
+    return Local(value, gradient, curvature, at_one_error, noise_floor)

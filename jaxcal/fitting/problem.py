@@ -14,7 +14,7 @@ from jaxcal.fitting import adequacy
 from jaxcal.fitting.data import FitData
 from jaxcal.fitting.families.robust import LOSSES
 from jaxcal.fitting.objective import FitObjective
-from jaxcal.fitting.terms import FitDetails, Observed
+from jaxcal.fitting.terms import FitDetails, Observed, Weighting
 from jaxcal.fitting.weights import Covariance
 from jaxcal.fitting.whitening import Whitener
 from jaxcal.inference.errors.clustered import Clustered
@@ -66,11 +66,12 @@ class LeastSquares(FitData):
 
     def replicate(self, observed: Observed, solution: Solution, key: Array) -> Self:
         """New data from the fitted model or, where that cannot give them, new weights for the old."""
-        vector = self.model.merged(self.start, solution.theta)
+        vector = self.vector(solution.theta)
         changes: dict[str, Any] = {"start": vector, "detailed": False}
         if self.prior is not None:
             changes["prior"] = self.prior.redrawn(jax.random.fold_in(key, 1), solution.theta)
-        if self.errors is not None or not self.family.can_resample:
+        # Censored data cannot be drawn anew, since the other observations' limits are not known.
+        if self.errors is not None or self.family.censoring is not None:
             errors = self.errors or Sandwich()
             count = errors.observations_in(self.y.shape)
             counts, errors = errors.resample(key, count)
@@ -80,7 +81,7 @@ class LeastSquares(FitData):
                 changes["errors"] = dataclasses.replace(errors, numbers=numbers)
             return dataclasses.replace(self, **changes)
         if self.input_noise is not None:
-            true_x = self.nearest(vector).x
+            true_x = self.nearest(solution.theta).x
             changes["x"] = self.input_noise.sample(jax.random.fold_in(key, 2), true_x)
             y = self.family.sample(key, observed, self.flat(self.model(true_x, vector)))
         else:
@@ -90,9 +91,8 @@ class LeastSquares(FitData):
 
     def multistart_criterion(self, solution: Solution) -> Array:
         penalty = 0 if self.prior is None else self.prior.loss(solution.theta)
-        return (
-            self.family.multistart_criterion(solution.value - penalty, solution.details) + penalty
-        )
+        of_data = self.family.multistart_criterion(solution.value - penalty, solution.details)
+        return of_data + penalty
 
     def is_exact(self, solution: Solution) -> Array:
         sigma, white = self._noise_level(solution.details)
@@ -113,13 +113,12 @@ class LeastSquares(FitData):
     def details_at(self, solution: Solution) -> FitDetails:
         """The details of a batch's `solution`, with the curve, and the rss as it is now."""
         observed, details, theta = self.observed, solution.details, solution.theta
-        curve, weighting = self.effective_curve(theta), None
-        if self.family.reweights:
-            weighting = self.family.weights_at(
-                observed, self.family.estimates(details), curve.fitted
-            )
-        details = details._replace(rss=self.family.rss(observed, weighting, curve.fitted))
-        return self.objective(Effort(0)).with_curve(details, weighting, theta, curve)
+        family, nearest = self.family, self.nearest(theta)
+        curve, weighting = self.curve(theta, nearest), None
+        if family.reweights:
+            weighting = family.weights_at(observed, family.estimates(details), curve.fitted)
+        details = details._replace(rss=family.rss(observed, weighting, curve.fitted))
+        return self.with_curve(details, weighting, theta, curve, nearest)
 
     def with_components(self, solution: Solution) -> Solution:
         """A detailed `solution` on the host, with each noise group's part of its covariance."""
@@ -140,4 +139,5 @@ class LeastSquares(FitData):
 
     def _noise_level(self, details: FitDetails) -> tuple[Array, Whitener]:
         """The residuals' size, and the whitening under which they have it."""
-        return jnp.sqrt(jnp.mean(details.sigma**2)), self.family.rough_whitener(self.observed)
+        weights = self.family.weights.at(self.y)  # the data stand for the fitted values
+        return jnp.sqrt(jnp.mean(details.sigma**2)), self.whitener(Weighting(weights))

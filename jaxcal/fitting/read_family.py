@@ -12,8 +12,9 @@ import scipy
 
 from jaxcal.core.arrays import (
     as_array,
+    broadcasts,
     check_choice,
-    first_position,
+    check_each,
     float_copy,
     on_device,
     squeezed,
@@ -25,11 +26,11 @@ from jaxcal.fitting.families.base import Family
 from jaxcal.fitting.families.censored import Censored
 from jaxcal.fitting.families.custom import Custom
 from jaxcal.fitting.families.gaussian import Gaussian
-from jaxcal.fitting.families.law import Law, first_fault
+from jaxcal.fitting.families.law import Law
 from jaxcal.fitting.families.likelihood import Likelihood
 from jaxcal.fitting.families.robust import LOSSES, Robust
 from jaxcal.fitting.options import FitOptions
-from jaxcal.fitting.weights import Covariance, Diagonal, OfFitted, Weights, factored
+from jaxcal.fitting.weights import Covariance, Weights, factored
 from jaxcal.numerics.namespace import AnyArray
 from jaxcal.runtime.fingerprint import KeyedCode, fingerprint
 from jaxcal.runtime.tracing import precision
@@ -38,28 +39,17 @@ MAX_COVARIANCE = 20_000
 MAX_GROUPS = 1_000
 _SHORTEST_SERIES = 4
 
-_SERIAL = 'Drop correlation, and pass errors="serial"'
+_ONLY_NORMAL = 'AR(1) noise is normal, and in y alone. Drop correlation, and pass errors="serial"'
+# An option, those that it cannot be combined with, and why.
 _CONTRADICTIONS = [
-    (
-        "family",
-        ("sigma", "weights", "noise_groups", "loss"),
-        "the family sets each observation's variance",
-    ),
-    ("family", ("sigma_x",), "noise in x is weighed against normal noise in y"),
-    (
-        "correlation",
-        ("family", "censored", "loss", "sigma_x"),
-        f"AR(1) noise is normal, and in y alone. {_SERIAL}",
-    ),
-    ("matrix", ("correlation",), "the matrix already gives the correlations"),
-    ("censored", ("loss",), "a robust loss gives no chance of lying beyond a limit"),
-    ("censored", ("sigma_x",), "a limit has no distance from the curve"),
-    ("matrix", ("censored", "sigma_x"), "that needs independent observations"),
-    (
-        "complex",
-        ("family", "censored", "sigma_x"),
-        "give its real and imaginary parts as two columns",
-    ),
+    ("family", "sigma weights noise_groups loss", "the family sets each observation's variance"),
+    ("family", "sigma_x", "noise in x is weighed against normal noise in y"),
+    ("correlation", "family censored loss sigma_x", _ONLY_NORMAL),
+    ("matrix", "correlation", "the matrix already gives the correlations"),
+    ("censored", "loss", "a robust loss gives no chance of lying beyond a limit"),
+    ("censored", "sigma_x", "a limit has no distance from the curve"),
+    ("matrix", "censored sigma_x", "that needs independent observations"),
+    ("complex", "family censored sigma_x", "give its real and imaginary parts as two columns"),
 ]
 
 
@@ -69,9 +59,7 @@ class Data(NamedTuple):
     y: AnyArray  # one data set
     present: np.ndarray | None = None
     dtype: str | None = None  # None in the user's own trace, where nothing is cached
-    per_fit: frozenset[str] = (
-        frozenset()
-    )  # the options that have a batch's fits on their first axis
+    per_fit: frozenset[str] = frozenset()  # the options that have a batch's fits on a first axis
     is_observed: bool = True  # false where `y` only stands in for the data of a batch or study
     is_joint: bool = False  # whether other data sets share some of the parameters
 
@@ -84,8 +72,7 @@ def read_family(options: FitOptions, data: Data) -> tuple[Family, tuple[Any, ...
     weights = _read_weights(options, data)
     censoring = _read_censoring(options, data)
     _check_pairs(options, weights, data)
-    if options.family is not None:
-        return _checked(Likelihood(_read_law(options.family, data), censoring), data), ()
+    law = None if options.family is None else _read_law(options.family, data)
     groups, labels = None, ()
     if options.noise_groups is not None:
         if weights.known or isinstance(weights, Covariance):
@@ -93,26 +80,21 @@ def read_family(options: FitOptions, data: Data) -> tuple[Family, tuple[Any, ...
                 "noise_groups estimates a noise level for each group, so it cannot be combined "
                 "with sigma or with a matrix of weights."
             )
-        groups, labels = _read_groups(options.noise_groups, data.y.shape, data.present)
-    parts = weights, groups, len(labels), options.loss, bool(options.priors)
-    return _checked(normal_family(*parts, censoring, options.correlation), data), labels
+        groups, labels = _read_groups(options.noise_groups, data)
+    loss = options.loss if law is None else "likelihood"
+    kind = family_kind(loss, censoring, options.correlation)
+    family = kind(weights, groups, len(labels), loss, bool(options.priors), law, censoring)
+    return _checked(family, data), labels
 
 
-def normal_family(
-    weights: Weights,
-    groups: AnyArray,
-    group_count: int,
-    loss: str,
-    has_prior: bool,
-    censoring: Censoring | None,
-    correlation: str | None,
-) -> Gaussian:
-    parts = weights, groups, group_count, loss, has_prior
+def family_kind(loss: str, censoring: Censoring | None, correlation: str | None) -> type[Family]:
+    if loss == "likelihood":
+        return Likelihood
     if censoring is not None:
-        return Censored(*parts, censoring=censoring)
+        return Censored
     if correlation is not None:
-        return Autoregressive(*parts)
-    return Gaussian(*parts) if loss == "squares" else Robust(*parts)
+        return Autoregressive
+    return Gaussian if loss == "squares" else Robust
 
 
 def _check_pairs(options: FitOptions, weights: Weights, data: Data) -> None:
@@ -129,7 +111,7 @@ def _check_pairs(options: FitOptions, weights: Weights, data: Data) -> None:
     if data.y.dtype.kind == "c":
         given["complex"] = "complex y"
     for first, others, reason in _CONTRADICTIONS:
-        for other in others:
+        for other in others.split():
             if first in given and other in given:
                 raise ValueError(
                     f"{given[first]} cannot be combined with {given[other]}: {reason}."
@@ -181,13 +163,8 @@ def _checked(family: Family, data: Data) -> Family:
         return family
     used = np.ones(data.y.shape, bool) if data.present is None else data.present
     if family.law is not None:
-        y = data.y if data.is_observed else np.zeros_like(data.y)
-        if fault := first_fault(family.law.faults(y), used):
-            bad, position, reason = fault
-            raise ValueError(
-                f"y is {np.atleast_1d(y)[bad][0]:g} at position {position} ({bad.sum()} such in "
-                f"all), but under family={family.law.name}, {reason}."
-            )
+        y = np.where(used, data.y if data.is_observed else 0.0, np.nan)
+        family.law.check("y is", y, family.law.faults(y))
     if family.censoring is not None and data.is_observed:
         family.censoring.check(used)
     return family
@@ -209,8 +186,8 @@ def _read_weights(options: FitOptions, data: Data) -> Weights:
         return Weights()
     if callable(values):
         if data.dtype is None:
-            return OfFitted(function=KeyedCode(values, id(values)))
-        return OfFitted(function=fingerprint(values, values, (y,), data.dtype))
+            return Weights(function=KeyedCode(values, id(values)))
+        return Weights(function=fingerprint(values, values, (y,), data.dtype))
 
     per_fit = name in data.per_fit
     # Before any copy, which for such a matrix would take gigabytes.
@@ -228,8 +205,10 @@ def _read_weights(options: FitOptions, data: Data) -> Weights:
         return Covariance(values, known, variances=variances)
     values = like_y(values, name, data)
     if is_checked:
-        _check_values(values, name, y.shape, data.present)
-    return Diagonal(values, known)
+        bad = ~(np.isfinite(values) & (values > 0 if known else values >= 0))
+        rule = f"{name} must be {'positive' if known else 'non-negative'} and finite"
+        check_each(values, bad if data.present is None else bad & data.present, rule)
+    return Weights(values, known)
 
 
 def _as_numbers(values: Any, name: str, per_fit: bool) -> AnyArray:
@@ -259,24 +238,12 @@ def aligned(shape: tuple[int, ...], target: tuple[int, ...], name: str) -> tuple
     """The shape in which an argument broadcasts to `y`."""
     if squeezed(shape) == squeezed(target):
         return target
-    if len(shape) <= len(target) and all(
-        own in (1, wanted) for own, wanted in zip(shape[::-1], target[::-1], strict=False)
-    ):
+    if broadcasts(shape, target):
         return shape
     raise ValueError(
         f"{name} has shape {shape}, which does not match y of shape {target}. Give one value, or "
         "one for each observation."
     )
-
-
-def _check_values(values: np.ndarray, name: str, shape: tuple[int, ...], present: Any) -> None:
-    bad = ~(np.isfinite(values) & (values > 0 if name == "sigma" else values >= 0))
-    if present is not None:
-        bad, values = bad & present, np.broadcast_to(values, shape)
-    if bad.any():
-        where = f" at position {first_position(bad)}" if bad.ndim else ""
-        sign = "positive" if name == "sigma" else "non-negative"
-        raise ValueError(f"{name} must be {sign} and finite, but it is {values[bad][0]:g}{where}.")
 
 
 def _checked_matrix(given: np.ndarray, name: str, present: Any) -> tuple[np.ndarray, Any]:
@@ -305,13 +272,10 @@ def _checked_matrix(given: np.ndarray, name: str, present: Any) -> tuple[np.ndar
     return given, None
 
 
-def _read_groups(
-    groups: Any, shape: tuple[int, ...], present: Any
-) -> tuple[np.ndarray, tuple[Any, ...]]:
-    groups = np.asarray(groups)
-    groups = np.broadcast_to(groups.reshape(aligned(groups.shape, shape, "noise_groups")), shape)
-    numbers, labels = numbered(groups, present, "noise_groups")
-    counts = np.bincount(numbers.ravel() if present is None else numbers[present])
+def _read_groups(groups: Any, data: Data) -> tuple[np.ndarray, tuple[Any, ...]]:
+    groups = np.broadcast_to(like_y(np.asarray(groups), "noise_groups", data), data.y.shape)
+    numbers, labels = numbered(groups, data.present, "noise_groups")
+    counts = np.bincount(numbers.ravel() if data.present is None else numbers[data.present])
     if len(labels) > MAX_GROUPS:
         raise ValueError(f"noise_groups has {len(labels):,} labels; the limit is {MAX_GROUPS:,}.")
     if counts.min() < 2:

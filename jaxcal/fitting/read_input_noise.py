@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -11,28 +11,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcal.core.arrays import as_array, as_tree, first_position, squeezed
+from jaxcal.core.arrays import as_array, as_tree, broadcasts, check_each, squeezed
 from jaxcal.core.model import Model
 from jaxcal.fitting.input_noise import InputNoise, Placement
 from jaxcal.numerics.namespace import AnyArray, PyTree
 from jaxcal.runtime.programs import run
 from jaxcal.solve.local import generic_direction
 
+Shape = tuple[int, ...]
+
 _TRIES = 4  # halves of the points that are moved, while the others must stay
 
 
 def read_input_noise(
-    sigma_x: Any, model: Model, x: PyTree, start: AnyArray, shape: tuple[int, ...], per_fit: bool
+    sigma_x: Any, model: Model, x: PyTree, start: AnyArray, shape: Shape, per_fit: bool
 ) -> InputNoise:
     """In the user's own trace, the model cannot be tried here. Use `couples_points` there."""
     spreads = _for_each_array(sigma_x, model, x, per_fit)
-    candidates = list(_arrangements(spreads, x, shape))
+    pairs = zip(jax.tree.leaves(x), spreads, strict=True)
+    shapes = [None if own is None else leaf.shape for leaf, own in pairs]
+    candidates = [InputNoise(spreads, *places) for places in _arrangements(shapes, shape)]
     if not candidates:
-        shapes = [
-            leaf.shape
-            for leaf, own in zip(jax.tree.leaves(x), spreads, strict=True)
-            if own is not None
-        ]
+        shapes = [own for own in shapes if own is not None]
         raise ValueError(
             f"sigma_x applies to inputs of shapes {shapes}, which do not have a value for each point "
             f"of y, of shape {shape}. If x is a dict, give sigma_x as a dict of only its noisy parts."
@@ -100,20 +100,15 @@ def _for_each_array(sigma_x: Any, model: Model, x: PyTree, per_fit: bool) -> tup
     return tuple(spreads)
 
 
-def _checked(spread: Any, name: str, shape: tuple[int, ...], per_fit: bool) -> AnyArray:
+def _checked(spread: Any, name: str, shape: Shape, per_fit: bool) -> AnyArray:
     if not isinstance(spread, jax.core.Tracer):
         spread = as_array(spread, name)
-        if (bad := ~(np.isfinite(spread) & (spread >= 0))).any():
-            where = f" at position {first_position(bad)}" if bad.ndim else ""
-            raise ValueError(
-                f"{name} must be finite and not negative, but it is {spread[bad][0]:g}{where}."
-            )
+        is_valid = np.isfinite(spread) & (spread >= 0)
+        check_each(spread, ~is_valid, f"{name} must be finite and not negative")
     fits, own = spread.shape[:per_fit], spread.shape[per_fit:]
     if squeezed(own) == squeezed(shape):
         return spread.reshape(fits + shape)
-    if len(own) <= len(shape) and all(
-        a in (1, b) for a, b in zip(own[::-1], shape[::-1], strict=False)
-    ):
+    if broadcasts(own, shape):
         return spread
     if len(shape) == 2 and own == shape[:1]:  # one for each row of stacked inputs
         return spread[..., None]
@@ -123,25 +118,22 @@ def _checked(spread: Any, name: str, shape: tuple[int, ...], per_fit: bool) -> A
     )
 
 
-def _arrangements(spreads: tuple[AnyArray, ...], x: PyTree, shape: tuple[int, ...]) -> Any:
+def _arrangements(
+    of_x: list[Shape | None], of_y: Shape
+) -> Iterator[tuple[tuple[Placement | None, ...], Placement]]:
     """Each way in which the noisy arrays and `y` could be divided into the same points."""
-    shape = squeezed(shape)
-    for points, y_leads in dict.fromkeys([(shape, True), (shape[:1], True), (shape[-1:], False)]):
+    of_y = squeezed(of_y)
+    for points, y_leads in dict.fromkeys([(of_y, True), (of_y[:1], True), (of_y[-1:], False)]):
         for prefer_leading in (False, True):
-            places = [
-                None if own is None else _placement(squeezed(leaf.shape), points, prefer_leading)
-                for leaf, own in zip(jax.tree.leaves(x), spreads, strict=True)
-            ]
-            fits = [
-                (place is None) == (own is None) for place, own in zip(places, spreads, strict=True)
-            ]
-            if any(places) and all(fits):
-                yield InputNoise(spreads, tuple(places), Placement(math.prod(points), y_leads))
+            places = tuple(_placement(shape, points, prefer_leading) for shape in of_x)
+            if any(places) and places.count(None) == of_x.count(None):
+                yield places, Placement(math.prod(points), y_leads)
 
 
-def _placement(
-    shape: tuple[int, ...], points: tuple[int, ...], prefer_leading: bool
-) -> Placement | None:
+def _placement(shape: Shape | None, points: Shape, prefer_leading: bool) -> Placement | None:
+    if shape is None:
+        return None
+    shape = squeezed(shape)
     leads = shape[: len(points)] == points
     trails = shape[len(shape) - len(points) :] == points
     if not (leads or trails):

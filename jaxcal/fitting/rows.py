@@ -14,7 +14,7 @@ from jaxcal.core.arrays import as_array, as_tree, has_mask, masked, on_device, w
 from jaxcal.core.bounds import constrain
 from jaxcal.core.labels import check_batch
 from jaxcal.core.new_inputs import input_labels
-from jaxcal.core.observations import filled, missing_inputs, on_y, unmasked_gaps
+from jaxcal.core.observations import any_in_row, filled, lose_faulty_rows, missing_inputs, on_y
 from jaxcal.core.parameters import read_start
 from jaxcal.core.units import check_unitless
 from jaxcal.fitting.build import build_problem, check_output
@@ -49,10 +49,8 @@ class Rows:
 
     def whole(self) -> dict[str, Any]:
         """Every row's own parts at once, on the host, in double precision."""
-        count = len(self.ys)
-        return jax.tree.map(
-            lambda leaf: _widened(np.asarray(leaf), float), self(Span(0, count, count))
-        )
+        rows = self(Span(0, len(self.ys), len(self.ys)))
+        return jax.tree.map(lambda leaf: _widened(np.asarray(leaf), float), rows)
 
     def copied(self) -> Rows:
         """With arrays of its own, which the user cannot change."""
@@ -74,7 +72,7 @@ class Rows:
         with precision(dtype):
             # A mask may allow gaps while NaN is still a fault: such a row loses all its data.
             if self.problem.omit and self.nan_policy == "raise":
-                faulty = _any_in_row(~xp.isfinite(y) & ~np.asarray(masked(given)))
+                faulty = any_in_row(~xp.isfinite(y) & ~np.asarray(masked(given)))
                 y = xp.where(faulty.reshape(-1, *[1] * (y.ndim - 1)), np.nan, y)
             if lost is not None:
                 y = xp.where(lost, np.nan, y)
@@ -89,7 +87,7 @@ class Rows:
             leaf = leaves[k] = leaves[k].copy()
             gaps = ~np.isfinite(leaf)
             lost = np.zeros(shape, bool) if lost is None else lost
-            for i in np.flatnonzero(_any_in_row(gaps)):
+            for i in np.flatnonzero(any_in_row(gaps)):
                 own = on_y(gaps[i], shape[1:])
                 lost[i] |= True if own is None else own
                 leaf[i] = filled(leaf[i], gaps[i])
@@ -155,7 +153,7 @@ def build_rows(
     if "x" not in own:
         inputs, lost = missing_inputs(inputs, x, reads, first.shape, options.nan_policy)
     elif options.nan_policy == "raise" and own["x"] is not x:
-        _mark_rows_missing(own["x"], x, reads)
+        lose_faulty_rows(own["x"], x, reads)
     model = model.measured(inputs, vector, box).labelled(input_labels(x))
 
     present = None if lost is None else ~lost
@@ -246,15 +244,3 @@ def _extremes(starts: Any) -> np.ndarray:
         return starts
     with precision("float64"):
         return np.array([jnp.nanmin(starts, axis=0), jnp.nanmax(starts, axis=0)], float)
-
-
-def _mark_rows_missing(inputs: Any, given: Any, reads: tuple[bool, ...]) -> None:
-    """Where a fit's own inputs have a gap that is not masked, make them all missing, so it fails."""
-    leaves = jax.tree.leaves(inputs)
-    for leaf, gaps, read in zip(leaves, unmasked_gaps(inputs, given), reads, strict=True):
-        if read and gaps.any():
-            leaf[_any_in_row(gaps)] = np.nan
-
-
-def _any_in_row(flags: np.ndarray) -> Any:
-    return flags.reshape(len(flags), -1).any(axis=1)

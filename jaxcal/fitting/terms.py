@@ -13,7 +13,7 @@ class Observed(NamedTuple):
 
     y: AnyArray  # flat, and on the scale of the model's output
     shape: tuple[int, ...]
-    present: AnyArray  # None if every element is
+    used: AnyArray  # the elements that are present and have some weight; None if all are
     free: int  # the number of free parameters
     multiplicity: AnyArray = None  # how often each element counts in a bootstrap replicate
     pool: Pool = Pool()
@@ -22,6 +22,18 @@ class Observed(NamedTuple):
     def parts(self) -> int:
         """The real numbers in one element."""
         return 2 if self.y.dtype.kind == "c" else 1
+
+    @property
+    def used_parts(self) -> AnyArray:
+        """Which of the whitened residuals count."""
+        if self.used is None:
+            return namespace(self.y).ones(self.y.size * self.parts, bool)
+        return self.for_each_part(self.used)
+
+    @property
+    def used_count(self) -> AnyArray:
+        count = self.y.size if self.used is None else self.used.sum()
+        return namespace(self.y, count).asarray(count * self.parts, self.y.real.dtype)
 
     def for_each_part(self, values: AnyArray) -> AnyArray:
         """A value of each element, repeated for its imaginary part."""

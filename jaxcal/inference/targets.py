@@ -53,12 +53,8 @@ class Output(NamedTuple):
         errors, dof = standard_errors(solution, gradients), degrees_of_freedom(solution, gradients)
         if dof.ndim:
             dof = dof.reshape(value.shape)
-        return (
-            value,
-            errors.reshape(value.shape),
-            dof,
-            gradients.reshape(*value.shape, len(columns)),
-        )
+        gradients = gradients.reshape(*value.shape, len(columns))
+        return value, errors.reshape(value.shape), dof, gradients
 
 
 def derived(g: Callable[..., Any], model: Model, vector: np.ndarray) -> Output:

@@ -31,6 +31,11 @@ class Root(NamedTuple):
     basis: Array
     determined: Array
 
+    @property
+    def factor(self) -> Array:
+        """`B`, with zeros in place of the other columns."""
+        return self.basis * self.determined
+
     def half_solve(self, vector: Array) -> Array:
         """`Bᵀ vector`."""
         return namespace(vector).where(self.determined, times(self.basis.T, vector), 0)

@@ -347,7 +347,7 @@ class Fit(Fitted[np.float64], Estimate):
         has_curve = has_code and self.converged and isinstance(x, np.ndarray) and x.ndim <= 1
         shown = FitValues(
             y=self._problem.observed.y,
-            sides=(self._family.censoring or Censoring()).sides(self._problem.y.shape),
+            sides=(self._family.censoring or Censoring()).sides(self._problem.y.shape).ravel(),
             fitted=self.fitted.ravel(),
             root_weights=self._root_weights(),
             layout=self._layout(),

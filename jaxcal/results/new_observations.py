@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from jaxcal.core.arrays import as_array
+from jaxcal.core.arrays import as_array, broadcasts
 from jaxcal.fitting.families.base import Family
 from jaxcal.fitting.families.law import Law
 from jaxcal.fitting.terms import FitDetails
-from jaxcal.fitting.weights import OfFitted
+from jaxcal.fitting.weights import Weights
 from jaxcal.results.prediction import Prediction
 from jaxcal.runtime.programs import run
 
 
 def given_sd(noise: Any, shape: tuple[int, ...]) -> np.ndarray:
     spread = as_array(noise, "noise")
-    if not _broadcasts(spread, shape) or not (np.isfinite(spread) & (spread >= 0)).all():
+    if not broadcasts(spread.shape, shape) or not (np.isfinite(spread) & (spread >= 0)).all():
         raise ValueError(
             f"noise must be True, False, or non-negative standard deviations that broadcast "
             f"to the prediction's shape {shape}."
@@ -34,7 +34,7 @@ def normal_sd(
     with np.errstate(divide="ignore", invalid="ignore"):
         level = np.nan_to_num(family.noise_level(details), nan=np.inf)
     if fitted is not None and weights.function is not None and not family.group_count:
-        return level / np.sqrt(run(OfFitted.at, dtype, weights, fitted)).reshape(fitted.shape)
+        return level / np.sqrt(run(Weights.at, dtype, weights, fitted)).reshape(fitted.shape)
     common = weights.common_sd()
     if family.group_count or common is None:
         raise ValueError(
@@ -49,7 +49,7 @@ def new_law(fitted_law: Law, noise: Any, shape: tuple[int, ...]) -> Law:
     if isinstance(noise, Law):
         arrays = {name: as_array(values, name) for name, values in noise.arrays().items()}
         if type(noise) is not type(fitted_law) or not all(
-            _broadcasts(a, shape) for a in arrays.values()
+            broadcasts(a.shape, shape) for a in arrays.values()
         ):
             raise ValueError(
                 f"noise must be a {fitted_law.name} that suits the prediction's shape {shape}."
@@ -83,8 +83,3 @@ def law_band(law: Law, mean: Prediction, dispersion: Any) -> Prediction:
         low, high = np.clip(np.round([low, high]), 0, most)
     stderr = np.hypot(law_sd(law, mean.value, dispersion), law.scale * mean.stderr)
     return mean._chained(law.scale, value=value, stderr=stderr, low=low, high=high)
-
-
-def _broadcasts(values: np.ndarray, shape: tuple[int, ...]) -> bool:
-    pairs = zip(values.shape[::-1], shape[::-1], strict=False)
-    return values.ndim <= len(shape) and all(own in (1, wanted) for own, wanted in pairs)

@@ -21,7 +21,7 @@ from jaxcal.core.solution import Solution
 from jaxcal.fitting.families.likelihood import Likelihood
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.fitting.terms import Weighting
-from jaxcal.fitting.weights import Covariance, OfFitted
+from jaxcal.fitting.weights import Covariance, Weights
 from jaxcal.runtime.binding import bind
 from jaxcal.runtime.fingerprint import fingerprint, is_complete
 from jaxcal.runtime.programs import run
@@ -98,7 +98,7 @@ def check_family(problem: LeastSquares, solution: Solution) -> None:
     fitted, used = details.curve.fitted, np.isfinite(problem.y).ravel()
     if problem.family.law is None:
         subject, same = "weights function", True
-        weights = run(OfFitted.at, dtype, problem.family.weights, fitted.reshape(problem.y.shape))
+        weights = run(Weights.at, dtype, problem.family.weights, fitted.reshape(problem.y.shape))
     else:
         weights, loglik = run(_of_own_family, dtype, problem, fitted)
         subject = "family"

@@ -47,7 +47,7 @@ def bind(
     if isinstance(function, BlackBox):
         inputs = jax.tree.map(lambda leaf: np.asarray(leaf)[None], x) if each_draw else x
         try:
-            output = function.on_host(parameters, inputs, vector, each_draw)
+            output = function.calls(parameters, each_draw).output(inputs, vector)
         except KeyError as error:
             _explain_lookup(error, x)
             raise

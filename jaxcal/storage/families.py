@@ -8,9 +8,9 @@ from jaxcal.fitting.families.autoregressive import Autoregressive
 from jaxcal.fitting.families.base import Family
 from jaxcal.fitting.families.custom import Custom
 from jaxcal.fitting.families.law import Law
-from jaxcal.fitting.families.likelihood import Likelihood
-from jaxcal.fitting.read_family import normal_family
-from jaxcal.fitting.weights import Covariance, Diagonal, OfFitted, Weights
+from jaxcal.fitting.read_family import family_kind
+from jaxcal.fitting.weights import Covariance, Weights
+from jaxcal.runtime.fingerprint import ABSENT
 from jaxcal.storage.archive import Record
 
 
@@ -32,16 +32,13 @@ def write_family(family: Family) -> Record:
 
 def read_family(record: Record, has_prior: bool) -> Family:
     censoring = record["censoring"] and Censoring(**record["censoring"])
-    if record["law"] is not None:
-        return Likelihood(_read_law(record["law"]), censoring)
-    parts = (
-        _read_weights(record),
-        record["groups"],
-        record["group_count"],
-        record["loss"],
-        has_prior,
+    weights = (Covariance if record["matrix"] else Weights)(
+        record["values"], record["known"], ABSENT if record["function"] else None
     )
-    return normal_family(*parts, censoring, record["correlation"])
+    groups, loss = (record["groups"], record["group_count"]), record["loss"]
+    law = record["law"] and _read_law(record["law"])
+    kind = family_kind(loss, censoring, record["correlation"])
+    return kind(weights, *groups, loss, has_prior, law, censoring)
 
 
 def _write_law(law: Law | None) -> Record | None:
@@ -55,12 +52,3 @@ def _read_law(record: Record) -> Law:
         return Custom(label=record["label"])
     kinds = {name: getattr(families, name) for name in families.__all__}
     return kinds[record["kind"]](**{name: part for name, part in record.items() if name != "kind"})
-
-
-def _read_weights(record: Record) -> Weights:
-    if record["function"]:
-        return OfFitted()
-    if record["values"] is None:
-        return Weights()
-    kind = Covariance if record["matrix"] else Diagonal
-    return kind(record["values"], record["known"])

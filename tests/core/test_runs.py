@@ -103,7 +103,7 @@ def test_workers_share_the_draws(vectorized):
 
     box, x = jc.black_box(waits, vectorized, workers=4), np.arange(8.0)
     parameters, start = read_start(2.0, box)
-    assert_array_equal(box.on_host(parameters, x, start, draws=True), 2 * x)
+    assert_array_equal(box.calls(parameters, draws=True).output(x, start), 2 * x)
 
 
 def test_workers_share_a_fits_parameters_and_pass_on_its_error():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
 
 import jax
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcal.core.solution import Components
-from jaxcal.fitting.families.base import Minimum, NoiseEstimate, count_used
+from jaxcal.fitting.families.base import Minimum, NoiseEstimate
 from jaxcal.fitting.families.gaussian import Gaussian
 from jaxcal.fitting.terms import Curve, FitDetails, Observed, Weighting
 from jaxcal.fitting.whitening import Lags, Whitener
@@ -21,7 +20,6 @@ _LEAST_CURVATURE = 0.5  # in the log odds, where the likelihood is level up to t
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
 class Autoregressive(Gaussian):
     """AR(1) noise along the first axis of `y`: observations `k` apart have the correlation `ρᵏ`.
 
@@ -30,10 +28,7 @@ class Autoregressive(Gaussian):
     """
 
     needs_curve = True
-
-    @property
-    def reweights(self) -> bool:
-        return True
+    reweights = True
 
     @property
     def estimated_count(self) -> int:
@@ -43,7 +38,7 @@ class Autoregressive(Gaussian):
         white = super().whitener(observed, weighting)
         if weighting is None or weighting.odds is None:
             return white
-        return white._replace(lags=Lags.of(_rho(weighting.odds), observed.shape, white.used))
+        return white._replace(lags=Lags.of(_rho(weighting.odds), observed.shape, observed.used))
 
     def first_weighting(self, observed: Observed, fitted: Callable[[], Array]) -> Weighting:
         first = super().first_weighting(observed, fitted)
@@ -69,29 +64,21 @@ class Autoregressive(Gaussian):
         return super().estimates(details)._replace(odds=(1 + details.rho) / (1 - details.rho))
 
     def estimate_noise(self, observed: Observed, minimum: Minimum) -> NoiseEstimate:
-        usual, weighting, root = (
-            super().estimate_noise(observed, minimum),
-            minimum.weighting,
-            minimum.root,
-        )
+        curve, weighting, root = minimum[:3]
+        usual = super().estimate_noise(observed, minimum)
         usual = usual._replace(details=usual.details._replace(rho=_rho(weighting.odds)))
         if self.group_count or observed.pool.axis:
             return usual
         # Satterthwaite's degrees of freedom, from how each direction's variance depends on ρ.
-        restricted, log_odds = (
-            _Restricted(self, observed, weighting, minimum.curve, root),
-            jnp.log(weighting.odds),
-        )
+        restricted = _Restricted(self, observed, weighting, curve, root)
+        log_odds = jnp.log(weighting.odds)
         curvature = elementwise_slope(restricted.slope)(log_odds)
-        change = (
-            elementwise_slope(restricted.precision)(log_odds) / restricted.precision(log_odds)[0, 0]
-        )
-        slopes, axes = jnp.linalg.eigh(jnp.nan_to_num(change))
-        roots = (root.basis * root.determined @ axes).T[..., None]
+        precision, change = jax.jvp(restricted.precision, (log_odds,), (jnp.ones_like(log_odds),))
+        slopes, axes = jnp.linalg.eigh(jnp.nan_to_num(change / precision[0, 0]))
+        roots = (root.factor @ axes).T[..., None]
         slopes = slopes / jnp.sqrt(2 * jnp.fmax(curvature, _LEAST_CURVATURE))
-        return usual._replace(
-            components=Components(roots, jnp.full_like(slopes, usual.t_dof), slopes)
-        )
+        components = Components(roots, jnp.full_like(slopes, usual.t_dof), slopes)
+        return usual._replace(components=components)
 
 
 class _Restricted:
@@ -108,14 +95,13 @@ class _Restricted:
         self.family = family
         self.observed = observed
         self.weighting = weighting
-        self.columns = (root.basis * root.determined).T @ curve.columns
+        self.columns = root.factor.T @ curve.columns
         self.misses = curve.fitted - observed.y
         # Priors, bounds and other data sets hold the parameters too, whatever ρ is.
         white = family.whitener(observed, weighting)
         gram, self.held_gradient, _ = products(white(self.columns), white(self.misses))
         self.held_gram = jnp.eye(len(gram), dtype=gram.dtype) - gram
-        pool = observed.pool
-        self.dof = pool.total(count_used(observed, white) - jnp.trace(gram))
+        self.dof = observed.pool.total(observed.used_count - jnp.trace(gram))
 
     def slope(self, log_odds: Array) -> Array:
         return elementwise_slope(self._criterion)(log_odds)

@@ -37,8 +37,7 @@ class Minimum(NamedTuple):
     @property
     def scores(self) -> AnyArray:
         """Each term's gradient, in the coordinates where the information is the identity."""
-        basis = self.root.basis * self.root.determined
-        return basis.T @ self.terms.columns * self.terms.residuals
+        return self.root.factor.T @ self.terms.columns * self.terms.residuals
 
 
 class NoiseEstimate(NamedTuple):
@@ -50,54 +49,73 @@ class NoiseEstimate(NamedTuple):
     factor: AnyArray
     t_dof: AnyArray  # infinite for the normal law
     details: FitDetails
-    hessian: AnyArray = (
-        None  # the objective's, with the nuisance held; or a multiple of the identity
-    )
+    hessian: AnyArray = None  # with the nuisance held; a number is that multiple of the identity
     information: AnyArray = None  # with the nuisance free
     scores: AnyArray = None  # those that go with `information`, if not the minimum's own
     components: Components | None = None
 
 
+@dataclasses.dataclass(frozen=True)
 class Family(abc.ABC):
-    """The law of the observations round the model's output. A frozen dataclass and a pytree."""
+    """The law of the observations round the model's output. Each subclass is a pytree."""
 
-    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
-
-    weights: Weights
-    groups: AnyArray
-    group_count: int
-    loss: str
+    weights: Weights = Weights()  # noqa: RUF009 (it is immutable)
+    groups: AnyArray = None  # the number of each observation's group, shaped like y
+    group_count: int = dataclasses.field(default=0, metadata={"static": True})
+    loss: str = dataclasses.field(default="squares", metadata={"static": True})
+    has_prior: bool = dataclasses.field(default=False, metadata={"static": True})
     law: Any = None  # the `Law`, if the noise is not normal
     censoring: Censoring | None = None
+
     needs_curve: ClassVar[bool] = False  # whether its errors take more than the search's own sums
-    can_resample: ClassVar[bool] = True  # else a bootstrap gives the observations random weights
 
     @property
     def code(self) -> KeyedCode | None:
         """The user's code that it holds, if any."""
-        return self.weights.function
+        return self.weights.function if self.law is None else self.law.code
 
     @property
     @abc.abstractmethod
+    def level_count(self) -> int:
+        """The noise levels or dispersions that the estimate depends on."""
+
+    @property
     def reweights(self) -> bool:
         """Whether it has a nuisance, which is estimated in turn with the parameters."""
+        return self.level_count > 0 or self.weights.function is not None
 
     @property
-    @abc.abstractmethod
     def estimated_count(self) -> int:
         """The numbers that it estimates, which count as parameters in AIC."""
+        return self.level_count
 
     def response(self, y: AnyArray) -> AnyArray:
         """The observations on the scale of the model's output."""
         return y
 
-    def is_unsound(self, y: Array, observed: Observed) -> Array | bool:
-        """Whether these observations are ones that the family cannot give."""
-        return False
+    def used(self, shape: tuple[int, ...], present: AnyArray) -> AnyArray:
+        """Of the elements that are `present`, those with some weight or trials. None is for all."""
+        has_trials = self.law is not None and self.law.arrays()
+        counts = self.law.scale != 0 if has_trials else self.weights.nonzero
+        if counts is None:
+            return present
+        counts = namespace(counts).broadcast_to(counts, shape).ravel()
+        return counts if present is None else counts & present
 
-    def rough_whitener(self, observed: Observed) -> Whitener:
-        """The whitening at a noise level of one, where the data stand for the fitted values."""
-        return self.whitener(observed, self.weights_at(observed, Weighting(), observed.y))
+    def faults(self, y: Array, observed: Observed) -> list[Array]:
+        """For each way in which observations can be ones that it cannot give, whether these are."""
+        faults = []
+        if self.law is not None:
+            faults += [jnp.any(bad & jnp.isfinite(y)) for bad, _ in self.law.faults(y)]
+        if self.censoring is not None:
+            faults.append(self.censoring.is_unsound(observed.shape, observed.used_parts))
+        return faults
+
+    def without_limits(self, observed: Observed, values: Array) -> Array:
+        """Flat `values`, with zeros for the censored observations."""
+        if self.censoring is None:
+            return values
+        return jnp.where(self.censoring.sides(observed.shape).ravel() == 0, values, 0)
 
     @abc.abstractmethod
     def whitener(self, observed: Observed, weighting: Weighting | None) -> Whitener:
@@ -107,11 +125,9 @@ class Family(abc.ABC):
     def terms(self, observed: Observed, weighting: Weighting | None) -> Callable[[Curve], Terms]:
         """The objective under one nuisance, as a function of the model's curve."""
 
-    def information(
-        self, observed: Observed, weighting: Weighting | None, curve: Curve
-    ) -> Terms | None:
-        """The terms whose curvature gives the errors, unless they are the objective's own."""
-        return None
+    def information(self, observed: Observed, weighting: Weighting | None, curve: Curve) -> Terms:
+        """The terms whose curvature gives the errors."""
+        return self.terms(observed, weighting)(curve)
 
     @abc.abstractmethod
     def first_weighting(self, observed: Observed, fitted: Callable[[], Array]) -> Weighting:
@@ -127,19 +143,16 @@ class Family(abc.ABC):
         """Zero where the nuisance's `estimates` suit the curve. It must be differentiable."""
         return weighting.levels - self.refresh(observed, weighting, curve, root).levels
 
-    @abc.abstractmethod
     def estimates(self, details: FitDetails) -> Weighting:
         """The part of the nuisance that a solution reports, which is all but the `weights`."""
+        if not self.level_count:
+            return Weighting()
+        levels = details.sigma if details.dispersion is None else details.dispersion
+        return Weighting(levels=jnp.atleast_1d(levels))
 
     @abc.abstractmethod
     def weights_at(self, observed: Observed, estimates: Weighting, fitted: Array) -> Weighting:
         """`estimates`, with the weights that follow from the fitted values."""
-
-    def reported(
-        self, observed: Observed, weighting: Weighting | None, fitted: Array
-    ) -> Weighting | None:
-        """The last round's nuisance, with all that `whitener` needs on the host."""
-        return weighting
 
     @abc.abstractmethod
     def rss(self, observed: Observed, weighting: Weighting | None, fitted: Array) -> Array: ...
@@ -163,40 +176,38 @@ class Family(abc.ABC):
     def resample(self, key: Array, observed: Observed, details: FitDetails, t_dof: Array) -> Array:
         """The observations of one bootstrap replicate."""
 
-    @abc.abstractmethod
-    def loglik(self, details: FitDetails) -> AnyArray: ...
+    def loglik(self, details: FitDetails) -> AnyArray:
+        return details.loglik
 
     @abc.abstractmethod
     def multistart_criterion(self, value: Array, details: FitDetails) -> Array:
         """Minus a log-likelihood, up to a constant, from the data's part of the objective."""
 
-    @abc.abstractmethod
     def rebound(self, y: np.ndarray, dtype: str) -> Self:
         """With the user's code identified as it is now."""
+        if self.law is not None:
+            return dataclasses.replace(self, law=self.law.rebound(y, dtype))
+        return dataclasses.replace(self, weights=self.weights.rebound(y, dtype))
 
-    @abc.abstractmethod
     def arrays(self) -> dict[str, AnyArray]:
         """Those of which a batch's members may each have their own."""
+        own = {"noise": self.weights.values} if self.law is None else self.law.arrays()
+        return own | (self.censoring or Censoring())._asdict()
 
-    @abc.abstractmethod
     def with_arrays(self, arrays: dict[str, AnyArray]) -> Self:
         """With the arrays that one member of a batch has of its own."""
-
-
-def used_parts(observed: Observed, white: Whitener) -> AnyArray:
-    """Which of the whitened residuals count."""
-    if white.used is None:
-        return namespace(observed.y).ones(observed.y.size * observed.parts, bool)
-    return observed.for_each_part(white.used)
-
-
-def count_used(observed: Observed, white: Whitener) -> Array:
-    dtype = observed.y.real.dtype
-    if white.used is None:
-        return jnp.array(observed.y.size * observed.parts, dtype)
-    return used_parts(observed, white).sum().astype(dtype)
+        changes: dict[str, Any] = {}
+        if "noise" in arrays:
+            changes["weights"] = dataclasses.replace(self.weights, values=arrays["noise"])
+        if self.law is not None:
+            own = {name: arrays[name] for name in self.law.arrays() if name in arrays}
+            changes["law"] = dataclasses.replace(self.law, **own)
+        if self.censoring is not None:
+            masks = {name: arrays[name] != 0 for name in Censoring._fields if name in arrays}
+            changes["censoring"] = self.censoring._replace(**masks)
+        return dataclasses.replace(self, **changes)
 
 
 def leverage(columns: AnyArray, root: Root) -> AnyArray:
     """The diagonal of the hat matrix, from the whitened columns and the root of their curvature."""
-    return (((root.basis * root.determined).T @ columns) ** 2).sum(axis=0)
+    return ((root.factor.T @ columns) ** 2).sum(axis=0)

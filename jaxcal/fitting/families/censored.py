@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable
-from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +12,7 @@ from jax import Array
 from jax.scipy.special import log_ndtr
 
 from jaxcal.fitting.censoring import Censoring
-from jaxcal.fitting.families.base import Minimum, NoiseEstimate, used_parts
+from jaxcal.fitting.families.base import Minimum, NoiseEstimate
 from jaxcal.fitting.families.gaussian import Gaussian
 from jaxcal.fitting.families.levels import Levels
 from jaxcal.fitting.terms import Curve, FitDetails, Observed, Terms, Weighting
@@ -26,7 +24,6 @@ _CERTAIN = 10  # standard deviations inside its limit, beyond which an observati
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Censored(Gaussian):
     """Maximum likelihood, in which a limit counts by the chance of lying beyond it (Tobin, 1958).
 
@@ -35,7 +32,6 @@ class Censored(Gaussian):
 
     censoring: Censoring
 
-    can_resample = False  # the limits of the other observations are not known
     needs_curve = True
     is_quadratic = False
 
@@ -55,38 +51,28 @@ class Censored(Gaussian):
 
         return terms
 
-    def information(self, observed: Observed, weighting: Weighting | None, curve: Curve) -> Terms:
-        return self.terms(observed, weighting)(curve)
-
     def refresh(self, observed: Observed, old: Weighting, curve: Curve, root: Root) -> Weighting:
         new = self.weights_at(observed, old._replace(settled=jnp.bool_(True)), curve.fitted)
         if not self.level_count:
             return new
-        plain = self._levels(
-            observed, new, curve.fitted, self._group_dof(observed, old, curve, root)
-        )
+        group_dof = self._group_dof(observed, old, curve, root)
+        plain = self._levels(observed, new, curve.fitted, group_dof)
         start = jnp.where(old.settled, old.levels, plain)
         least = self._least_level(observed, new, curve.fitted)
         root = Root(root.basis * old.settled, root.determined)  # the first was that of other terms
-        return new._replace(
-            levels=self._likelihood(observed, new).refreshed(curve, start, root, least)
-        )
+        levels = self._likelihood(observed, new).refreshed(curve, start, root, least)
+        return new._replace(levels=levels)
 
     def equations(
         self, observed: Observed, weighting: Weighting, curve: Curve, root: Root
     ) -> Array:
         return self._likelihood(observed, weighting).slope(curve.fitted, jnp.log(weighting.levels))
 
-    def rss(self, observed: Observed, weighting: Weighting | None, fitted: Array) -> Array:
-        """Of the observations that are values."""
-        exact = jnp.where(self._sides(observed) == 0, fitted, observed.y)
-        return super().rss(observed, weighting, exact)
-
     def estimate_noise(self, observed: Observed, minimum: Minimum) -> NoiseEstimate:
         weighting, fitted, pool = minimum.weighting, minimum.curve.fitted, observed.pool
         white, sides = self.whitener(observed, weighting), self._sides(observed)
         losses = _losses(white(fitted - observed.y), sides).sum()
-        values = white._replace(used=used_parts(observed, white) & (sides == 0))
+        values = white._replace(used=observed.used_parts & (sides == 0))
         loglik = values.log_det(observed.y.size) - _LOG_ROOT_TWO_PI * values.used.sum() - losses
         usual = super().estimate_noise(observed, minimum)
         details = usual.details._replace(
@@ -118,20 +104,9 @@ class Censored(Gaussian):
     def multistart_criterion(self, value: Array, details: FitDetails) -> Array:
         return -details.loglik
 
-    def is_unsound(self, y: Array, observed: Observed) -> Array:
-        used = used_parts(observed, self.whitener(observed, None))
-        return self.censoring.is_unsound(observed.shape, used)
-
-    def arrays(self) -> dict[str, AnyArray]:
-        return super().arrays() | self.censoring._asdict()
-
-    def with_arrays(self, arrays: dict[str, AnyArray]) -> Self:
-        censoring = self.censoring.with_arrays(arrays)
-        return dataclasses.replace(super().with_arrays(arrays), censoring=censoring)
-
     def _sides(self, observed: Observed) -> Array:
-        used = used_parts(observed, self.whitener(observed, None))
-        return jnp.where(used, self.censoring.sides(observed.shape), 0).astype(observed.y.dtype)
+        sides = self.censoring.sides(observed.shape).ravel()
+        return jnp.where(observed.used_parts, sides, 0).astype(observed.y.dtype)
 
     def _likelihood(self, observed: Observed, weighting: Weighting) -> Levels:
         white = self.whitener(observed, weighting._replace(levels=None))
@@ -141,8 +116,7 @@ class Censored(Gaussian):
             standard = white(fitted - observed.y) * jnp.exp(-logs)
             return _losses(standard, sides) + jnp.where(sides == 0, logs, 0)
 
-        index = self.groups.ravel() if self.group_count else 0
-        return Levels(observed, losses, self._members(observed, white), index)
+        return Levels(observed, losses, self._members(observed), self._level_index)
 
 
 def _losses(standard: Array, sides: Array) -> Array:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +12,8 @@ import numpy as np
 from jax import Array
 
 from jaxcal.core.solution import Components
-from jaxcal.fitting.families.base import (
-    Family,
-    Minimum,
-    NoiseEstimate,
-    count_used,
-    leverage,
-    used_parts,
-)
+from jaxcal.fitting.families.base import Family, Minimum, NoiseEstimate, leverage
 from jaxcal.fitting.terms import Curve, FitDetails, Observed, Terms, Weighting
-from jaxcal.fitting.weights import Weights
 from jaxcal.fitting.whitening import Whitener
 from jaxcal.numerics.curvature import Root
 from jaxcal.numerics.namespace import AnyArray, namespace
@@ -32,41 +23,33 @@ _FIRST_LEVEL = 1e-3  # of the data's size
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
 class Gaussian(Family):
     """Weighted least squares, with `σ² = RᵀR / (n − p)` for the whitened residuals `R`."""
-
-    weights: Weights = Weights()  # noqa: RUF009 (it is immutable)
-    groups: AnyArray = None  # the number of each observation's group, shaped like y
-    group_count: int = dataclasses.field(default=0, metadata={"static": True})
-    loss: str = dataclasses.field(default="squares", metadata={"static": True})
-    has_prior: bool = dataclasses.field(default=False, metadata={"static": True})
 
     is_quadratic: ClassVar[bool] = True  # whether its loss is a sum of squares
 
     @property
     def level_count(self) -> int:
-        """The noise levels that the estimate depends on. A single one cancels from plain squares."""
+        """A single one cancels from plain squares."""
         cancels = self.is_quadratic and not self.has_prior
         return self.group_count or int(not cancels and not self.weights.known)
 
     @property
     def reweights(self) -> bool:
-        return not self.is_quadratic or self.level_count > 0 or self.weights.function is not None
+        return super().reweights or not self.is_quadratic
 
     @property
     def estimated_count(self) -> int:
         return 0 if self.weights.known else max(self.group_count, 1)
 
     def whitener(self, observed: Observed, weighting: Weighting | None) -> Whitener:
-        white = self.weights.whitener(observed.shape, observed.present)
+        white = self.weights.whitener(observed.shape, observed.used)
         if weighting is None:
             return white
         if weighting.weights is not None:
             white = white.scaled(namespace(weighting.weights).sqrt(weighting.weights))
         if weighting.levels is not None:
-            index = self.groups.ravel() if self.group_count else 0
-            white = white.scaled(1 / weighting.levels[index])
+            white = white.scaled(1 / weighting.levels[self._level_index])
         return white
 
     def terms(self, observed: Observed, weighting: Weighting | None) -> Callable[[Curve], Terms]:
@@ -94,7 +77,7 @@ class Gaussian(Family):
         # The data lead the way, whatever their units. From the prior's side, their misfit could pass
         # for noise.
         white, total = self.whitener(observed, first), observed.pool.total
-        size = jnp.sqrt(total(jnp.sum(white(observed.y) ** 2)) / total(count_used(observed, white)))
+        size = jnp.sqrt(total(jnp.sum(white(observed.y) ** 2)) / total(observed.used_count))
         return first._replace(levels=first.levels * _FIRST_LEVEL * jnp.where(size > 0, size, 1))
 
     def refresh(self, observed: Observed, old: Weighting, curve: Curve, root: Root) -> Weighting:
@@ -104,17 +87,14 @@ class Gaussian(Family):
         group_dof = self._group_dof(observed, old, curve, root)
         return new._replace(levels=self._levels(observed, new, curve.fitted, group_dof))
 
-    def estimates(self, details: FitDetails) -> Weighting:
-        levels = jnp.atleast_1d(details.sigma) if self.level_count else None
-        return Weighting(levels=levels, settled=jnp.bool_(True))
-
     def weights_at(self, observed: Observed, estimates: Weighting, fitted: Array) -> Weighting:
         return estimates._replace(weights=self.weights.at(fitted.reshape(observed.shape)))
 
     def rss(self, observed: Observed, weighting: Weighting | None, fitted: Array) -> Array:
         if weighting is not None and not self.group_count:
             weighting = weighting._replace(levels=None)
-        return jnp.sum(self.whitener(observed, weighting)(fitted - observed.y) ** 2)
+        misses = self.without_limits(observed, fitted - observed.y)
+        return jnp.sum(self.whitener(observed, weighting)(misses) ** 2)
 
     def estimate_noise(self, observed: Observed, minimum: Minimum) -> NoiseEstimate:
         curve, weighting, root, length, count, dof = minimum[:6]
@@ -139,10 +119,10 @@ class Gaussian(Family):
     def components(self, observed: Observed, details: FitDetails, root: Root) -> Components | None:
         if not self.group_count or details.curve is None or observed.pool.axis:
             return None
-        white, basis = self.whitener(observed, details.weighting), root.basis * root.determined
+        white, basis = self.whitener(observed, details.weighting), root.factor
         rows = white(details.curve.columns).T @ basis
         if isinstance(rows, jax.Array):
-            members = self._members(observed, white)
+            members = self._members(observed)
             factors = jax.lax.map(lambda own: jnp.linalg.qr(rows * own[:, None], mode="r"), members)
             return Components(basis @ factors.mT, details.group_dof)
         # Here the groups' sizes are known, so many small ones take little time and memory.
@@ -161,11 +141,11 @@ class Gaussian(Family):
         """The fitted values plus resampled residuals, each given its observation's own noise."""
         assert details.curve is not None
         white, fitted = self.whitener(observed, details.weighting), details.curve.fitted
-        used, residuals = used_parts(observed, white), white(observed.y - fitted)
+        used, residuals = observed.used_parts, white(observed.y - fitted)
         shape, used = used.shape, observed.pool.gathered(used)
         residuals = observed.pool.gathered(residuals)
         residuals = jnp.where(used, residuals - jnp.mean(residuals, where=used), 0)
-        if white.used is not None or observed.pool.axis:
+        if observed.used is not None or observed.pool.axis:
             residuals = residuals[jnp.argsort(~used)]
         residuals = residuals * jnp.sqrt((details.dof + details.rank) / details.dof)
         uniform = jax.random.uniform(key, shape, jnp.float32)
@@ -188,32 +168,23 @@ class Gaussian(Family):
             return value
         return details.count * jnp.log(details.rss) / 2 - details.log_det
 
-    def rebound(self, y: np.ndarray, dtype: str) -> Self:
-        return dataclasses.replace(self, weights=self.weights.rebound(y, dtype))
-
-    def arrays(self) -> dict[str, AnyArray]:
-        return {"noise": self.weights.values}
-
-    def with_arrays(self, arrays: dict[str, AnyArray]) -> Self:
-        if "noise" not in arrays:
-            return self
-        weights = dataclasses.replace(self.weights, values=arrays["noise"])
-        return dataclasses.replace(self, weights=weights)
+    @property
+    def _level_index(self) -> AnyArray:
+        """Which of the levels each element has."""
+        return self.groups.ravel() if self.group_count else 0
 
     def _levels(self, observed: Observed, new: Weighting, fitted: Array, group_dof: Array) -> Array:
         """From the residuals as the old levels, which `new` still has, standardise them."""
-        white = self.whitener(observed, new)
-        members = self._members(observed, white)
-        levels = new.levels * self._spreads(
-            observed, white(observed.y - fitted), members, group_dof
-        )
+        residuals = self.whitener(observed, new)(observed.y - fitted)
+        members = self._members(observed)
+        levels = new.levels * self._spreads(observed, residuals, members, group_dof)
         levels = jnp.fmax(levels, self._least_level(observed, new, fitted))
         return jnp.where(observed.pool.total(members.sum(axis=1)) > 0, levels, 1)
 
     def _least_level(self, observed: Observed, weighting: Weighting, fitted: Array) -> Array:
         """Exact data leave only rounding, which must not be mistaken for outliers."""
         white, total = self.whitener(observed, weighting._replace(levels=None)), observed.pool.total
-        count = total(count_used(observed, white))
+        count = total(observed.used_count)
         sizes = jnp.abs(white(fitted)) + jnp.abs(white(observed.y - fitted)) / count
         typical = total(sizes.sum()) / count
         return _LEAST_LEVEL * jnp.finfo(typical.dtype).eps * jnp.where(typical > 0, typical, 1)
@@ -230,15 +201,14 @@ class Gaussian(Family):
         """Each group's size less its share of the leverage, which makes its variance unbiased."""
         white = self.whitener(observed, weighting)
         spare = 1 - leverage(white(curve.columns), root)
-        return observed.pool.total(jnp.where(self._members(observed, white), spare, 0).sum(axis=1))
+        return observed.pool.total(jnp.where(self._members(observed), spare, 0).sum(axis=1))
 
-    def _members(self, observed: Observed, white: Whitener) -> Array:
+    def _members(self, observed: Observed) -> Array:
         """For each group, which of the whitened residuals belong to it."""
-        used = used_parts(observed, white)
         if not self.group_count:
-            return used[None]
+            return observed.used_parts[None]
         groups = observed.for_each_part(self.groups.ravel())
-        return used & (groups == jnp.arange(self.group_count)[:, None])
+        return observed.used_parts & (groups == jnp.arange(self.group_count)[:, None])
 
 
 def _coloured(white: Whitener, parts: Array) -> Array:

@@ -101,6 +101,17 @@ class Law(abc.ABC):
             ((fitted == 0) & (y > 0), "a mean of zero cannot give the count there"),
         ]
 
+    def check(
+        self, subject: str, values: np.ndarray, faults: list[Fault], advice: str = ""
+    ) -> None:
+        """Raise at the first of `faults` that any of `values` has, unless it is NaN there."""
+        for found, reason in faults:
+            if (bad := np.atleast_1d(found & ~np.isnan(values))).any():
+                raise ValueError(
+                    f"{subject} {np.atleast_1d(values)[bad][0]:g} at position {first_position(bad)} "
+                    f"({bad.sum()} such in all), but under family={self.name}, {reason}.{advice}"
+                )
+
     def rebound(self, y: np.ndarray, dtype: str) -> Self:
         """With the user's code identified as it is now."""
         return self
@@ -124,12 +135,3 @@ def count_terms(count: Array, mean: Array) -> Pointwise:
         slope=1 + jnp.where(seen, -count, below) * inverse,
         weight=inverse,
     )
-
-
-def first_fault(faults: list[Fault], used: AnyArray) -> tuple[np.ndarray, str, str] | None:
-    """The elements with the first fault that any has, their first position, and what is wrong."""
-    for found, reason in faults:
-        bad = np.atleast_1d(found & used)
-        if bad.any():
-            return bad, first_position(bad), reason
-    return None

@@ -52,7 +52,7 @@ class Levels:
         ones = jnp.ones_like(curve.fitted)
         mixed = jax.jvp(lambda fitted: self.scores(fitted, logs), (curve.fitted,), (ones,))[1]
         columns = jnp.where(self.members.any(axis=0), curve.columns, 0)
-        cross = (mixed * self.multiplicity) @ columns.T @ (root.basis * root.determined)
+        cross = (mixed * self.multiplicity) @ columns.T @ root.factor
         cross = self.pool.joined_vector(cross)
         return curvature, cross, curvature - self.pool.over_parameters(cross**2)
 

@@ -2,36 +2,29 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable
-from typing import Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from jaxcal.fitting.censoring import Censoring
-from jaxcal.fitting.families.base import Family, Minimum, NoiseEstimate, used_parts
+from jaxcal.fitting.families.base import Family, Minimum, NoiseEstimate
 from jaxcal.fitting.families.custom import differentiated
 from jaxcal.fitting.families.law import Law, Pointwise
 from jaxcal.fitting.families.levels import Levels
 from jaxcal.fitting.terms import Curve, FitDetails, Observed, Terms, Weighting
-from jaxcal.fitting.weights import Weights
 from jaxcal.fitting.whitening import Whitener
 from jaxcal.numerics.curvature import Root
 from jaxcal.numerics.lanes import select
 from jaxcal.numerics.namespace import AnyArray, namespace
 from jaxcal.numerics.newton import elementwise_slope
-from jaxcal.runtime.fingerprint import KeyedCode
 
 _FIRST_DISPERSION = 0.1
 _LEAST_HESSIAN = 0.05  # beside the search's curvature. A loss with a kink, like Laplace's, has less
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
 class Likelihood(Family):
     """Fisher scoring, which is Gauss–Newton with the weights `1 / variance(fitted)`.
 
@@ -39,29 +32,12 @@ class Likelihood(Family):
     """
 
     law: Law
-    censoring: Censoring | None = None
 
-    weights = Weights()
-    groups = None
-    group_count = 0
-    loss = "likelihood"
     needs_curve = True
 
     @property
-    def reweights(self) -> bool:
-        return self.law.has_dispersion
-
-    @property
-    def estimated_count(self) -> int:
+    def level_count(self) -> int:
         return int(self.law.has_dispersion)
-
-    @property
-    def can_resample(self) -> bool:  # type: ignore[override]
-        return self.censoring is None
-
-    @property
-    def code(self) -> KeyedCode | None:
-        return self.law.code
 
     def response(self, y: AnyArray) -> AnyArray:
         if not self.law.arrays():
@@ -69,10 +45,7 @@ class Likelihood(Family):
         return y / namespace(y, self.law.scale).maximum(self.law.scale, 1)
 
     def whitener(self, observed: Observed, weighting: Weighting | None) -> Whitener:
-        xp, used = namespace(observed.y, self.law.scale), observed.present
-        if self.law.arrays():
-            is_tried = xp.broadcast_to(self.law.scale != 0, observed.shape).ravel()
-            used = is_tried if used is None else used & is_tried
+        xp, used = namespace(observed.y, self.law.scale), observed.used
         if weighting is not None and weighting.weights is not None:
             return Whitener(used, xp.sqrt(weighting.weights))
         if not self.law.is_count:
@@ -82,12 +55,11 @@ class Likelihood(Family):
         return Whitener(used, ((variance + 1 / xp.maximum(self.law.scale, 1) ** 2) ** -0.5).ravel())
 
     def terms(self, observed: Observed, weighting: Weighting | None) -> Callable[[Curve], Terms]:
-        rough = self.whitener(observed, None)
-        size = jnp.sum(rough(observed.y) ** 2) if self.law.is_count else 0.0
+        size = jnp.sum(self.whitener(observed, None)(observed.y) ** 2) if self.law.is_count else 0.0
 
         def terms(curve: Curve) -> Terms:
             parts = self._pointwise(observed, curve.fitted, _dispersion(weighting))
-            return _as_terms(parts, curve, rough.used)._replace(size=size)
+            return _as_terms(parts, curve, observed.used)._replace(size=size)
 
         return terms
 
@@ -96,7 +68,7 @@ class Likelihood(Family):
         if self.law.is_count:
             is_empty = self.law.is_empty(curve.fitted.reshape(observed.shape)).ravel()
             curve = curve._replace(columns=jnp.where(is_empty, 0, curve.columns))
-        return _as_terms(parts, curve, self.whitener(observed, None).used)
+        return _as_terms(parts, curve, observed.used)
 
     def first_weighting(self, observed: Observed, fitted: Callable[[], Array]) -> Weighting:
         levels = jnp.full(1, _FIRST_DISPERSION, observed.y.dtype) if self.reweights else None
@@ -114,19 +86,9 @@ class Likelihood(Family):
     ) -> Array:
         return self._dispersions(observed).slope(curve.fitted, jnp.log(weighting.levels))
 
-    def estimates(self, details: FitDetails) -> Weighting:
-        levels = jnp.atleast_1d(details.dispersion) if self.reweights else None
-        return Weighting(levels=levels, settled=jnp.bool_(True))
-
     def weights_at(self, observed: Observed, estimates: Weighting, fitted: Array) -> Weighting:
         parts = self._pointwise(observed, fitted, _dispersion(estimates), for_errors=True)
         return estimates._replace(weights=parts.weight)
-
-    def reported(self, observed: Observed, weighting: Weighting | None, fitted: Array) -> Weighting:
-        return self.weights_at(observed, weighting or Weighting(), fitted)
-
-    def rough_whitener(self, observed: Observed) -> Whitener:
-        return self.whitener(observed, None)
 
     def rss(self, observed: Observed, weighting: Weighting | None, fitted: Array) -> Array:
         """Pearson's χ² for counts, and else the plain sum of squares. Limits take no part."""
@@ -135,19 +97,15 @@ class Likelihood(Family):
             y, mean = observed.y.reshape(observed.shape), fitted.reshape(observed.shape)
             weights = self.law.information(y, mean, _dispersion(weighting)).ravel()
         misses = self.whitener(observed, Weighting(weights))(fitted - observed.y)
-        if self.censoring is not None:
-            misses = jnp.where(self.censoring.sides(observed.shape) == 0, misses, 0)
-        return misses @ misses
+        return jnp.sum(self.without_limits(observed, misses) ** 2)
 
     def estimate_noise(self, observed: Observed, minimum: Minimum) -> NoiseEstimate:
         fitted, dof, pool = minimum.curve.fitted, minimum.dof, observed.pool
-        dispersion, used = _dispersion(minimum.weighting), self._used(observed)
+        dispersion, used = _dispersion(minimum.weighting), observed.used_parts
         loglik = self.log_likelihood(observed, fitted, dispersion)
         deviance = 2 * jnp.sum(minimum.terms.losses)
         if not self.law.is_count:
-            saturated = self._logs(observed, observed.y, dispersion)
-            if self.censoring is not None:
-                saturated = jnp.where(self.censoring.sides(observed.shape) == 0, saturated, 0)
+            saturated = self.without_limits(observed, self._logs(observed, observed.y, dispersion))
             deviance = 2 * (jnp.sum(saturated, where=used) - loglik)
         rss = self.rss(observed, minimum.weighting, fitted)
         details = FitDetails(
@@ -167,7 +125,7 @@ class Likelihood(Family):
         return NoiseEstimate(jnp.ones_like(dof), t_dof, details, hessian, information=hessian)
 
     def log_likelihood(self, observed: Observed, fitted: Array, dispersion: AnyArray) -> Array:
-        return jnp.sum(self._logs(observed, fitted, dispersion), where=self._used(observed))
+        return jnp.sum(self._logs(observed, fitted, dispersion), where=observed.used_parts)
 
     def sample(self, key: Array, observed: Observed, fitted: Array) -> Array:
         return self.law.sample(key, fitted.reshape(observed.shape)).ravel()
@@ -177,42 +135,14 @@ class Likelihood(Family):
         fitted = details.curve.fitted.reshape(observed.shape)
         return self.law.sample(key, fitted, details.dispersion).ravel()
 
-    def loglik(self, details: FitDetails) -> AnyArray:
-        return details.loglik
-
     def multistart_criterion(self, value: Array, details: FitDetails) -> Array:
         return -details.loglik if self.reweights else value
 
-    def is_unsound(self, y: Array, observed: Observed) -> Array:
-        present = jnp.isfinite(y)
-        unsound = jnp.any(
-            jnp.array([jnp.any(bad & present) for bad, _ in self.law.faults(y)], bool)
-        )
-        if self.censoring is None:
-            return unsound
-        return unsound | self.censoring.is_unsound(observed.shape, self._used(observed))
-
-    def rebound(self, y: np.ndarray, dtype: str) -> Self:
-        return dataclasses.replace(self, law=self.law.rebound(y, dtype))
-
-    def arrays(self) -> dict[str, AnyArray]:
-        return self.law.arrays() | (self.censoring or Censoring())._asdict()
-
-    def with_arrays(self, arrays: dict[str, AnyArray]) -> Self:
-        own = {name: arrays[name] for name in self.law.arrays() if name in arrays}
-        censoring = None if self.censoring is None else self.censoring.with_arrays(arrays)
-        return dataclasses.replace(
-            self, law=dataclasses.replace(self.law, **own), censoring=censoring
-        )
-
-    def _used(self, observed: Observed) -> Array:
-        return used_parts(observed, self.whitener(observed, None))
-
     def _shaped(self, observed: Observed, fitted: Array) -> tuple[Array, Array]:
-        """The observations and fitted values, where the latter stand in for any that are missing."""
+        """The observations and fitted values, where the latter stand in for any that are unused."""
         y = observed.y
-        if observed.present is not None:
-            y = jnp.where(observed.present, y, lax.stop_gradient(fitted))
+        if observed.used is not None:
+            y = jnp.where(observed.used, y, lax.stop_gradient(fitted))
         return y.reshape(observed.shape), fitted.reshape(observed.shape)
 
     def _logs(self, observed: Observed, fitted: Array, dispersion: AnyArray) -> Array:
@@ -220,7 +150,7 @@ class Likelihood(Family):
         y, fitted = self._shaped(observed, fitted)
         logs = self.law.logpdf(y, fitted, dispersion)
         if self.censoring is not None:
-            sides = self.censoring.sides(observed.shape).reshape(observed.shape)
+            sides = self.censoring.sides(observed.shape)
             logs = jnp.where(sides == 0, logs, self._log_tail(y, fitted, dispersion, sides))
         return logs.ravel()
 
@@ -239,7 +169,7 @@ class Likelihood(Family):
         if for_errors:
             parts = parts._replace(weight=self.law.information(y, fitted, dispersion))
         if self.censoring is not None:
-            sides = self.censoring.sides(observed.shape).reshape(observed.shape)
+            sides = self.censoring.sides(observed.shape)
             tails = differentiated(lambda mean: -self._log_tail(y, mean, dispersion, sides), fitted)
             parts = select(sides == 0, parts, tails)
         return jax.tree.map(jnp.ravel, parts)
@@ -248,18 +178,18 @@ class Likelihood(Family):
         def losses(fitted: Array, logs: Array) -> Array:
             return -self._logs(observed, fitted, jnp.exp(logs).reshape(observed.shape))
 
-        return Levels(observed, losses, self._used(observed)[None])
+        return Levels(observed, losses, observed.used_parts[None])
 
     def _hessian(self, observed: Observed, minimum: Minimum) -> Array:
         """The observed information, in the coordinates where the search's curvature is the identity."""
-        fitted, used = minimum.curve.fitted, self._used(observed)
+        fitted, used = minimum.curve.fitted, observed.used_parts
         dispersion = _dispersion(minimum.weighting)
         slope_at = elementwise_slope(lambda fitted: -self._logs(observed, fitted, dispersion))
         slope, second = jax.jvp(slope_at, (fitted,), (jnp.ones_like(fitted),))
         excess = second - self._pointwise(observed, fitted, dispersion, for_errors=True).weight
         if observed.multiplicity is not None:
             slope, excess = slope * observed.multiplicity, excess * observed.multiplicity
-        basis = minimum.root.basis * minimum.root.determined
+        basis = minimum.root.factor
         columns = jnp.where(used, basis.T @ minimum.curve.columns, 0)
         of_model = basis.T @ minimum.model_curvature(jnp.where(used, slope, 0)) @ basis
         correction = (columns * jnp.where(used, excess, 0)) @ columns.T + of_model

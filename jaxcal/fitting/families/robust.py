@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcal.fitting.families.base import Minimum, NoiseEstimate, used_parts
+from jaxcal.fitting.families.base import Minimum, NoiseEstimate
 from jaxcal.fitting.families.gaussian import Gaussian
 from jaxcal.fitting.terms import Curve, FitDetails, Observed, Terms, Weighting
 from jaxcal.numerics.order import at_positions
@@ -52,7 +51,6 @@ LOSSES = {
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
 class Robust(Gaussian):
     """An M-estimate, which minimises `Σ ρ(r / s)` for `s` a median absolute residual."""
 
@@ -85,7 +83,7 @@ class Robust(Gaussian):
     def estimate_noise(self, observed: Observed, minimum: Minimum) -> NoiseEstimate:
         """Huber's (1973) covariance of an M-estimate, with his small-sample factor."""
         white, loss = self.whitener(observed, minimum.weighting), LOSSES[self.loss]
-        residuals, used = white(minimum.curve.fitted - observed.y), used_parts(observed, white)
+        residuals, used = white(minimum.curve.fitted - observed.y), observed.used_parts
         count, dof = minimum.count, minimum.dof
         total, seconds = observed.pool.total, loss.rho_second(residuals)
         second = total(jnp.sum(seconds, where=used)) / count

@@ -21,7 +21,7 @@ def projected(columns: Array, own: Array, held: Array, accuracy: Accuracy) -> Ar
     # Each held parameter gets an observation of its own, which keeps it apart.
     padded = jnp.concatenate([free, jnp.diag(held).astype(free.dtype)], axis=1)
     root = curvature_from(padded, accuracy).root
-    orthonormal = combined((root.basis * root.determined).T, free)
+    orthonormal = combined(root.factor.T, free)
     return columns - combined(cross(columns, orthonormal), orthonormal)
 
 
@@ -52,7 +52,7 @@ def joint_curvature(columns: Array, pool: Pool, accuracy: Accuracy) -> Curvature
     ill = jnp.bool_(False)
     if len(own_columns):
         own = curvature_from(own_columns, accuracy)
-        half = own.root.basis * own.root.determined
+        half = own.root.factor
         coefficients = half @ (half.T @ own_columns @ residual.T)
         residual = residual - coefficients.T @ own_columns
         basis = basis.at[np.ix_(~shared, ~shared)].set(own.root.basis)

@@ -13,13 +13,12 @@ from jax import Array, lax
 
 from jaxcal.core.solution import Solution
 from jaxcal.core.status import Status
-from jaxcal.fitting.families.base import count_used
 from jaxcal.fitting.joint import blocks, sets
 from jaxcal.fitting.joint.sets import DataSets, Eliminated, End, SetObjective
 from jaxcal.fitting.objective import local_of
 from jaxcal.fitting.pool import Pool
 from jaxcal.fitting.terms import Curve, Terms, Weighting
-from jaxcal.numerics import layout
+from jaxcal.numerics import layout, trees
 from jaxcal.numerics.curvature import curvature_of, products
 from jaxcal.numerics.namespace import PyTree
 from jaxcal.solve import fixed_point
@@ -120,7 +119,8 @@ class JointObjective(Objective):
         def solution(
             row: SetObjective, weighting: Weighting | None, end: End
         ) -> tuple[Solution, Array]:
-            observed, terms = row.observed, row.information(weighting, end.curve)
+            observed = row.observed
+            terms = row.family.information(observed, weighting, end.curve)
             columns = row.completed(terms, end.theta).columns
             curvature = blocks.joint_curvature(columns, observed.pool, row.accuracy)
             own = row.solution(
@@ -130,7 +130,7 @@ class JointObjective(Objective):
                 loglik=row.family.loglik(own.details),
                 joint_rank=own.details.rank,
                 rss=row.family.rss(observed, weighting, end.curve.fitted),
-                count=count_used(observed, row.data.whitener(weighting)),
+                count=observed.used_count,
             )
             return own._replace(details=details, steps=outcome.steps), curvature.ill
 
@@ -143,7 +143,7 @@ class JointObjective(Objective):
         solutions = solutions._replace(status=jnp.where(self.is_sound, status, self.faults))
         if self.problem.focus is None:
             return solutions
-        return jax.tree.map(lambda leaf: leaf[self.problem.focus], solutions)
+        return trees.take(solutions, self.problem.focus)
 
     def _set(self, own: dict[str, PyTree], pool: Pool | None = None) -> SetObjective:
         """One data set, with its share of any prior on the shared parameters."""
@@ -195,6 +195,5 @@ class JointObjective(Objective):
             return jax.vmap(function)(items)
         lanes = 1 if template.model.is_black_box else min(template.in_cache, _CPU_LANES, count)
         rows = np.minimum(np.arange(lanes * math.ceil(count / lanes)), count - 1).reshape(-1, lanes)
-        in_blocks = jax.tree.map(lambda leaf: jnp.asarray(leaf)[rows], items)
-        found = lax.map(jax.vmap(function), in_blocks)
-        return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:count], found)
+        found = lax.map(jax.vmap(function), trees.take(items, rows))
+        return trees.take(trees.join_rows(found), slice(count))

@@ -14,7 +14,6 @@ from jaxcal.core.bounds import Box
 from jaxcal.core.model import Model
 from jaxcal.core.status import Status
 from jaxcal.fitting import amplitudes
-from jaxcal.fitting.families.base import count_used
 from jaxcal.fitting.joint import blocks
 from jaxcal.fitting.objective import FitObjective
 from jaxcal.fitting.problem import LeastSquares
@@ -36,7 +35,7 @@ class DataSets:
     own: dict[str, PyTree]  # as for `with_arrays`, with the data sets on the first axis
     shared: tuple[bool, ...] = dataclasses.field(
         metadata={"static": True}
-    )  # of the free parameters
+    )  # of those that are free
     start: AnyArray
     bounds: Box | None
     focus: AnyArray = None
@@ -90,8 +89,7 @@ def fault_of(data: LeastSquares, shared: np.ndarray) -> Array:
         is_finite &= jnp.isfinite(terms.losses).all()
     status = jnp.where(is_finite, jnp.int32(Status.CONVERGED), jnp.int32(Status.NOT_FINITE))
     unknown = ~shared if data.prior is None else ~shared & (data.prior.weight == 0)
-    count, needed = count_used(row.observed, white), jnp.maximum(unknown.sum(), 1)
-    return row.status(status, count, white.log_det(fitted.size), needed)
+    return row.status(status, white.log_det(fitted.size), jnp.maximum(unknown.sum(), 1))
 
 
 def solve_own(
@@ -100,8 +98,7 @@ def solve_own(
     """Minimise in the data set's own parameters from `theta`, if it `moves`."""
     data, status = row.data, jnp.int32(Status.CONVERGED)
     if not shared.all():
-        start = data.model.merged(data.start, theta)
-        alone = part_of(dataclasses.replace(data, start=start), ~shared)
+        alone = part_of(dataclasses.replace(data, start=data.vector(theta)), ~shared)
         search = FitObjective(alone, Effort(_OWN_STEPS, row.accuracy.with_fallbacks))
         search.relax(_OWN_TOLERANCE)
         first = search.start
@@ -110,7 +107,7 @@ def solve_own(
         end = search.minimise(Round(first, jnp.where(moves, _OWN_STEPS, 0), weighting))
         theta = jnp.where(shared, theta, placed(end.theta, ~shared))
         status = jnp.where(moves, end.status, status)
-    return End(theta, status, data.effective_curve(theta))
+    return End(theta, status, data.curve(theta, data.nearest(theta)))
 
 
 def eliminated(
@@ -125,7 +122,7 @@ def eliminated(
     remainder = blocks.projected(columns, terms.columns[own], held[own], row.accuracy)
     return Eliminated(
         terms=terms._replace(columns=remainder),
-        dof=count_used(row.observed, row.data.whitener(weighting)) - jnp.sum(~held),
+        dof=row.observed.used_count - jnp.sum(~held),
         sizes=sum_rows(columns**2),
     )
 
