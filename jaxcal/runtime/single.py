@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -12,33 +11,38 @@ from jax import Array
 from jaxcal.core.parameters import first_names
 from jaxcal.core.solution import Solution
 from jaxcal.core.status import ConvergenceWarning, warn
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.runtime.programs import run
 from jaxcal.solve import driver
 from jaxcal.solve.local import RETRY_WITH_FALLBACKS
 from jaxcal.solve.problem import Restartable, fast_path
 from jaxcal.solve.starts import is_doubtful, search_starts, wants_retry
 
-P = TypeVar("P", bound=Restartable)
+T = TypeVar("T")
 
 
 def solve_one(
-    problem: P,
-    cube: np.ndarray | None,
-    max_steps: int,
-    stepwise: Callable[[P, np.ndarray], Solution] | None = None,
+    problem: Restartable, cube: np.ndarray | None, max_steps: int, from_host: bool = False
 ) -> Solution:
     """Solve on the fast path, and again with the fallbacks if it meets a case that needs them.
 
-    The fast path is one program, unless `stepwise` takes it from the host.
+    Each is one program, unless the problem's methods work `from_host`.
     """
-    dtype = problem.model.dtype
+
+    def call(function: Callable[..., T], *arguments: PyTree) -> T:
+        if from_host:
+            return function(problem, *arguments)
+        return run(function, problem.model.dtype, problem, *arguments)
+
     steps = np.array(max_steps, np.int32)
     if cube is None and not problem.model.is_black_box:
-        solve = stepwise or functools.partial(run, _solve_on_fast_path, dtype)
-        solution = solve(problem, steps)
-        if not _needs_fallbacks(problem, solution):
+        solution = call(_solve_on_fast_path, steps)
+        if not solution.status and solution.determined.all():
             return solution
-    found = run(search_starts, dtype, problem, cube, steps)
+        may_do_better = is_doubtful(solution) and call(wants_retry, solution)
+        if not may_do_better and solution.status != RETRY_WITH_FALLBACKS:
+            return solution
+    found = call(search_starts, cube, steps)
     if found.rival_is_better:
         parameters = problem.model.parameters
         pairs = zip(parameters.free, found.rival, strict=True)
@@ -49,14 +53,6 @@ def solve_one(
             ConvergenceWarning,
         )
     return found.solution
-
-
-def _needs_fallbacks(problem: Restartable, solution: Solution) -> bool:
-    if not solution.status and solution.determined.all():
-        return False
-    if not is_doubtful(solution):
-        return bool(solution.status == RETRY_WITH_FALLBACKS)
-    return bool(run(wants_retry, problem.model.dtype, problem, solution))
 
 
 def _solve_on_fast_path(problem: Restartable, max_steps: Array) -> Solution:

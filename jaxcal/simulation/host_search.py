@@ -14,12 +14,11 @@ from jaxcal.numerics.namespace import AnyArray
 from jaxcal.simulation.secant import SecantCurvature
 from jaxcal.simulation.simulation import Totals
 from jaxcal.simulation.slopes import Slopes
-from jaxcal.solve.local import RETRY_WITH_FALLBACKS, RUNNING, Accuracy, Local, Outcome, Search
-from jaxcal.solve.step import Iterate, step
+from jaxcal.solve import gauss_newton
+from jaxcal.solve.local import Accuracy, Local, Outcome, Search
 
 T = TypeVar("T")
 
-_MOST_STEPS = 100  # beyond which a search may be stuck, and needs the fallbacks' watch
 _ROUGHLY = 0.05  # standard errors: a part of the draws is no closer to all of them
 _MOST_CORRECTIONS = 4
 
@@ -37,26 +36,21 @@ class HostSearch:
 
     def minimise(self, totals_at: Callable[[AnyArray], Any], search: Search) -> Outcome:
         """It keeps the totals at its end."""
-        totals = kept = None
         secant = SecantCurvature()
 
-        def linearise(theta: AnyArray, frozen: AnyArray) -> tuple[Local, None]:
-            nonlocal totals
+        def linearise(theta: AnyArray, frozen: AnyArray) -> tuple[Local, Totals]:
             totals = totals_at(theta.astype(float))
             slopes = self.slopes(totals)
             if self.is_rough:
                 slopes = secant.corrected(theta, slopes)
             local = self._rounded(slopes).local(theta, frozen, self.accuracy.cutoff)
-            return self._rounded(local), None
+            return self._rounded(local), totals
 
-        iterate = Iterate.unstarted(self._rounded(search.start), None, self.accuracy)
-        while iterate.status == RUNNING and iterate.steps < _MOST_STEPS:
-            tried = iterate.trial.theta
-            iterate = self._rounded(step(iterate, linearise, search, self.accuracy, 0.0))
-            if kept is None or np.array_equal(iterate.theta, tried):
-                kept = totals
-        status: AnyArray = np.where(iterate.status == RUNNING, RETRY_WITH_FALLBACKS, iterate.status)
-        return Outcome(iterate.theta.astype(float), iterate.local, status, iterate.steps, kept)
+        search = search._replace(
+            start=self._rounded(search.start), bounds=self._rounded(search.bounds)
+        )
+        outcome = gauss_newton.minimise(linearise, search, self.accuracy)
+        return outcome._replace(theta=outcome.theta.astype(float))
 
     def minimise_by_part(
         self, of_part: TotalsAt, of_all: TotalsAt, search: Search, is_smooth: bool

@@ -47,7 +47,7 @@ T = TypeVar("T")
 
 _PILOT_STEPS = 60
 _PILOT_TOLERANCE = 0.3  # rough is enough
-_PILOT_CHANCE = 2  # a difference in its risk, half a χ², that does not tell two points apart
+MIRROR_MARGIN = 2  # a difference in risk, half a χ², that does not tell two points apart
 # A part of the draws gives standard errors to a few parts in a thousand, if it is this large.
 _ENOUGH_FOR_ERRORS, _TIMES_THE_DATA = 50_000, 20
 
@@ -142,7 +142,7 @@ class ContrastObjective(Objective):
         value = outcome.local.value
         if self.restores_signs:
             is_mirrored = (rounds.next.start != last.theta).any()
-            is_as_good = is_mirrored & (value <= rounds.history + _PILOT_CHANCE)
+            is_as_good = is_mirrored & (value <= rounds.history + MIRROR_MARGIN)
             theta = xp.where((number == 1) & ~is_as_good, last.theta, theta)
             anchor = xp.where(number == 0, self._with_first_signs(theta), theta)
             # Lanes must skip a round together, or each step would work out both objectives.
@@ -347,7 +347,8 @@ class ContrastObjective(Objective):
         both = jnp.stack([self.problem.sample(self.start).pilot, sample.pilot])
         return lax.map(functools.partial(self._rough_risk, matcher, sample), both)
 
-    def _rough_risk(self, matcher: Matcher, sample: Sample, outputs: Array) -> Array:
+    @staticmethod
+    def _rough_risk(matcher: Matcher, sample: Sample, outputs: Array) -> Array:
         """From a few outputs, to compare starting points by."""
         return matcher.risk(matcher.summary.of_pilot(outputs))
 

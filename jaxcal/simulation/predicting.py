@@ -122,10 +122,11 @@ class Request:
         problem, solution = self.problem, self.solution
         if not feature.shares_draws(problem):
             return None
-        pull = stepwise.pull_at(problem, solution) if stepwise.suits(problem) else None
-        if pull is None and feature.runs_from_host:
+        if stepwise.suits(problem):
+            return stepwise.pull_at(problem, solution)
+        if feature.runs_from_host:
             return with_code(self._stage(ContrastData.pull_at, problem, solution), problem.contrast)
-        return pull
+        return None
 
     def _searched(
         self, search: Search, feature: Feature, plain: Measured | None, wanted: np.ndarray

@@ -7,15 +7,17 @@ from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxcal.core.solution import Solution
 from jaxcal.core.status import Status
+from jaxcal.numerics.namespace import AnyArray
 from jaxcal.simulation.contrasts import capping
 from jaxcal.simulation.contrasts.density import Density
 from jaxcal.simulation.data import ContrastData
 from jaxcal.simulation.draws.blocks import Draws
-from jaxcal.simulation.objective import ContrastObjective
+from jaxcal.simulation.objective import MIRROR_MARGIN, ContrastObjective
 from jaxcal.solve.problem import Effort
 
 
@@ -73,6 +75,13 @@ class ContrastProblem(ContrastData):
         )
 
     def multistart_criterion(self, solution: Solution) -> Array:
+        """The draws' noise must not choose between mirror images, so the start's signs are favoured."""
+        changed_signs = (solution.theta * self.model.free_part(self.start) < 0).sum(
+            dtype=solution.theta.dtype
+        )
+        return self.comparable_risk(solution) + MIRROR_MARGIN * changed_signs
+
+    def comparable_risk(self, solution: Solution) -> Array:
         if not self.simulation.conditions:
             return solution.value
         matcher = self.matcher(solution.details.anchor)
@@ -95,8 +104,8 @@ class ContrastProblem(ContrastData):
         too_few = jax.eval_shape(features).size < len(solution.theta)
         return too_few & (solution.status == Status.CONVERGED)
 
-    def misfits(self, solution: Solution) -> Array:
-        return jnp.bool_(False)  # the check of fit runs on the host, after the solve
+    def misfits(self, solution: Solution) -> AnyArray:
+        return np.False_  # the check of fit runs on the host, after the solve
 
-    def is_singular_at_start(self) -> Array:
-        return jnp.bool_(False)  # it matters only where a solution `misfits`
+    def is_singular_at_start(self) -> AnyArray:
+        return np.False_  # it matters only where a solution `misfits`

@@ -7,18 +7,21 @@ cores, and takes the first steps on a part of the draws.
 
 from __future__ import annotations
 
-import contextlib
+import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import numpy as np
 from jax import Array
 
+from jaxcal.core.caching import BoundedCache
 from jaxcal.core.solution import Solution
 from jaxcal.numerics.namespace import AnyArray, PyTree
 from jaxcal.runtime import devices
+from jaxcal.runtime.programs import run
+from jaxcal.runtime.single import solve_one
 from jaxcal.runtime.stages import run_on_cores, run_stage
 from jaxcal.simulation.contrasts.log_at_points import without_fallbacks
 from jaxcal.simulation.contrasts.protocol import Matcher, Sample, Summary, with_code
@@ -29,7 +32,6 @@ from jaxcal.simulation.objective import ContrastObjective
 from jaxcal.simulation.pilot import quantile_pilot
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Simulation, Totals
-from jaxcal.solve import driver
 from jaxcal.solve.local import Outcome, Search
 from jaxcal.solve.problem import Effort, Round
 
@@ -49,51 +51,59 @@ def suits(problem: ContrastProblem) -> bool:
     return is_plain and is_small
 
 
-def solve(problem: ContrastProblem, max_steps: AnyArray) -> Solution:
-    """On the fast path, for a problem that is `on_host`."""
-    with _objective(problem, max_steps) as objective:
-        return driver.conduct(objective)
+@np.errstate(all="ignore")  # a refused step may be NaN
+def solve(problem: ContrastProblem, cube: np.ndarray | None, max_steps: int) -> Solution:
+    """As `solve_one`, from the host if the problem `suits` that."""
+    problem = problem.on_host()
+    if not suits(problem):
+        return solve_one(problem, cube, max_steps)
+    return solve_one(_HostProblem(**vars(problem)), cube, max_steps, from_host=True)
 
 
-def pull_at(problem: ContrastProblem, solution: Solution) -> Pull | None:
-    """From the programs of `solve`. None if a derivative is NaN, since those patch none."""
-    with _objective(problem.on_host(), 0) as objective:
-        return objective.pull_at(solution)
+@np.errstate(all="ignore")
+def pull_at(problem: ContrastProblem, solution: Solution) -> Pull:
+    """From the programs of `solve`."""
+    return _Stepwise(problem.on_host(), 0).pull_at(solution)
 
 
-@contextlib.contextmanager
-def _objective(problem: ContrastProblem, max_steps: AnyArray) -> Iterator[_Stepwise]:
-    objective = _Stepwise(problem, Effort(max_steps, with_fallbacks=False))
-    try:
-        with np.errstate(all="ignore"):  # a refused step may be NaN
-            yield objective
-    finally:
-        objective.remembered.cache_clear()  # which refers to the objective, and would keep the draws
+class _HostProblem(ContrastProblem):
+    def objective(self, effort: Effort) -> _Stepwise:
+        return _Stepwise(self, effort.max_steps)
+
+    def comparable_risk(self, solution: Solution) -> Array:
+        if not self.simulation.conditions:
+            return solution.value
+        return self._run(ContrastProblem.comparable_risk, solution)
+
+    def is_exact(self, solution: Solution) -> Array:
+        return self._run(ContrastProblem.is_exact, solution)
+
+    def _run(self, method: Callable[..., Array], solution: Solution) -> Array:
+        return run(method, self.model.dtype, ContrastProblem(**vars(self)), solution)
 
 
 class _Stepwise(ContrastObjective):
-    problem: ContrastProblem
+    """The solver's fallbacks cost the host nothing. Those of a pass are compiled once it needs them."""
 
-    def __init__(self, problem: ContrastProblem, effort: Effort) -> None:
+    def __init__(self, problem: ContrastProblem, max_steps: AnyArray) -> None:
         self.dtype = problem.model.dtype
-        super().__init__(problem, effort)
+        super().__init__(problem, Effort(max_steps))
+        self.simulation = dataclasses.replace(self.simulation, patch_derivatives=False)
         self.plan = self.simulation.draws.plan
         is_cpu = not devices.site_of(self.simulation).layout.side_by_side
         self.cores = devices.cores() if is_cpu else 1
         self.summary_needs_fallbacks = False  # at any point of the latest search
         self.part = self.simulation.draws.typical_blocks(_LEAST_TYPICAL * len(problem.y))
         # One search often starts where the last one ended.
-        self.remembered = functools.lru_cache(maxsize=3)(_at)
+        self.remembered: BoundedCache[PyTree] = BoundedCache(3)
 
-    def pull_at(self, solution: Solution) -> Pull | None:
+    def pull_at(self, solution: Solution) -> Pull:
         sample = self._sample(solution.details.anchor)
         matcher = self._matcher(sample)
         totals = self._totals(matcher, None, solution.theta)
-        if not np.isfinite(totals.effect).all():
-            return None
         cotangents = self._of_matcher(influences_of_data, matcher, sample, totals).cotangents
         pull = self.problem.pull(self._summary(matcher), solution.theta, totals, cotangents)
-        return pull._replace(patch_derivatives=False)
+        return pull._replace(patch_derivatives=self.simulation.patch_derivatives)
 
     def _run(self, function: Callable[..., T], *arguments: PyTree) -> T:
         return run_stage(function, self.dtype, *arguments)
@@ -132,9 +142,16 @@ class _Stepwise(ContrastObjective):
         return None, None  # only a compiled loop needs them
 
     def _linearised_pilot(self, theta: AnyArray) -> tuple[Array, Array]:
-        return self.remembered(super()._linearised_pilot, tuple(theta))
+        linearise = functools.partial(super()._linearised_pilot, theta)
+        outputs, columns = self.remembered.get(tuple(theta), linearise)
+        if self._begins_patching(outputs, columns):
+            return self._linearised_pilot(theta)
+        return outputs, columns
 
     def _rough_risks(self, matcher: Matcher, sample: Sample, piloted: AnyArray) -> Sequence[Array]:
+        if self.problem.model.is_black_box:  # whose runs cost more than a program
+            pilots = self._sample(self.start).pilot, sample.pilot
+            return [self._run(self._rough_risk, matcher, sample, own) for own in pilots]
         totals = (self._totals(matcher, self.part, theta) for theta in (self.start, piloted))
         return [self._slopes(matcher, own, sample).value for own in totals]
 
@@ -156,7 +173,9 @@ class _Stepwise(ContrastObjective):
         return host.minimise_by_part(of_part, of_all, search, matcher.is_smooth)
 
     def _totals(self, matcher: Matcher, blocks: int | None, theta: AnyArray) -> Totals:
-        return self.remembered(self._pass, tuple(theta), matcher, blocks)
+        return self.remembered.get(
+            (*theta, matcher, blocks), lambda: self._pass(theta, matcher, blocks)
+        )
 
     def _pass(self, theta: AnyArray, matcher: Matcher, blocks: int | None) -> Totals:
         summary, vector = self._summary(matcher), self.problem.vector(theta)
@@ -166,8 +185,15 @@ class _Stepwise(ContrastObjective):
         if is_lean and np.isnan(sums.summaries).any() and np.isfinite(sums.failed).all():
             self.summary_needs_fallbacks = True
             return self._pass(theta, matcher, blocks)
+        if self._begins_patching(sums.failed, sums.effect):
+            return self._pass(theta, matcher, blocks)
         return sums.averaged(summary.logarithmic)
 
-
-def _at(function: Callable[..., T], point: tuple[float, ...], *arguments: PyTree) -> T:
-    return function(np.array(point), *arguments)
+    def _begins_patching(self, values: AnyArray, derivatives: AnyArray) -> bool:
+        """Patch derivatives from now on, if this is the first time that they alone are not finite."""
+        is_broken = not np.isfinite(derivatives).all() and np.isfinite(values).all()
+        if self.simulation.patch_derivatives or not is_broken:
+            return False
+        self.simulation = dataclasses.replace(self.simulation, patch_derivatives=True)
+        self.remembered = BoundedCache(3)
+        return True

@@ -120,7 +120,8 @@ def search_starts(problem: Restartable, cube: AnyArray, max_steps: Array) -> Fou
         probing = old.probes > 0
         restarting = ~probing & (old.restarts > 0)
         unasked = first | probing | restarting
-        point = points[xp.where(restarting, _RESTARTS - old.restarts, _RESTARTS + old.asked)]
+        number = xp.where(restarting, _RESTARTS - old.restarts, _RESTARTS + old.asked)
+        point = points[xp.minimum(number, len(points) - 1)]
         second = old.probes < _PROBES
         point = select_computed(probing, lambda: probe(old.best, start, bounds, second), point)
         # One slow search must leave steps for the others.

@@ -176,7 +176,7 @@ def step(
         status=status,
         steps=steps,
         kept=kept,
-        stale=(old.kept is not None) & running & ~accept,
+        stale=(kept is not None) & running & ~accept,
         trial=trial._replace(theta=xp.where(status == RUNNING, trial.theta, theta)),
         region=region,
         approach=approach,

@@ -83,7 +83,7 @@ def test_a_sample_of_another_size_compiles_nothing(large):
 
 
 @pytest.mark.parametrize("high", [0.6, 0.7])  # which float32 rounds up, and down
-def test_a_bound_holds_in_single_precision_without_the_fallbacks(high, monkeypatch):
+def test_a_bound_holds_in_single_precision_without_further_starts(high, monkeypatch):
     monkeypatch.delattr("jaxcal.runtime.single.search_starts")
     options = {"inputs": MANY[:5000], "bounds": (-1, high)}
     single = jc.calibrate(lognormal, Y, [0.0, 0.5], dtype="float32", **options)

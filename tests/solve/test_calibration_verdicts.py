@@ -31,6 +31,17 @@ def test_an_exponent_ends_with_the_right_sign_from_five_decades_away(exponent):
         assert (np.abs(cal.theta - [3e5, exponent]) < 4.5 * cal.stderr).all()
 
 
+def test_more_starts_leave_the_starts_signs_only_for_a_better_fit():
+    def tilted(x, centre, scale, tilt):
+        return centre + scale * x[0] + tilt * (x[1] - 1)
+
+    for seed in range(5):
+        random = np.random.default_rng(seed)
+        y = tilted([random.normal(size=600), random.exponential(size=600)], 1, 0.5, -2)
+        cal = jc.calibrate(tilted, y, (1, 1, 1), inputs=[stats.norm(), stats.expon()], starts=8)
+        assert (np.abs(cal.theta - [1, 0.5, -2]) < 4.5 * cal.stderr).all()
+
+
 def mixture(x, left, narrow, right, wide):
     return jnp.where(x[0] < 0.3, left + narrow * x[1], right + wide * x[1])
 

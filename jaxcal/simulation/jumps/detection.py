@@ -11,7 +11,6 @@ import numpy as np
 from jaxcal.core.solution import Solution, standard_errors
 from jaxcal.core.status import Status
 from jaxcal.runtime.fingerprint import KeyedCode
-from jaxcal.runtime.single import solve_one
 from jaxcal.simulation import stepwise
 from jaxcal.simulation.build import DEFAULT_STEPS
 from jaxcal.simulation.draws.inputs import Inputs
@@ -30,8 +29,7 @@ def solve_calibration(
     """Solve with exact derivatives, unless a jump shows near the start or near the estimate."""
     if not jumps(problem.bounded, inputs, problem.contrast, [Near(problem.start)]):
         with problem.model.in_use():
-            from_host = stepwise.solve if stepwise.suits(problem) else None
-            solution = solve_one(problem.on_host(), cube, max_steps, from_host)
+            solution = stepwise.solve(problem, cube, max_steps)
         # A parameter that acts only through a rare jump seems to have no effect.
         doubtful = solution.status != Status.CONVERGED or not solution.determined.all()
         near = [near_estimate(problem, solution)]
@@ -39,7 +37,7 @@ def solve_calibration(
         if not found and not _may_hide_jump(problem, inputs, solution):
             return problem, solution
     problem = JumpProblem.of(problem)
-    return problem, solve_one(problem.on_host(), cube, max_steps)
+    return problem, stepwise.solve(problem, cube, max_steps)
 
 
 def allowing_for_jumps(

@@ -113,10 +113,12 @@ class JumpObjective(ContrastObjective):
         restored = lax.fori_loop(0, len(piloted), restore, piloted)
         return super()._better_start(matcher, sample, restored)
 
-    def _rough_risk(self, matcher: Matcher, sample: Sample, outputs: Array) -> Array:
+    @staticmethod
+    def _rough_risk(matcher: Matcher, sample: Sample, outputs: Array) -> Array:
         # A few features may be nearly matched on a plateau, far from the data's law.
         pilot = Expectiles(sample)
-        return super()._rough_risk(matcher, sample, outputs) + pilot.risk(pilot.summarise(outputs))
+        risk = ContrastObjective._rough_risk(matcher, sample, outputs)
+        return risk + pilot.risk(pilot.summarise(outputs))
 
     def _verdict(self, status: Array) -> Array:
         return status
