@@ -1,7 +1,9 @@
 """The worked examples give the figures of their sources."""
 
+import functools
 import subprocess
 import sys
+from unittest import mock
 
 import jax
 import numpy as np
@@ -21,6 +23,7 @@ from jaxcal.examples import (
     spring,
 )
 from jaxcal.examples.__main__ import NAMES, main
+from tests.compiler import llvm_optimiser
 
 
 def assert_printed(actual, *figures):
@@ -29,6 +32,14 @@ def assert_printed(actual, *figures):
         mantissa, _, exponent = figure.partition("e")
         place = int(exponent or 0) - len(mantissa.partition(".")[2])
         assert value == pytest.approx(float(figure), abs=0.5 * 10.0**place)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def spring_study_runs_once():
+    """Its own test and the command share it. It runs for longer than it compiles."""
+    study = functools.cache(llvm_optimiser(on=True)(spring.study))
+    with mock.patch.object(spring, "study", study):
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -50,8 +61,7 @@ def test_height_and_weight_gives_the_published_figures():
 
 def test_the_spring_has_the_published_variance_at_the_truth():
     t, damping = spring.TIMES, spring.DAMPING
-    with jax.enable_x64():
-        exact = np.array(spring.displacement(t.copy(), damping))
+    exact = 2 * np.exp(-damping * t / 2) * np.cos(t * np.sqrt(spring.STIFFNESS - damping**2 / 4))
     fit = jc.fit(spring.displacement, t, exact, 1.0, sigma=spring.NOISE)
     assert fit.theta == pytest.approx(damping, rel=1e-10)
     assert_printed([fit.cov[0, 0], fit.stderr], "3.3454e-4", "0.018290")

@@ -223,20 +223,25 @@ def test_a_dose_of_zero_does_not_spoil_the_hill_curve():
     assert_allclose(fit.stderr, [0.057159, 0.039287, 0.039383], atol=1e-6)
 
 
+def diffusion(x, D, b):
+    return x["offset"] + jnp.sqrt(D * x["t"]) + b
+
+
 def test_a_root_of_zero_keeps_the_other_derivatives_of_its_row():
     t = np.arange(10)
     y = np.sqrt(3 * t) + 1 + 0.05 * wiggle(10)
-    fit = jc.fit(lambda t, D, b: jnp.sqrt(D * t) + b, t, y, (1, 0))
+    x = {"t": t, "offset": 0}
+    fit = jc.fit(diffusion, x, y, (1, 0))
     assert_allclose(fit.theta, [2.9704435589, 1.0145130573], rtol=1e-9)
     assert_allclose(fit.stderr, [0.043828, 0.026972], atol=1e-6)
-    assert fit.predict(t).stderr[0] == pytest.approx(fit.stderr[1], rel=1e-8)
+    assert fit.predict(x).stderr[0] == pytest.approx(fit.stderr[1], rel=1e-8)
 
 
 def test_a_mended_derivative_is_right_for_a_parameter_near_zero():
     t = np.arange(10.0)
     y = np.sqrt(3 * t) + 0.05 * wiggle(10)
     linear = jc.fit_linear(np.column_stack([np.sqrt(t), np.ones(10)]), y)
-    fit = jc.fit(lambda t, D, b: 5 + jnp.sqrt(D * t) + b, t, 5 + y - linear.theta[1], (1, 1))
+    fit = jc.fit(diffusion, {"t": t, "offset": 5}, 5 + y - linear.theta[1], (1, 1))
     assert abs(fit.theta[1]) < 1e-8
     assert fit.stderr[1] == pytest.approx(linear.stderr[1], rel=1e-7)
 

@@ -19,21 +19,23 @@ def double():
         yield
 
 
-def assert_gradient(estimate, *arguments, rtol=1e-5):
+def with_gradients(estimate, count):
+    return jax.jit(jax.value_and_grad(estimate, range(count), has_aux=True))
+
+
+def assert_gradient(run, *arguments):
     """Compare reverse mode with central differences, along one direction in each argument."""
-    run = jax.jit(jax.value_and_grad(estimate, range(len(arguments)), has_aux=True))
     arguments = [np.array(argument, float) for argument in arguments]
-    (_, status), gradients = run(*arguments)
+
+    def value_with(i, moved):
+        return float(run(*arguments[:i], np.array(moved), *arguments[i + 1 :])[0][0])
+
+    (_, status), gradients = jax.device_get(run(*arguments))
     assert status == jc.Status.CONVERGED
     for i, gradient in enumerate(gradients):
         direction = np.cos(np.arange(gradient.size)).reshape(gradient.shape)
-        up, down = (
-            run(*arguments[:i], np.array(arguments[i] + step * direction), *arguments[i + 1 :])[0][
-                0
-            ]
-            for step in (1e-4, -1e-4)
-        )
-        assert_allclose(np.sum(gradient * direction), (up - down) / 2e-4, rtol=rtol)
+        up, down = (value_with(i, arguments[i] + step * direction) for step in (1e-4, -1e-4))
+        assert_allclose(np.sum(gradient * direction), (up - down) / 2e-4, rtol=1e-5)
 
 
 def rate(x, y, power, model=decay, **options):
@@ -65,19 +67,26 @@ def test_under_vmap_each_fit_has_its_own_start_and_status(double):
 @pytest.mark.parametrize(
     "options",
     [
-        {"bounds": {"c": (None, 0.3)}},
         {"loss": "huber"},
         {"weights": lambda f: 1 / f, "noise_groups": np.arange(25) % 2},
         {"left_censored": ROUGH < 0.4, "priors": {"k": (1.0, 0.2)}},
     ],
-    ids=["active bound", "robust", "estimated noise", "censored, with a prior"],
+    ids=["robust", "estimated noise", "censored, with a prior"],
 )
 def test_gradients_in_x_y_and_closed_over_values_match_differences(double, options):
-    assert_gradient(lambda *given: rate(*given, **options), X, ROUGH, 1.0)
+    assert_gradient(with_gradients(lambda *given: rate(*given, **options), 3), X, ROUGH, 1.0)
 
 
-def test_gradients_with_known_noise_match_differences_in_sigma_too(double):
-    assert_gradient(lambda *given: rate(*given[:3], sigma=given[3]), X, ROUGH, 1.0, 1 + X)
+def test_gradients_on_and_off_a_bound_match_differences_in_known_noise_too(double):
+    def estimate(x, y, power, sigma):
+        return rate(x, y, power, sigma=sigma, bounds={"c": (None, 0.3)})
+
+    run = with_gradients(estimate, 4)
+    for y, is_held in ((ROUGH, True), (ROUGH - 0.5, False)):
+        assert_gradient(run, X, y, 1.0, 1 + X)
+        # A free offset takes up a shift of all the data, which then leaves the rate alone.
+        in_y = np.asarray(run(X, y, np.array(1.0), 1 + X)[1][1])
+        assert (abs(in_y.sum()) > 1e-6) == is_held
 
 
 def test_a_model_with_only_a_reverse_rule_has_gradients(double):
@@ -87,7 +96,7 @@ def test_a_model_with_only_a_reverse_rule_has_gradients(double):
     def model(x, a, k, c):
         return a * exp(-k * x) + c
 
-    assert_gradient(lambda *given: rate(*given, model=model), X, ROUGH, 1.0)
+    assert_gradient(with_gradients(lambda *given: rate(*given, model=model), 3), X, ROUGH, 1.0)
 
 
 def test_zero_times_infinity_does_not_spoil_the_gradient(double):
@@ -97,7 +106,7 @@ def test_zero_times_infinity_does_not_spoil_the_gradient(double):
         theta, status = jc.solver(lambda t, D, b: jnp.sqrt(D * t) + b, (1, 0))(t, y)
         return theta[0], status
 
-    assert_gradient(diffusivity, np.sqrt(3 * t) + 1 + 0.05 * wiggle(10))
+    assert_gradient(with_gradients(diffusivity, 1), np.sqrt(3 * t) + 1 + 0.05 * wiggle(10))
 
 
 def test_omitted_observations_have_no_effect_and_no_gradient(double):

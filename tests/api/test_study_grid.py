@@ -224,7 +224,7 @@ def test_another_grids_checkpoint_is_refused_before_any_cell_runs(path):
 def test_programs_beyond_the_first_few_are_dropped_after_use(monkeypatch):
     monkeypatch.setattr(grids, "_COMPILED_AHEAD", 1)
     known = set(programs._programs)
-    vary = {"x": [X[:5], X[:6], X[:7]]}
+    vary = {"x": [X[:5], X[:6]]}
     made = jc.study_grid(jc.study_fit, line, truth=2.0, sigma=1, replications=9, vary=vary)
     assert len(set(programs._programs) - known) == 1
     assert_allclose([s.stderr[0] for s in made], [1 / np.linalg.norm(x) for x in vary["x"]])

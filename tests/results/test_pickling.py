@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxcal as jc
 from tests.base_fit import START, X, Y, decay, numpy_decay
+from tests.compiler import compile_quickly
 
 FILES = sorted((Path(__file__).parents[1] / "fixtures" / "format-2").glob("*.jaxcal"))
 
@@ -75,7 +76,7 @@ def test_a_black_box_travels():
 
 
 def test_a_failure_in_a_pool_brings_its_last_point():
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), compile_quickly) as pool:
         error = pool.submit(jc.fit, decay, X, Y, START, max_steps=1).exception(timeout=300)
     assert isinstance(error, jc.ConvergenceError) and error.result.steps == 1
     assert_allclose(error.result.predict(X).value, numpy_decay(X, *error.result.theta))

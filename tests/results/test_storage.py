@@ -476,7 +476,7 @@ def test_a_checkpoint_whose_laws_the_host_drew_is_left_and_points_to_load(path):
     content = (make.FOLDER / "format-1" / "law.checkpoint").read_bytes()
     path.write_bytes(content)
     with pytest.raises(ValueError, match=r"since jaxcal 0.1.*jc\.load"):
-        make.calibration_study(stats.norm(), path)
+        make.calibration_study(stats.norm(), path, replications=8, draws="random")
     assert path.read_bytes() == content
 
 
