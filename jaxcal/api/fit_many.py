@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcal.api.joint_fit import joint_problem, read_shared, shared_mask
 from jaxcal.core.model import in_use
 from jaxcal.core.options import read_options
+from jaxcal.core.parameters import Parameters
 from jaxcal.core.solution import Solution, standard_errors
 from jaxcal.core.status import ConvergenceWarning, IdentifiabilityWarning, Status, warn
+from jaxcal.fitting.build import MAX_JACOBIAN
 from jaxcal.fitting.joint.problem import JointProblem
 from jaxcal.fitting.options import FitOptions
 from jaxcal.fitting.problem import LeastSquares
@@ -71,7 +72,8 @@ def fit_many(
         array([1.02, 2.02])
     """
     settings = read_options(FitOptions, options, "fit_many")
-    names = read_shared(shared)
+    shared = () if shared is None else shared
+    names = (shared,) if isinstance(shared, str) else tuple(shared)
     with in_use(model), devices.on_device_of(ys):
         rows, groups = build_rows(model, x, ys, start, per_fit, settings, names)
         if names:
@@ -107,14 +109,14 @@ def _jointly(
     progress: bool | None,
 ) -> Fits:
     rows, model, starts = rows.copied(), rows.problem.model, None
-    shared = shared_mask(names, model.parameters)
+    shared = _shared_mask(names, model.parameters)
     if settings.starts != 1:
         # Each row's own best fit is its start.
         given: Any = rows.own.get("start", rows.problem.start)
         status, (alone, _, _), _, _ = _apart(rows, settings, progress)
         found = model.parameters.widen(alone.theta.read(), given)
         starts = np.where(status.read()[:, None] == Status.CONVERGED, found, given)
-    problem, steps = joint_problem(rows, shared, starts), np.int32(settings.step_limit)
+    problem, steps = _joint_problem(rows, shared, starts), np.int32(settings.step_limit)
     with clock(progress, "fitting"):
         solution, stderr = run(_fit_jointly, model.dtype, problem, fast_path(problem, steps))
         if np.any(solution.status == RETRY_WITH_FALLBACKS):
@@ -122,6 +124,35 @@ def _jointly(
     is_open = (solution.status == Status.CONVERGED) & np.isinf(stderr).any(axis=1)
     warn_of_members(np.bincount(solution.status, minlength=len(Status)), is_open.sum(), "fits")
     return Fits(rows.problem, Lazy(solution), settings.step_limit, groups, rows, stderr, shared)
+
+
+def _shared_mask(names: tuple[Any, ...], parameters: Parameters) -> tuple[bool, ...]:
+    """Which of the free parameters are shared."""
+    positions: set[int] = set()
+    for name in names:
+        covered = set(parameters.covered(name, "shared"))
+        if not covered & set(parameters.free):
+            raise ValueError(f"{name} is both fixed and shared. Take it out of one of them.")
+        positions |= covered
+    return tuple(i in positions for i in parameters.free)
+
+
+def _joint_problem(rows: Rows, shared: tuple[bool, ...], starts: np.ndarray | None) -> JointProblem:
+    """Where each row has its own start, the shared parameters start at the median of those."""
+    model = rows.problem.model
+    if rows.ys.size * len(shared) > MAX_JACOBIAN:
+        raise ValueError(
+            f"ys has {rows.ys.size:,} elements and each row has {len(shared)} free parameters; with "
+            f"shared=, their product is limited to {MAX_JACOBIAN:,}. Thin or average the data."
+        )
+    own, start = rows.whole(), rows.problem.start
+    starts = own.get("start") if starts is None else starts
+    if starts is not None:
+        columns = np.array(model.parameters.free)[list(shared)]
+        own["start"] = starts = np.array(starts, float)
+        starts[:, columns] = np.nanmedian(starts[:, columns], axis=0)
+        start = starts[0]
+    return JointProblem.of(rows.problem, own, shared, start)
 
 
 def _fit_jointly(problem: JointProblem, effort: Effort) -> tuple[Solution, Array]:

@@ -13,8 +13,7 @@ import numpy as np
 from jaxcal.api.fit_many import warn_of_members
 from jaxcal.api.preparing import Prepared
 from jaxcal.core.status import Status
-from jaxcal.results.checkpoints import SETUP
-from jaxcal.results.study import Study
+from jaxcal.results.study import SETUP, Study
 from jaxcal.runtime.batches import Batch, segments
 from jaxcal.runtime.progress import progress_bar
 from jaxcal.solve.problem import Problem

@@ -17,7 +17,7 @@ from jaxcal.results.prediction import SUMMARY, Prediction, share_covering
 from jaxcal.results.presentation import Presentable
 from jaxcal.simulation.features import from_logits
 from jaxcal.storage.code import Code, own_start, restructured
-from jaxcal.storage.fields import fields, pairs
+from jaxcal.storage.fields import Codec, fields, pairs
 from jaxcal.storage.values import PARAMETERS
 from jaxcal.views.studies import Outcomes, Replicated, replicated, study_report
 from jaxcal.views.tables import Report
@@ -218,3 +218,11 @@ class Setup(NamedTuple):
             status=status,
             predictions=types.MappingProxyType(predictions),
         )
+
+
+SETUP = fields(
+    Setup,
+    parameters=PARAMETERS,
+    **{name: name for name in ("truth", "start", "bounds", "level")},
+    predictions=Codec(list, lambda record: tuple(Predicted(*part) for part in record)),
+)
