@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import log_ndtr
 
 from jaxcal.fitting.censoring import Censoring
 from jaxcal.fitting.families.base import Minimum, NoiseEstimate
@@ -17,9 +16,10 @@ from jaxcal.fitting.families.gaussian import Gaussian
 from jaxcal.fitting.families.levels import Levels
 from jaxcal.fitting.terms import Curve, FitDetails, Observed, Terms, Weighting
 from jaxcal.numerics.curvature import Root
-from jaxcal.numerics.namespace import AnyArray
+from jaxcal.numerics.namespace import AnyArray, PyTree
 
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
+_FRACTION_TERMS = 10
 _CERTAIN = 10  # standard deviations inside its limit, beyond which an observation says nothing
 
 
@@ -43,7 +43,7 @@ class Censored(Gaussian):
         def terms(curve: Curve) -> Terms:
             usual = plain(curve)
             inside = jnp.minimum(sides * usual.residuals, _CERTAIN)
-            hazard, excess = _hazard(inside)
+            _, hazard, excess = _tail(inside)
             root_weights = jnp.where(sides == 0, 1, jnp.sqrt(hazard * excess))
             residuals = jnp.where(sides == 0, usual.residuals, -sides * jnp.sqrt(hazard / excess))
             losses = _losses(usual.residuals, sides)
@@ -121,13 +121,29 @@ class Censored(Gaussian):
 
 def _losses(standard: Array, sides: Array) -> Array:
     """From the standardised residuals, fitted less observed."""
-    return jnp.where(sides == 0, standard**2 / 2, -log_ndtr(sides * standard))
+    return jnp.where(sides == 0, standard**2 / 2, _tail(sides * standard)[0])
 
 
-def _hazard(u: Array) -> tuple[Array, Array]:
-    """`λ = φ(u) / Φ(u)` and `λ + u`. Minus `log Φ` has the derivatives `−λ` and `λ (λ + u)`."""
-    far = u < -(jnp.finfo(u.dtype).eps ** -0.125)  # where `λ + u` would cancel
+@jax.custom_jvp
+def _tail(u: Array) -> tuple[Array, Array, Array]:
+    """`−log Φ(u)`, the hazard `λ = φ(u) / Φ(u)`, and its excess `λ + u`.
+
+    Their derivatives follow from them, so one `erfc` serves for all, which is slow to compile.
+    """
+    far = u < -(jnp.finfo(u.dtype).eps ** (-1 / 16))  # where `λ + u` would cancel
     near, depth = jnp.where(far, 0, u), jnp.where(far, -u, 1)
-    hazard = jnp.exp(-(near**2) / 2 - _LOG_ROOT_TWO_PI - log_ndtr(near))
-    excess = 1 / (depth + 2 / (depth + 3 / depth))  # Laplace's continued fraction
-    return jnp.where(far, depth + excess, hazard), jnp.where(far, excess, hazard + near)
+    chance = jax.scipy.special.erfc(-near / math.sqrt(2)) / 2
+    excess = jnp.zeros_like(u)
+    for k in range(_FRACTION_TERMS, 0, -1):  # Laplace's continued fraction
+        excess = k / (depth + excess)
+    minus_log_density = u**2 / 2 + _LOG_ROOT_TWO_PI
+    hazard = jnp.where(far, depth + excess, jnp.exp(-minus_log_density) / chance)
+    loss = jnp.where(far, minus_log_density + jnp.log(hazard), -jnp.log(chance))
+    return loss, hazard, jnp.where(far, excess, hazard + u)
+
+
+@_tail.defjvp
+def _tail_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[PyTree, PyTree]:
+    _, hazard, excess = values = _tail(*primals)
+    slopes = -hazard, -hazard * excess, 1 - hazard * excess
+    return values, tuple(slope * tangents[0] for slope in slopes)

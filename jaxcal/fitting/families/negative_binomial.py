@@ -17,7 +17,7 @@ from jaxcal.fitting.families.law import Law, Pointwise, count_terms
 from jaxcal.fitting.families.poisson import poisson_counts
 from jaxcal.numerics.namespace import AnyArray
 
-_STIRLING = 30  # the size from which three terms of Stirling's series are exact
+_SHIFT = 12  # the argument from which five terms of Stirling's series are exact
 
 
 @jax.tree_util.register_dataclass
@@ -60,15 +60,19 @@ class NegativeBinomial(Law):
 
 
 def _log_rising(y: Array, size: Array) -> Array:
-    """`log Γ(y + size) − log Γ(size) − y log(size)`, whose terms cancel where `size` is large."""
-    small, large = jnp.minimum(size, _STIRLING), jnp.where(size < _STIRLING, _STIRLING, size)
-    direct = special.gammaln(y + small) - special.gammaln(small) - y * jnp.log(small)
+    """`log Γ(y + size) − log Γ(size) − y log(size)`, whose terms cancel where `size` is large.
+
+    Stirling's series gives it at a larger size, and `Γ(z + 1) = z Γ(z)` leads back from there.
+    """
 
     def series(z: Array) -> Array:
-        return (1 / 12 - (1 / 360 - 1 / (1260 * z**2)) / z**2) / z
+        w = 1 / z**2
+        return (1 / 12 - w * (1 / 360 - w * (1 / 1260 - w * (1 / 1680 - w / 1188)))) / z
 
+    large = size + _SHIFT
     stirling = (y + large - 0.5) * jnp.log1p(y / large) - y + series(y + large) - series(large)
-    return jnp.where(size < _STIRLING, direct, stirling)
+    steps = jnp.arange(_SHIFT, dtype=stirling.dtype).reshape(-1, *[1] * stirling.ndim)
+    return stirling + y * jnp.log1p(_SHIFT / size) - jnp.log1p(y / (size + steps)).sum(axis=0)
 
 
 @jax.custom_jvp
