@@ -136,14 +136,19 @@ def test_a_custom_vjp_gives_the_base_fit():
     assert_base(jc.fit(lambda x, a, k, c: a * exp(-k * x) + c, X, Y, START))
 
 
-def integrate(field, times, first, **options):
+def linear_field(t, y, rates):
+    return jnp.dot(rates, y)
+
+
+def integrate(rates, times, first, **options):
     return diffrax.diffeqsolve(
-        diffrax.ODETerm(lambda t, y, _: field(y)),
+        diffrax.ODETerm(linear_field),
         diffrax.Tsit5(),
         0.0,
         times[-1],
-        None,
+        0.01,
         first,
+        args=rates,
         saveat=diffrax.SaveAt(ts=times),
         stepsize_controller=diffrax.PIDController(rtol=1e-10, atol=1e-10),
         **options,
@@ -151,20 +156,16 @@ def integrate(field, times, first, **options):
 
 
 def test_diffrax_with_its_default_adjoint_gives_the_fit_of_the_closed_form():
-    fit = jc.fit(lambda t, a, k, c: integrate(lambda y: -k * y, t, a) + c, X, Y, START)
+    fit = jc.fit(lambda t, a, k, c: integrate(-k, t, a) + c, X, Y, START)
     assert_allclose([fit.theta, fit.stderr], [THETA, STDERR], rtol=1e-7)
 
 
 def test_alpha_pinene_is_found_from_a_start_of_zeros(data):
     def species(times, p):
-        def field(y):
-            flows = p * jnp.array([y[0], y[0], y[2], y[2], y[4]])
-            first, second, third, fourth, fifth = flows
-            changes = -first - second, first, second - third - fourth + fifth, third, fourth - fifth
-            return jnp.array(changes)
-
+        sources, products = np.eye(5)[[0, 0, 2, 2, 4]], np.eye(5)[[1, 2, 3, 4, 2]]
+        rates = (products - sources).T * p @ sources
         first = jnp.array([100.0, 0, 0, 0, 0])
-        return integrate(field, times, first, adjoint=diffrax.ForwardMode(), throw=False)
+        return integrate(rates, times, first, adjoint=diffrax.ForwardMode(), throw=False)
 
     table = np.loadtxt(data / "alpha_pinene.csv", delimiter=",", skiprows=1)
     fit = jc.fit(species, table[:, 0], table[:, 1:], np.zeros(5))
