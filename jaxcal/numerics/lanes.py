@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxcal.numerics.namespace import namespace, on_host
+from jaxcal.numerics.namespace import PyTree, namespace, on_host
 
 T = TypeVar("T")
 
@@ -38,6 +38,28 @@ def _any_lane(flag: Array) -> Array:
 @_any_lane.def_vmap
 def _any_over_lanes(size: int, batched: list[bool], flag: Array) -> tuple[Array, bool]:
     return any_lane(jnp.any(flag)), False
+
+
+def in_each_lane(state: T, like: Array) -> T:
+    """`state` itself, or under a `vmap` of `like`, a copy in each lane.
+
+    Unless a loop begins with such a state, `vmap` traces its body again for each part that varies.
+    """
+    return state if on_host(like) else _in_each_lane(state, like)
+
+
+@custom_vmap
+def _in_each_lane(state: T, like: Array) -> T:
+    return state
+
+
+@_in_each_lane.def_vmap
+def _copied_to_lanes(size: int, batched: list[PyTree], state: T, like: Array) -> tuple[T, PyTree]:
+    def copied(leaf: Array, has_lanes: bool) -> Array:
+        return leaf if has_lanes else lax.broadcast(leaf, (size,))
+
+    copies = in_each_lane(jax.tree.map(copied, state, batched[0]), like)
+    return copies, jax.tree.map(lambda _: True, state)
 
 
 def replace_if(condition: Array, compute: Callable[[], T], usual: T) -> T:

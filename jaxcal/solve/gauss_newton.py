@@ -6,12 +6,13 @@ to infinity, which most never do. From a start in NumPy, the host runs the loop.
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 from jax import Array
 
 from jaxcal.core.status import Status
-from jaxcal.numerics.lanes import any_lane, replace_if, select, select_computed
+from jaxcal.numerics.lanes import any_lane, in_each_lane, replace_if, select, select_computed
 from jaxcal.numerics.namespace import PyTree, namespace, while_loop
 from jaxcal.solve.local import (
     NEAR,
@@ -58,7 +59,8 @@ def minimise(
     """
     xp = namespace(search.start)
     polishes = accuracy.with_fallbacks and accuracy.polish
-    iterate = Iterate.unstarted(search.start, blank, accuracy)
+    per_lane = functools.partial(in_each_lane, like=search.max_steps)
+    iterate = per_lane(Iterate.unstarted(search.start, None, accuracy))._replace(kept=blank)
 
     def one_step(iterate: Iterate) -> Iterate:
         return step(iterate, linearise, search, accuracy, enough)
@@ -73,7 +75,7 @@ def minimise(
                 new = new.ended((verdict != RUNNING) & (new.status != Status.NOT_FINITE), verdict)
             return new, carry[1] + 1
 
-        first = iterate._replace(predicted=xp.zeros_like(iterate.predicted)), xp.int32(0)
+        first = iterate._replace(predicted=per_lane(xp.zeros_like(iterate.predicted))), xp.int32(0)
         return while_loop(lambda c: (c[1] < window) & _is_unfinished(c[0]), advance, first)[0]
 
     def advance(old: _Loop) -> _Loop:
@@ -114,7 +116,7 @@ def minimise(
     first = _Loop(
         iterate=iterate,
         window=xp.int32(_WINDOW if accuracy.with_fallbacks else _FIRST_FAST_WINDOW),
-        progress=Progress.unstarted(search.start),
+        progress=per_lane(Progress.unstarted(search.start)),
         stalled_at=xp.where(skip, -xp.inf, xp.inf).astype(search.start.dtype),
         verdict=xp.where(skip, xp.int32(Status.STALLED), RUNNING),
         polished=xp.bool_(False),
