@@ -30,7 +30,6 @@ class Traits(NamedTuple):
     is_complex: bool
     columns: Any  # the routine from `numerics.derivatives` that suits it; None for a black box
     reads: tuple[bool, ...]  # whether it uses each leaf of x
-    resolution: float = 0.0  # the relative rounding of a black box's output, once measured
     loops: bool = False
     width: int = 1  # the size of the largest array that it computes
     input_size: int = 1  # the numbers in x
@@ -62,9 +61,9 @@ class Model:
     def in_use(self) -> contextlib.AbstractContextManager[None]:
         return in_use(self.function)
 
-    def measured(self, x: PyTree, vector: np.ndarray, bounds: Box | None) -> Model:
-        """This model with the resolution of its output, where that must be measured."""
-        return self
+    def rounding(self, x: PyTree, vector: np.ndarray, bounds: Box | None) -> AnyArray:
+        """The relative rounding of its output near `vector`, where that must be measured."""
+        return None
 
     def labelled(self, labels: InputLabels) -> Model:
         return self if labels == self.labels else dataclasses.replace(self, labels=labels)
@@ -129,11 +128,10 @@ class BlackBoxModel(Model):
     def work(self) -> int:
         return 0  # none of it is done on the device
 
-    def measured(self, x: PyTree, vector: np.ndarray, bounds: Box | None) -> Model:
+    def rounding(self, x: PyTree, vector: np.ndarray, bounds: Box | None) -> AnyArray:
         if self.each_draw:
-            return self
-        resolution = self.function.calls(self.parameters, False).resolution(x, vector, bounds)
-        return dataclasses.replace(self, traits=self.traits._replace(resolution=resolution))
+            return None
+        return np.float64(self.function.calls(self.parameters, False).resolution(x, vector, bounds))
 
     def __call__(self, x: PyTree, vector: Array) -> Array:
         return self._on_host(x, vector, None, rows=1)[0]

@@ -8,17 +8,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from numpy.typing import DTypeLike
 
 from jaxcal.fitting.whitening import Whitener
+from jaxcal.numerics.namespace import AnyArray
 
 _FEWEST = 5  # points along an axis, from which its roughness says something
 _NEGLIGIBLE = 1e3  # roundings of the data
 
 
-def is_rounding(sigma: Array, y: Array, white: Whitener, resolution: float) -> Array:
-    """Whether the noise level `sigma` is no more than the rounding of `y`."""
-    relative = max(_NEGLIGIBLE * float(jnp.finfo(sigma.dtype).eps), resolution)
-    return sigma <= relative * jnp.sqrt(jnp.mean(white(y.ravel()) ** 2))
+def relative_rounding(dtype: DTypeLike, measured: AnyArray) -> AnyArray:
+    """The largest relative change in a model's output that may be only its rounding."""
+    least = _NEGLIGIBLE * float(jnp.finfo(dtype).eps)
+    return least if measured is None else jnp.maximum(least, measured)
 
 
 def exceeds_scatter(sigma: Array, x: Any, y: Array, white: Whitener) -> Array:

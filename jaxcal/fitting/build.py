@@ -52,7 +52,7 @@ def build_fit(
     model = bind(function, parameters, example, vector, options.dtype, each_draw, shape)
     check_output(model, shape, data.dtype.kind == "c")
     inputs, lost = missing_inputs(inputs, x, model.traits.reads, data.shape, options.nan_policy)
-    model = model.measured(inputs, vector, box).labelled(input_labels(x))
+    model = model.labelled(input_labels(x))
     observations = without_gaps(data, gaps, lost, options.dtype)._replace(is_observed=is_observed)
     problem, labels = build_problem(model, inputs, observations, vector, box, options)
     check_indices(model, inputs, vector, problem.family.weights.kept(data))
@@ -64,10 +64,12 @@ def build_problem(
 ) -> tuple[LeastSquares, tuple[Any, ...]]:
     """The one builder of every fit. It also returns the labels of the noise groups."""
     family, labels = read_family(options, data)
-    input_noise = None
+    rounding, input_noise = model.rounding(x, start, bounds), None
     if options.sigma_x is not None:
         per_fit = "sigma_x" in data.per_fit
-        input_noise = read_input_noise(options.sigma_x, model, x, start, data.y.shape, per_fit)
+        input_noise = read_input_noise(
+            options.sigma_x, model, x, start, data.y.shape, per_fit, rounding
+        )
     problem = LeastSquares(
         model,
         x,
@@ -80,6 +82,7 @@ def build_problem(
         prior=read_prior(options.priors, model.parameters),
         errors=_read_errors(options, data),
         input_noise=input_noise,
+        rounding=rounding,
     )
     if data.dtype is not None and not data.per_fit and not data.is_joint:
         _check_count(problem, data.present)

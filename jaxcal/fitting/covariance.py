@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from jaxcal.core.solution import Components, Solution
@@ -43,7 +41,7 @@ def solution_at(
         cov_factor=root.basis,
         determined=root.determined,
         scale=scale,
-        null_space_tolerance=xp.asarray(math.sqrt(data.accuracy.cutoff), theta.dtype),
+        null_space_tolerance=xp.asarray(data.accuracy.cutoff**0.5, theta.dtype),
         noise=noise.factor,
         dof=noise.t_dof,
         profile_scale=xp.full_like(theta, noise.factor**2),

@@ -38,6 +38,7 @@ class FitData:
     errors: Errors | None = None  # None for those that the family implies
     input_noise: InputNoise | None = None
     multiplicity: AnyArray = None  # as in `Observed`
+    rounding: AnyArray = None  # as `Model.rounding` gives it. As data, it needs no new program
 
     @property
     def observed(self) -> Observed:
@@ -63,11 +64,9 @@ class FitData:
     def accuracy(self) -> Accuracy:
         if self.model.is_black_box:
             # Forward differences keep half of the output's digits, and those of few digits more.
-            resolution = self.model.traits.resolution
-            kept_share = 2 / 3 if resolution >= 1e-4 else 1 / 2
-            return Accuracy(
-                tolerance=1e-5, cutoff=max(1e-6, 3 * resolution**kept_share), polish=True
-            )
+            rounding = 0.0 if self.rounding is None else self.rounding
+            kept = rounding ** jnp.where(rounding >= 1e-4, 2 / 3, 1 / 2)
+            return Accuracy(tolerance=1e-5, cutoff=jnp.maximum(1e-6, 3 * kept), polish=True)
         double = Accuracy(1e-9, 1e-13, smooth=True, polish=True, watchful=not self.detailed)
         if self.input_noise is not None:
             double = double._replace(tolerance=1e-6)  # the nearest points are found only so closely

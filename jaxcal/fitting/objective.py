@@ -242,10 +242,10 @@ def local_of(
     # Rounding follows the size of the terms that the model adds, not only of their sum.
     effects = add_up(diagonal(gram) * theta**2)
     noise_floor = float(jnp.finfo(theta.dtype).eps) ** 2 * (effects + terms.size)
-    if resolution := data.model.traits.resolution:
+    if data.rounding is not None:
         # A black box rounds its output, however far from zero a position in it may lie.
         size = terms.size if terms.losses is None else jnp.minimum(effects, terms.size)
-        noise_floor += resolution**2 * size * len(theta) / count + resolution * variance
+        noise_floor += data.rounding**2 * size * len(theta) / count + data.rounding * variance
     value = squares / 2 if terms.losses is None else terms.losses.sum()
     at_one_error = jnp.ones_like(value) if terms.is_standard else variance
     return Local(value, gradient, curvature, at_one_error, noise_floor)

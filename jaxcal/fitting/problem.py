@@ -96,7 +96,8 @@ class LeastSquares(FitData):
 
     def is_exact(self, solution: Solution) -> Array:
         sigma, white = self._noise_level(solution.details)
-        return adequacy.is_rounding(sigma, self.observed.y, white, self.model.traits.resolution)
+        size = jnp.sqrt(jnp.mean(white(self.observed.y) ** 2))
+        return sigma <= adequacy.relative_rounding(sigma.dtype, self.rounding) * size
 
     def misfits(self, solution: Solution) -> Array:
         sigma, white = self._noise_level(solution.details)

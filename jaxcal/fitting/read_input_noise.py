@@ -13,6 +13,7 @@ from jax import Array
 
 from jaxcal.core.arrays import as_array, as_tree, broadcasts, check_each, squeezed
 from jaxcal.core.model import Model
+from jaxcal.fitting.adequacy import relative_rounding
 from jaxcal.fitting.input_noise import InputNoise, Placement
 from jaxcal.numerics.namespace import AnyArray, PyTree
 from jaxcal.runtime.programs import run
@@ -24,7 +25,13 @@ _TRIES = 4  # halves of the points that are moved, while the others must stay
 
 
 def read_input_noise(
-    sigma_x: Any, model: Model, x: PyTree, start: AnyArray, shape: Shape, per_fit: bool
+    sigma_x: Any,
+    model: Model,
+    x: PyTree,
+    start: AnyArray,
+    shape: Shape,
+    per_fit: bool,
+    rounding: AnyArray,
 ) -> InputNoise:
     """In the user's own trace, the model cannot be tried here. Use `couples_points` there."""
     spreads = _for_each_array(sigma_x, model, x, per_fit)
@@ -41,7 +48,7 @@ def read_input_noise(
         return candidates[0]
     for candidate in candidates:
         first = jax.tree.map(lambda own: own[0], candidate) if per_fit else candidate
-        if not run(couples_points, model.dtype, first, model, x, np.nan_to_num(start)):
+        if not run(couples_points, model.dtype, first, model, x, np.nan_to_num(start), rounding):
             return candidate
     raise ValueError(
         "sigma_x needs a model that treats each point alone, but in this one an input changes the "
@@ -50,7 +57,9 @@ def read_input_noise(
     )
 
 
-def couples_points(noise: InputNoise, model: Model, x: PyTree, start: Array) -> Array:
+def couples_points(
+    noise: InputNoise, model: Model, x: PyTree, start: Array, rounding: AnyArray = None
+) -> Array:
     """Whether moving some points' inputs changes the output at others."""
     # Any zero in the start might hide the coupling.
     theta = model.free_part(start)
@@ -68,10 +77,9 @@ def couples_points(noise: InputNoise, model: Model, x: PyTree, start: Array) -> 
     sizes = random.uniform(0.05, 0.1, (inputs, points)).astype(start.dtype)
     outputs = jax.lax.map(output, jnp.asarray(moved)[:, None] * jnp.asarray(sizes))
     changes = jnp.nan_to_num(jnp.abs(outputs - outputs[0]), posinf=0)
-    rounding = max(1e3 * float(jnp.finfo(start.dtype).eps), 10 * model.traits.resolution)
-    return jnp.any(
-        ~moved[:, None] & (changes > rounding * jnp.abs(outputs[0]) + 1e-6 * changes.max())
-    )
+    relative = relative_rounding(start.dtype, None if rounding is None else 10 * rounding)
+    is_changed = changes > relative * jnp.abs(outputs[0]) + 1e-6 * changes.max()
+    return jnp.any(~moved[:, None] & is_changed)
 
 
 def _for_each_array(sigma_x: Any, model: Model, x: PyTree, per_fit: bool) -> tuple[AnyArray, ...]:

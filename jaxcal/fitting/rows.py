@@ -154,7 +154,7 @@ def build_rows(
         inputs, lost = missing_inputs(inputs, x, reads, first.shape, options.nan_policy)
     elif options.nan_policy == "raise" and own["x"] is not x:
         lose_faulty_rows(own["x"], x, reads)
-    model = model.measured(inputs, vector, box).labelled(input_labels(x))
+    model = model.labelled(input_labels(x))
 
     present = None if lost is None else ~lost
     of_options = frozenset(per_fit - {"x", "start"})

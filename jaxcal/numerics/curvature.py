@@ -141,7 +141,7 @@ def _with_lanes_last(
 
 
 def curvature_of(
-    columns: Callable[[], Array] | None, gram: Array, cutoff: float, scale: Array | None = None
+    columns: Callable[[], Array] | None, gram: Array, cutoff: AnyArray, scale: Array | None = None
 ) -> Curvature:
     """Factor the curvature. Singular values below `cutoff`, after scaling, count as zero.
 
@@ -167,7 +167,7 @@ def curvature_of(
     return Curvature(gram, scale, ill, triangle, root)
 
 
-def damped_root(curvature: Curvature, damping: Array, held: Array, cutoff: float) -> Root:
+def damped_root(curvature: Curvature, damping: Array, held: Array, cutoff: AnyArray) -> Root:
     """The root for `JᵀJ + diag(damping²)`, over the parameters that are not `held`."""
     xp = namespace(damping)
     free = ~held
@@ -207,14 +207,14 @@ def inflation(basis: Array, scale: Array) -> Array:
     return add_up(add_up((basis * scale[:, None]) ** 2))
 
 
-def _is_ill(basis: Array, scale: Array, cutoff: float) -> Array:
+def _is_ill(basis: Array, scale: Array, cutoff: AnyArray) -> Array:
     """Whether a Cholesky factor has lost too many digits, by the variance inflation factors' sum."""
     xp = namespace(basis)
-    limit = min(1e6 if basis.dtype == xp.float64 else 1e3, 0.01 / cutoff**2)
+    limit = xp.minimum(1e6 if basis.dtype == xp.float64 else 1e3, 0.01 / cutoff**2)
     return ~(inflation(basis, scale) < limit) & xp.isfinite(add_up(scale))
 
 
-def _singular_root(matrix: Array, scale: Array, cutoff: float) -> Root:
+def _singular_root(matrix: Array, scale: Array, cutoff: AnyArray) -> Root:
     xp = namespace(matrix)
     scaled = matrix / scale
     _, values, right = xp.linalg.svd(xp.where(xp.isfinite(scaled), scaled, 0), full_matrices=False)

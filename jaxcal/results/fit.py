@@ -262,8 +262,8 @@ class Fit(Fitted[np.float64], Estimate):
 
     def _rebound_problem(self) -> LeastSquares | JointProblem:
         problem = self._with_model()
-        model = problem.model.measured(problem.x, self._theta, problem.bounds)
-        problem = dataclasses.replace(problem, model=model, family=self._rebound_family())
+        rounding = problem.model.rounding(problem.x, self._theta, problem.bounds)
+        problem = dataclasses.replace(problem, rounding=rounding, family=self._rebound_family())
         if self._solution.details.joint_rank is None:
             return problem
         if self._joint is None:

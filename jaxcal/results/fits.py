@@ -98,7 +98,6 @@ class Fits(Fitted[np.ndarray]):
         theta = np.where(np.isnan(theta), problem.start, theta)
         with in_use(function):
             model = bind_again(problem, function, theta).model
-            model = model.measured(problem.x, theta, problem.bounds)
             family = problem.family.rebound(problem.y, model.dtype)
             problem = dataclasses.replace(problem, model=model, family=family, detailed=True)
             point = solution._replace(theta=model.free_part(theta))

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxcal.core.bounds import Box
 from jaxcal.numerics.curvature import Curvature
-from jaxcal.numerics.namespace import PyTree, namespace
+from jaxcal.numerics.namespace import AnyArray, PyTree, namespace
 
 RUNNING = -1
 RETRY_WITH_FALLBACKS = 99  # how a solve on the fast path ends when it meets rare trouble
@@ -29,7 +29,7 @@ class Search(NamedTuple):
 
 class Accuracy(NamedTuple):
     tolerance: float  # distance to the stationary point at which to stop, in standard errors
-    cutoff: float  # relative size below which a singular value of the Jacobian is noise
+    cutoff: AnyArray  # relative size below which a singular value of the Jacobian is noise
     with_fallbacks: bool = True  # as in `Effort`
     smooth: bool = False  # whether the objective is smooth enough to extrapolate the last steps
     polish: bool = False  # whether the fallbacks include quasi-Newton steps after a stall

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jax import Array
 
 from jaxcal.numerics.curvature import Curvature, add_up, damped_root, times
-from jaxcal.numerics.namespace import namespace, while_loop
+from jaxcal.numerics.namespace import AnyArray, namespace, while_loop
 
 _OVERSHOOT = 1.2  # of the radius, that a step may take; MINPACK allows 1.1
 _DAMPING_TRIES = 20
@@ -47,7 +47,7 @@ def trust_step(
     metric: Array,
     radius: Array,
     room: tuple[Array, Array] | None,
-    cutoff: float,
+    cutoff: AnyArray,
 ) -> Step:
     """The Gauss–Newton step, damped until `‖metric · move‖` is about `radius` at most.
 

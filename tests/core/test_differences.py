@@ -28,19 +28,25 @@ def peak_slopes(x, a, m, w):
     return np.array([values / a, values * u / w, values * u**2 / w])
 
 
-@pytest.fixture(scope="module", params=["none", "float32", "six digits"])
-def box(request):
-    return jc.black_box(lambda x, p: ROUNDINGS[request.param](peak(x, *p)))
+BOX = jc.black_box(lambda x, p: BOX.behaviour(x, p))
 
 
+def fit_as_black_box(function, x, y, start):
+    """All through one black box, so one compilation."""
+    BOX.behaviour = function
+    return jc.fit(BOX, x, y, start)
+
+
+@pytest.mark.parametrize("rounding", ["none", "float32", "six digits"])
 @pytest.mark.parametrize(("origin", "length"), [(2459000, 1), (1.7e9, 0.01)])
-def test_a_peak_far_from_zero_gives_the_fit_that_scipy_finds_near_zero(box, origin, length):
+def test_a_peak_far_from_zero_gives_the_fit_that_scipy_finds_near_zero(rounding, origin, length):
     x, shift = origin + length * SPAN, np.array([0, origin, 0])
     truth = np.array([2, 0.5 * length, 0.05 * length])
     y = peak(x - origin, *truth) + 0.05 * wiggle(200)
     theta, cov = optimize.curve_fit(peak, x - origin, y, truth, xtol=1e-14, ftol=1e-14)
     errors = np.sqrt(np.diag(cov))
-    fit = jc.fit(box, x, y, shift + np.array([1, 0.47 * length, 0.07 * length]))
+    start = shift + np.array([1, 0.47 * length, 0.07 * length])
+    fit = fit_as_black_box(lambda x, p: ROUNDINGS[rounding](peak(x, *p)), x, y, start)
     # At 1.7e9, floats lie a tenth of the position's error apart.
     assert np.all(np.abs(fit.theta - shift - theta) <= 0.01 * errors + np.spacing(fit.theta))
     assert_allclose(fit.stderr, errors, rtol=2e-3)
@@ -113,10 +119,10 @@ def test_noise_is_measured_where_the_digits_mislead(function, least, most):
 
 
 def test_three_digits_determine_a_parabola():
-    box = jc.black_box(lambda x, p: np.round(np.polyval(p, x), 2))
     y = np.polyval([-1, 3, 2], SPAN) + 0.1 * wiggle(200)
     theta, cov = np.polyfit(SPAN, y, 2, cov=True)
-    fit, errors = jc.fit(box, SPAN, y, [1, 1, 1]), np.sqrt(np.diag(cov))
+    fit = fit_as_black_box(lambda x, p: np.round(np.polyval(p, x), 2), SPAN, y, [1, 1, 1])
+    errors = np.sqrt(np.diag(cov))
     # The rounding is a twentieth of the noise, and moves the estimate by about that many errors.
     assert_allclose((fit.theta - theta) / errors, 0, atol=0.2)
     assert_allclose(fit.stderr, errors, rtol=0.03)

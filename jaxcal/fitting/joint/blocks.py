@@ -27,11 +27,13 @@ def projected(columns: Array, own: Array, held: Array, accuracy: Accuracy) -> Ar
 
 def after_projection(accuracy: Accuracy, dtype: np.dtype) -> Accuracy:
     """A projection leaves about half of the digits by which to judge rank."""
-    return accuracy._replace(cutoff=max(accuracy.cutoff, float(jnp.finfo(dtype).eps) ** 0.5))
+    return accuracy._replace(
+        cutoff=jnp.maximum(accuracy.cutoff, float(jnp.finfo(dtype).eps) ** 0.5)
+    )
 
 
 def unless_confounded(
-    columns: Array, sizes: Array, cutoff: float, frozen: AnyArray = False
+    columns: Array, sizes: Array, cutoff: AnyArray, frozen: AnyArray = False
 ) -> Array:
     """With zeros where a projection has left only rounding of a column's squared norm, `sizes`."""
     is_rounding = jnp.sum(columns**2, axis=1) < cutoff**2 * sizes
