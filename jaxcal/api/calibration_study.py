@@ -48,8 +48,7 @@ from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.rare.planning import for_study
 from jaxcal.simulation.resolution import given_steps, read_steps
 from jaxcal.simulation.sampling.design import Sampling
-from jaxcal.simulation.sampling.generated import first_sampling
-from jaxcal.simulation.sampling.read import read_conditions, with_strata
+from jaxcal.simulation.sampling.read import first_sampling, read_conditions, with_strata
 from jaxcal.simulation.simulation import Simulation
 from jaxcal.solve.problem import Target
 
@@ -100,7 +99,7 @@ def prepare_calibration(
             made = Generated(y=np.zeros((n, *model.traits.shape)))
         _check_data(made, conditions, n)
         first = study.generator.first if study.generator and made.has_sampling else made
-        sample = _Sample(made.x, made.y, conditions, first_sampling(settings, first))
+        sample = _Sample(made.x, made.y, conditions, first_sampling(settings, first._asdict()))
         prepare = _by_regression if is_regression else _by_contrast
         return prepare(study, settings, sample, predict)
 

@@ -28,7 +28,7 @@ from jaxcal.simulation.features import recorded_in_turn
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.resolution import rounded
 from jaxcal.simulation.sampling.design import Weighted
-from jaxcal.simulation.sampling.generated import with_generated
+from jaxcal.simulation.sampling.read import with_generated
 from jaxcal.solve.problem import Effort, Restartable, Target
 from jaxcal.solve.starts import solve_from_starts
 
@@ -137,7 +137,7 @@ def contrast_replication(problem: ContrastProblem, design: Design, own: Own, eff
     elif made.x is not None and conditions:
         design = design.under({name: made.x[name] for name in conditions})
     problem = with_sample(problem, made)
-    y, sampling = problem.y, with_generated(problem.sampling, made)
+    y, sampling = problem.y, with_generated(problem.sampling, made._asdict())
     if sampling.weights is not None:  # an observation without weight may be missing
         y = Weighted(y, sampling.weights).counted_y
     problem = dataclasses.replace(problem, y=y, sampling=sampling)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,27 +14,27 @@ from numpy.typing import ArrayLike
 from jaxcal.core.arrays import squeezed
 from jaxcal.core.black_box import BlackBox
 from jaxcal.core.bounds import constrain
-from jaxcal.core.caching import BoundedCache
 from jaxcal.core.model import Model
-from jaxcal.core.options import CommonOptions
 from jaxcal.core.parameters import Parameters, read_start
 from jaxcal.numerics import trees
 from jaxcal.numerics.namespace import PyTree, namespace
+from jaxcal.numerics.sizes import ceil_div, power_of_two_below
 from jaxcal.runtime.binding import bind, explain
 from jaxcal.runtime.fingerprint import KeyedCode, fingerprint
-from jaxcal.runtime.tracing import with_trace
 from jaxcal.simulation.contrasts.custom import Contrast, Custom
 from jaxcal.simulation.contrasts.density import LogDensity
 from jaxcal.simulation.contrasts.moments import feature_shape
 from jaxcal.simulation.contrasts.protocol import Builtin
 from jaxcal.simulation.contrasts.regression import Regression
-from jaxcal.simulation.draws.blocks import sample, unmade_draws
-from jaxcal.simulation.draws.inputs import Inputs, Sampler, read_inputs
-from jaxcal.simulation.draws.randomness import check_sampler
+from jaxcal.simulation.draws.blocks import unmade_draws
+from jaxcal.simulation.draws.inputs import Inputs, read_inputs
+from jaxcal.simulation.draws.randomness import sampler_example
 from jaxcal.simulation.indices import check_simulator
 from jaxcal.simulation.planning import plan_draws
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.sampling.design import Sampling
+from jaxcal.simulation.sampling.read import SampleOptions
+from jaxcal.simulation.sampling.strata import condition_table
 from jaxcal.simulation.simulation import Simulation
 
 DEFAULT_STEPS = 500
@@ -45,12 +44,11 @@ _LEAST_SHARD = 2048  # the fewest draws that a condition gets, where m allows
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class CalibrateOptions(CommonOptions):
+class CalibrateOptions(SampleOptions):
     inputs: PyTree = None
     m: int | None = None
     draws: str | None = None
     contrast: Any = dataclasses.field(default_factory=LogDensity)
-    conditions: PyTree = None
     resolution: ArrayLike | None = None
     optimizer: Any = None
 
@@ -82,9 +80,9 @@ def pin_contrast(contrast: Builtin, output: tuple[int, ...], dtype: str) -> Keye
 
     def probe(y: jax.Array) -> PyTree:
         rho = jnp.asarray(features(y))
-        return rho, contrast.contrast.psi(rho + y.sum(), y) if isinstance(
-            contrast, Custom
-        ) else None
+        if isinstance(contrast, Custom):
+            return rho, contrast.contrast.psi(rho + y.sum(), y)
+        return rho
 
     try:
         feature_shape(features, output)
@@ -149,16 +147,7 @@ def build_calibration(
     largest = int(np.bincount(group).max())
     table = y.reshape(len(y), -1)
     problem = ContrastProblem(
-        simulation,
-        pinned,
-        table,
-        group,
-        vector,
-        box,
-        optimizer,
-        largest,
-        detailed=True,
-        sampling=sampling,
+        simulation, pinned, table, group, vector, largest, box, optimizer, sampling=sampling
     )
     return problem, inputs
 
@@ -167,17 +156,8 @@ def ungrouped_problem(
     simulation: Simulation, contrast: KeyedCode, y: Any, start: Any
 ) -> ContrastProblem:
     """The problem of observations (n, d) without conditions, to evaluate and not to solve."""
-    return ContrastProblem(
-        simulation=simulation,
-        contrast=contrast,
-        y=y,
-        group=namespace(y).zeros(len(y), np.int32),
-        start=start,
-        bounds=None,
-        optimizer=None,
-        largest_group=len(y),
-        detailed=False,
-    )
+    group = namespace(y).zeros(len(y), np.int32)
+    return ContrastProblem(simulation, contrast, y, group, start, len(y), detailed=False)
 
 
 def bind_simulator(
@@ -193,7 +173,7 @@ def bind_simulator(
     if inputs.sampler is None:
         draw = jax.tree.map(lambda leaf: np.array(leaf[0]), inputs.draw(1, (0,)))
     else:
-        draw = _sampler_example(inputs.sampler, dtype, real=isinstance(simulator, BlackBox))
+        draw = sampler_example(inputs.sampler, dtype, real=isinstance(simulator, BlackBox))
     if recorded:
         if not isinstance(draw, Mapping):
             raise TypeError("conditions are merged into the draw x, so inputs must be a dict too.")
@@ -218,8 +198,7 @@ def simulate_under(
     group = np.zeros(n, np.int32)
     groups = shards = 1
     if recorded:
-        table = np.column_stack([leaf.reshape(n, -1) for leaf in jax.tree.leaves(recorded)])
-        table = np.arange(n)[:, None] if apart else table
+        table = np.arange(n)[:, None] if apart else condition_table(recorded)
         _, first, inverse = np.unique(table, axis=0, return_index=True, return_inverse=True)
         groups, group = len(first), inverse.ravel().astype(np.int32)
         if groups > MAX_CONDITIONS:
@@ -228,36 +207,11 @@ def simulate_under(
                 "them, so that more observations share one."
             )
         if not model.is_black_box:
-            most = max(1, min(groups // 6, m // _LEAST_SHARD))
-            shards = 2 ** int(math.log2(most))  # a power of two, like a sampler's runs
+            shards = power_of_two_below(
+                min(groups // 6, m // _LEAST_SHARD)
+            )  # like a sampler's runs
         # Groups without observations fill the last round of shards.
-        conditions = trees.take(recorded, np.resize(first, math.ceil(groups / shards) * shards))
+        conditions = trees.take(recorded, np.resize(first, ceil_div(groups, shards) * shards))
     inputs.check_size(m)
     plan = plan_draws(model, inputs, m, n, contrast, groups, shards)
     return Simulation(model, unmade_draws(inputs, plan, seed), conditions), group
-
-
-_EXAMPLES: BoundedCache[PyTree] = BoundedCache()
-
-
-def _sampler_example(sampler: Sampler, dtype: str, real: bool) -> PyTree:
-    """One draw; zeros of its shape, unless it must be `real`."""
-
-    def first(seed: jax.Array) -> PyTree:
-        return trees.take(sample(sampler, jax.random.key(seed), 2), 0)
-
-    def example(traced: jax.stages.Traced) -> PyTree:
-        if real:
-            return jax.tree.map(np.array, traced.lower().compile()(np.uint32(0)))
-        return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), traced.out_info)
-
-    def checked_example() -> PyTree:
-        check_sampler(sampler, dtype)
-        return with_trace(first, (np.uint32(0),), dtype, example)
-
-    try:
-        key = fingerprint(sampler, first, (np.uint32(0),), dtype).key, dtype, real
-        return _EXAMPLES.get(key, checked_example)
-    except TypeError as error:
-        explain(error, "sampler")
-        raise

@@ -32,10 +32,10 @@ class ContrastData:
     y: AnyArray  # (n, d)
     group: AnyArray  # (n,)
     start: AnyArray
-    bounds: Box | None
-    optimizer: KeyedCode | None
     largest_group: int = dataclasses.field(metadata={"static": True})
-    detailed: bool = dataclasses.field(metadata={"static": True})
+    bounds: Box | None = None
+    optimizer: KeyedCode | None = None
+    detailed: bool = dataclasses.field(default=True, metadata={"static": True})
     resolution: AnyArray | None = None  # as in `Sample`
     sampling: Sampling = SIMPLE
     # During a solve, so that its loops do not repeat the work.

@@ -132,7 +132,7 @@ class Feature(NamedTuple):
         cotangents = cotangents / totals.weight[0]
         moments, counts = run(_sum_influences, plain, summary, setting.vector, cotangents, indirect)
 
-        variance = xp.maximum(xp.diag(plain.draws.influence_covariance(moments)), 0)
+        variance = xp.maximum(xp.diag(plain.draws.plan.source.covariance(moments)), 0)
         if plain.draws.plan.source != INDEPENDENT:
             variance += summary.least_error(frame, plain.draws.m) ** 2
         stderr = xp.sqrt(setting.parameter_errors(gradients) ** 2 + variance)

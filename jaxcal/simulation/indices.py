@@ -11,9 +11,8 @@ from jaxcal.numerics.namespace import PyTree
 from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.runtime.indices import check_indices
 from jaxcal.runtime.programs import run
-from jaxcal.simulation.draws.blocks import sample
 from jaxcal.simulation.draws.inputs import Inputs
-from jaxcal.simulation.planning import pin_sampler
+from jaxcal.simulation.draws.randomness import from_seed, pin_sampler
 
 _DRAWS = 2**14
 _MOST_NUMBERS = 2**24  # in the simulator's largest array, over all draws
@@ -39,4 +38,4 @@ def check_simulator(model: Model, vector: np.ndarray, inputs: Inputs, recorded: 
 
 
 def _sampled(sampler: KeyedCode, seed: Array) -> PyTree:
-    return sample(sampler.code, jax.random.key(seed), _DRAWS)
+    return from_seed(sampler.code, seed, _DRAWS)

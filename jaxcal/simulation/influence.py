@@ -202,7 +202,7 @@ def all_influences(
     within = sums.score_products - scale * sums.scores[:, None] * sums.scores[:, :, None] / weight
     counts = data.counts.clip(min=1)[:, None, None]
     hessian = data.outer_hessian + scale * sums.hessian.sum(axis=0)
-    of_draws = scale * draws.influence_covariance(sums.moments)
+    of_draws = scale * draws.plan.source.covariance(sums.moments)
     return Influences(
         hessian=data.expected_hessian if summary.logarithmic else hessian,
         scores=data.scores,

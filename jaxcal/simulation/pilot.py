@@ -8,7 +8,12 @@ from jax import Array
 
 from jaxcal.numerics.namespace import namespace
 from jaxcal.simulation.contrasts.protocol import Builtin, Caps, Sample
-from jaxcal.simulation.contrasts.scales import centre_and_scale, quantile, spans_decades
+from jaxcal.simulation.contrasts.scales import (
+    centre_and_scale,
+    for_each_output,
+    quantile,
+    spans_decades,
+)
 
 # From outputs (groups, draws, d) and their derivatives (groups, p, draws, d): the objective, its
 # gradient, and the columns of a Jacobian.
@@ -30,7 +35,7 @@ def quantile_pilot(sample: Sample, contrast: Builtin) -> Pilot:
     ordered = sample.sorted(y)
     levels = contrast.pilot_levels(ordered)
     if levels is None:  # censored data, for which one quantile leads back inside the caps
-        levels = xp.full((1, y.shape[1]), 0.5, y.dtype)
+        levels = for_each_output(0.5, y)
     if sample.caps is not None and contrast.reads_tails:
         lowest, highest = sample.seen_levels
         levels = lowest + levels * (highest - lowest)

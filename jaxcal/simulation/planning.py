@@ -5,16 +5,16 @@ from __future__ import annotations
 import dataclasses
 import math
 
-import jax
 import numpy as np
 
 from jaxcal.core.model import Model
 from jaxcal.runtime import devices
-from jaxcal.runtime.fingerprint import KeyedCode, fingerprint
+from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.simulation.contrasts.moments import feature_shape
 from jaxcal.simulation.contrasts.protocol import Builtin
-from jaxcal.simulation.draws.blocks import RUN, Draws, Plan, make_draws, sample
-from jaxcal.simulation.draws.inputs import Inputs, Sampler
+from jaxcal.simulation.draws.blocks import RUN, Draws, Plan, make_draws
+from jaxcal.simulation.draws.inputs import Inputs
+from jaxcal.simulation.draws.randomness import pin_sampler
 from jaxcal.simulation.simulation import Simulation
 
 # In a study, the most draws and the block of each program that serves many values of m.
@@ -86,11 +86,3 @@ def repin_sampler(simulation: Simulation, inputs: Inputs) -> Simulation:
     plan = simulation.draws.plan
     plan = plan._replace(sampler=pin_sampler(inputs.sampler, simulation.model.dtype))
     return dataclasses.replace(simulation, draws=dataclasses.replace(simulation.draws, plan=plan))
-
-
-def pin_sampler(sampler: Sampler | None, dtype: str) -> KeyedCode | None:
-    if sampler is None:
-        return None
-    return fingerprint(
-        sampler, lambda seed: sample(sampler, jax.random.key(seed), RUN), (np.uint32(0),), dtype
-    )

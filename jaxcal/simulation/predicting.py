@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,7 +22,7 @@ from jaxcal.simulation.draws.inputs import Inputs
 from jaxcal.simulation.features import Feature, Measured, Scenario, pin_quantity
 from jaxcal.simulation.influence import Pull
 from jaxcal.simulation.jumps.detection import feature_kind
-from jaxcal.simulation.jumps.probing import Near, near_estimate
+from jaxcal.simulation.jumps.probing import near_estimate
 from jaxcal.simulation.rare.feature import RareFeature, Search, wants_search
 from jaxcal.simulation.rare.planning import plan_search
 from jaxcal.simulation.simulation import Simulation
@@ -70,10 +71,11 @@ class Request:
         feature = self._feature(quantity)
         own = self.simulation.draws.plan.m
         size = own if m is None else self.inputs.count(m, 0)
+        plan = functools.partial(plan_search, simulation=self.simulation, inputs=self.inputs)
         # The calibration's own draws tell whether more of them would do.
         plain = self._plain(feature) if isinstance(quantity, Exceedance) else None
         wanted = wants_search(quantity, self.simulation.model, plain, size)
-        if wanted.all() and (search := self._search(feature, m and size)):
+        if wanted.all() and (search := plan(feature, m=m and size)):
             return self._searched(search, feature, plain, wanted)
         if size != own:
             draws = outputs.more_draws(self.simulation, self.inputs, size, quantity)
@@ -81,24 +83,19 @@ class Request:
         if size != own or plain is None:
             plain = self._plain(feature)
         wanted = wants_search(quantity, self.simulation.model, plain, size)
-        if wanted.any() and (search := self._search(feature, m and size)):
+        if wanted.any() and (search := plan(feature, m=m and size)):
             return self._searched(search, feature, plain, wanted)
         return Answer(feature, plain, size)
-
-    @property
-    def _near(self) -> Near:
-        near = near_estimate(self.problem, self.solution)
-        return near if self.vector is None else near._replace(vector=self.vector)
 
     def _feature(self, quantity: Any) -> Feature:
         pinned = pin_quantity(quantity, self.simulation.model)
         # Under the data's own conditions, this repeats the calibration's look, at no new runs.
         simulation = self.simulation if self.has_at else self.problem.simulation
-        kind = feature_kind(self.problem, simulation, self.inputs, pinned, [self._near])
+        near = near_estimate(self.problem, self.solution)
+        if self.vector is not None:
+            near = near._replace(vector=self.vector)
+        kind = feature_kind(self.problem, simulation, self.inputs, pinned, [near])
         return kind(pinned, Scenario(self.simulation.overrides, None, self.vector))
-
-    def _search(self, feature: Feature, m: int | None) -> Search | None:
-        return plan_search(feature, self.simulation, self.inputs, self._near.vector, m)
 
     def _stage(self, function: Callable[..., T], *arguments: PyTree) -> T:
         return run_stage(function, self.simulation.model.dtype, *arguments)

@@ -9,11 +9,7 @@ import numpy as np
 
 from jaxcal.numerics.namespace import AnyArray
 from jaxcal.simulation.contrasts.censored_density import CensoredLogOnGrid
-from jaxcal.simulation.contrasts.density_matchers import (
-    L2OnGrid,
-    LogOnGrid,
-    summary_size,
-)
+from jaxcal.simulation.contrasts.density_matchers import L2OnGrid, LogOnGrid, summary_size
 from jaxcal.simulation.contrasts.log_at_points import LogAtPoints
 from jaxcal.simulation.contrasts.moments import no_spread
 from jaxcal.simulation.contrasts.protocol import Builtin, Fault, Matcher, Sample, as_numbers

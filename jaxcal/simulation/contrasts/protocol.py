@@ -22,7 +22,7 @@ from jaxcal.core.units import check_unitless
 from jaxcal.numerics import grid
 from jaxcal.numerics.namespace import AnyArray, PyTree, namespace, on_host, vmap
 from jaxcal.runtime.fingerprint import KeyedCode
-from jaxcal.simulation.contrasts.scales import evenly_weighted
+from jaxcal.simulation.contrasts.scales import evenly_weighted, for_each_output
 
 Fault = tuple[AnyArray, str]  # whether the data have it, and what to say
 Features = Callable[[Array], Any]  # the user's function of one output
@@ -30,7 +30,7 @@ Numbers = float | tuple["Numbers", ...]
 
 T = TypeVar("T")
 
-PILOT_LEVELS = (0.1, 0.25, 0.5, 0.75, 0.9)
+_PILOT_LEVELS = (0.1, 0.25, 0.5, 0.75, 0.9)
 
 
 class Caps(NamedTuple):
@@ -315,7 +315,7 @@ class Builtin(abc.ABC):
 
     def pilot_levels(self, y: Array) -> Array | None:
         """The levels (count, d) of the quantiles to match first, where a far start has no slope."""
-        return namespace(y).tile(np.array(PILOT_LEVELS, y.dtype)[:, None], (1, y.shape[1]))
+        return for_each_output(_PILOT_LEVELS, y)
 
     def faults(self, y: AnyArray) -> list[Fault]:
         """What would make the data (n, d), in NumPy or JAX, unfit for this contrast."""

@@ -37,7 +37,13 @@ from jaxcal.simulation.contrasts.protocol import (
     Sample,
     as_numbers,
 )
-from jaxcal.simulation.contrasts.scales import quantile, scale_at, smoothing_width, sparsity
+from jaxcal.simulation.contrasts.scales import (
+    for_each_output,
+    quantile,
+    scale_at,
+    smoothing_width,
+    sparsity,
+)
 
 _CELLS, _STEP = 128, 0.2
 _NEWTON_STEPS = 8
@@ -192,7 +198,7 @@ class Quantile(Quantity):
             raise ValueError(f"level must lie between 0 and 1, such as 0.9, not {self.level!r}.")
 
     def pilot_levels(self, y: Array) -> Array:
-        return namespace(y).tile(np.array(self.level, y.dtype).reshape(-1, 1), (1, y.shape[1]))
+        return for_each_output(self.level, y)
 
     def feature_summary(self, sample: Sample) -> _Inverse:
         return _Inverse(sample, self.pilot_levels(sample.y))

@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from jaxcal.numerics.namespace import AnyArray, namespace
+
+
+def for_each_output(levels: AnyArray, y: AnyArray) -> AnyArray:
+    """The same levels (count, d) for each column of `y`."""
+    return namespace(y).tile(np.array(levels, y.dtype).reshape(-1, 1), (1, y.shape[1]))
 
 
 def at_rank(ordered: AnyArray, rank: AnyArray) -> AnyArray:

@@ -20,6 +20,7 @@ from jaxcal.core.model import is_key
 from jaxcal.numerics import layout, trees
 from jaxcal.numerics.lanes import select
 from jaxcal.numerics.namespace import AnyArray, PyTree
+from jaxcal.numerics.sizes import ceil_div
 from jaxcal.runtime import devices
 from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.runtime.programs import Call
@@ -51,12 +52,12 @@ class Plan(NamedTuple):
     def blocks(self) -> int:
         """The number of blocks, with empty ones so that devices take equally many."""
         width = self.mesh.size if self.mesh else 1
-        return math.ceil(self.m / (self.block * width)) * width
+        return ceil_div(self.filled_blocks, width) * width
 
     @property
     def filled_blocks(self) -> int:
         """The number of blocks that hold draws."""
-        return math.ceil(self.m / self.block)
+        return ceil_div(self.m, self.block)
 
     @property
     def typical_blocks(self) -> int:
@@ -173,7 +174,7 @@ class Draws:
         def on_device(indices: Array, stored: PyTree) -> T:
             # Every device merges the same parts in the same order, so all take the same steps.
             parts = lax.all_gather(fold(indices, stored), mesh.axis_names[0])
-            others = trees.take(parts, slice(1, math.ceil(filled / len(indices))))
+            others = trees.take(parts, slice(1, ceil_div(filled, len(indices))))
             return lax.scan(lambda a, b: (merge(a, b), None), trees.take(parts, 0), others)[0]
 
         split = P(mesh.axis_names[0])
@@ -185,12 +186,8 @@ class Draws:
         return self.plan.source.ranks(numbers, self._count, self.plan.shards)
 
     def influence_moments(self, influence: Array, block: Block) -> tuple[Array, ...]:
-        """One block's sums for `influence_covariance`, from each draw's influence (draws, k)."""
+        """One block's sums for `Source.covariance`, from each draw's influence (draws, k)."""
         return self.plan.source.moments(influence, block.weights, block.numbers, self.plan.shards)
-
-    def influence_covariance(self, moments: tuple[Array, ...]) -> Array:
-        """The covariance, over seeds, of the sum of all the draws' influences."""
-        return self.plan.source.covariance(moments)
 
     def agree(self, tree: T) -> T:
         """The first device's copy of what all computed, since a GPU's scatter-add is not exact."""
@@ -292,7 +289,7 @@ class Draws:
 
     def _sample(self, sampler: Sampler, first_run: Array | int, size: int) -> PyTree:
         key = jax.random.fold_in(jax.random.key(self.stream[0]), self.stream[1])
-        runs = first_run + jnp.arange(math.ceil(size / RUN), dtype=jnp.int32)
+        runs = first_run + jnp.arange(ceil_div(size, RUN), dtype=jnp.int32)
         x = jax.vmap(lambda run: sample(sampler, jax.random.fold_in(key, run), RUN))(runs)
         return trees.take(trees.join_rows(x), slice(size))
 

@@ -1,10 +1,12 @@
-"""Refusing a user's function whose randomness does not come from the key that it is given.
+"""The user's functions of a random key: samplers, and a study's `generate`.
 
-JAX runs the function once, to trace it. Whatever it draws by other means is then a constant.
+JAX runs such a function once, to trace it. Whatever it draws by other means than its key is then a
+constant, so one that does is refused.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,14 +14,18 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jaxcal.core.caching import BoundedCache
 from jaxcal.core.model import is_key
 from jaxcal.numerics.jaxprs import operations, reached_from
 from jaxcal.numerics.namespace import PyTree
+from jaxcal.runtime.binding import explain
+from jaxcal.runtime.fingerprint import KeyedCode, fingerprint
 from jaxcal.runtime.tracing import captured_arrays, with_trace
 from jaxcal.simulation.draws.blocks import RUN, sample
 from jaxcal.simulation.draws.inputs import Sampler
 
 _SEED = np.uint32(0)
+_EXAMPLES: BoundedCache[PyTree] = BoundedCache()
 
 
 class _Trace(NamedTuple):
@@ -27,17 +33,42 @@ class _Trace(NamedTuple):
     constants: list[bytes]
 
 
-def check_sampler(sampler: Sampler, dtype: str) -> None:
-    def run(seed: jax.Array) -> PyTree:
-        return sample(sampler, jax.random.key(seed), RUN)
+def from_seed(sampler: Sampler, seed: jax.Array, size: int = RUN) -> PyTree:
+    return sample(sampler, jax.random.key(seed), size)
 
+
+def pin_sampler(sampler: Sampler | None, dtype: str) -> KeyedCode | None:
+    if sampler is None:
+        return None
+    return fingerprint(sampler, functools.partial(from_seed, sampler), (_SEED,), dtype)
+
+
+def sampler_example(sampler: Sampler, dtype: str, real: bool) -> PyTree:
+    """One draw of a sampler that passes its check; zeros of its shape, unless it must be `real`."""
+    two = functools.partial(from_seed, sampler, size=2)
+
+    def checked() -> PyTree:
+        check_sampler(sampler, dtype)
+        if real:
+            return jax.tree.map(lambda leaf: np.array(leaf)[0, ...], _evaluated(two, dtype))
+        shapes = with_trace(two, (_SEED,), dtype, lambda traced: traced.out_info)
+        return jax.tree.map(lambda leaf: np.zeros(leaf.shape[1:], leaf.dtype), shapes)
+
+    try:
+        return _EXAMPLES.get((fingerprint(sampler, two, (_SEED,), dtype).key, dtype, real), checked)
+    except TypeError as error:
+        explain(error, "sampler")
+        raise
+
+
+def check_sampler(sampler: Sampler, dtype: str) -> None:
+    run = functools.partial(from_seed, sampler)
     follows = _following(run, dtype)
     if follows and all(follows):
         return
     if any(follows):
         # The others may be constants, a few levels or a grid.
-        leaves = with_trace(run, (_SEED,), dtype, lambda traced: traced.lower().compile()(_SEED))
-        pairs = zip(jax.tree.leaves(leaves), follows, strict=True)
+        pairs = zip(jax.tree.leaves(_evaluated(run, dtype)), follows, strict=True)
         if not any(_looks_drawn(np.asarray(leaf)) for leaf, own in pairs if not own):
             return
     raise ValueError(
@@ -56,6 +87,10 @@ def check_generate(observations: Callable[[jax.Array], PyTree], dtype: str) -> N
             "their data. Draw with jax.random, as in jax.random.normal(key, (n,)), and not with "
             "NumPy, SciPy or a key of its own."
         )
+
+
+def _evaluated(function: Callable[[jax.Array], PyTree], dtype: str) -> PyTree:
+    return with_trace(function, (_SEED,), dtype, lambda traced: traced.lower().compile()(_SEED))
 
 
 def _following(function: Callable[[jax.Array], PyTree], dtype: str) -> list[bool]:

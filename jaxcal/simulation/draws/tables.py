@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from jaxcal.numerics.elementary import polynomial
 from jaxcal.numerics.namespace import AnyArray
+from jaxcal.numerics.sizes import power_of_two_above
 from jaxcal.simulation.draws.sources.protocol import WORDS
 
 TOLERANCE = 1e-9  # in probability
@@ -127,7 +128,7 @@ def joined(tables: Sequence[Table]) -> Table:
     if len(tables) == 1:
         return tables[0]
     regular = all(table.regular for table in tables)
-    pieces = len(_REGULAR) if regular else _searchable(max(table.pieces for table in tables))
+    pieces = len(_REGULAR) if regular else power_of_two_above(max(table.pieces for table in tables))
 
     def join(arrays: list[np.ndarray]) -> np.ndarray:
         return np.concatenate([_padded(array, pieces) for array in arrays], axis=-1)
@@ -144,15 +145,10 @@ def joined(tables: Sequence[Table]) -> Table:
 
 def _table(starts: np.ndarray, coefficients: np.ndarray, regular: bool) -> Table:
     steps = 1 / np.maximum(np.diff(starts, append=WORDS) - 1, 1)
-    pieces = len(starts) if regular else _searchable(len(starts))
+    pieces = len(starts) if regular else power_of_two_above(len(starts))
     limits = np.array([[coefficients[0, 0]], [coefficients[0, -1]]])
     starts, coefficients, steps = (_padded(part, pieces) for part in (starts, coefficients, steps))
     return Table(starts.astype(np.uint32), coefficients, steps, limits, pieces, regular)
-
-
-def _searchable(pieces: int) -> int:
-    """The next power of two."""
-    return 2 ** (pieces - 1).bit_length()
 
 
 def _padded(array: np.ndarray, pieces: int) -> np.ndarray:

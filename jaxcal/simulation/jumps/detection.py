@@ -58,9 +58,13 @@ def study_allowing_for_jumps(
 ) -> ContrastProblem:
     """The form of the problem that serves every replication."""
     problem = allowing_for_jumps(problem, inputs, study_places(problem.start, truth))
-    if truth is None and first_sample is not None:
-        return _allowing_for_sample(problem, inputs, first_sample)
-    return problem
+    if truth is not None or first_sample is None or not _is_suspect(problem, inputs):
+        return problem
+    # Without a truth, only a calibration tells where the estimates will lie.
+    simulation, y = with_draws(problem.simulation, inputs), first_sample().reshape(problem.y.shape)
+    trial = dataclasses.replace(problem, simulation=simulation, y=y)
+    trial, _ = solve_calibration(trial, inputs, None, DEFAULT_STEPS)
+    return JumpProblem.of(problem) if trial.takes_differences else problem
 
 
 def study_places(start: np.ndarray, truth: np.ndarray | None) -> list[Near]:
@@ -83,24 +87,17 @@ def feature_kind(
     return JumpFeature if rough else Feature
 
 
-def _allowing_for_sample(
-    problem: ContrastProblem, inputs: Inputs, sample: Callable[[], np.ndarray]
-) -> ContrastProblem:
-    """Without a truth, only a calibration tells where a study's estimates will lie."""
-    check = from_traces(problem.simulation, inputs, problem.contrast, problem.start)
-    if check is None or problem.takes_differences:
-        return problem
-    simulation = with_draws(problem.simulation, inputs)
-    trial = dataclasses.replace(problem, simulation=simulation, y=sample().reshape(problem.y.shape))
-    trial, _ = solve_calibration(trial, inputs, None, DEFAULT_STEPS)
-    return JumpProblem.of(problem) if trial.takes_differences else problem
-
-
 def _may_hide_jump(problem: ContrastProblem, inputs: Inputs, solution: Solution) -> bool:
     """Whether a parameter has no derivative at all, in code that could jump further off."""
     if solution.status != Status.CONVERGED or solution.determined.all():
         return False
     without_effect = solution.scale == 1  # which stands in for zero
-    if not (without_effect & np.isinf(standard_errors(solution))).any():
+    is_unknown = without_effect & np.isinf(standard_errors(solution))
+    return is_unknown.any() and _is_suspect(problem, inputs)
+
+
+def _is_suspect(problem: ContrastProblem, inputs: Inputs) -> bool:
+    """Whether it takes exact derivatives of code that could jump."""
+    if problem.takes_differences:
         return False
-    return from_traces(problem.simulation, inputs, problem.contrast, problem.start) is not None
+    return from_traces(problem.simulation, inputs, problem.contrast) is not None

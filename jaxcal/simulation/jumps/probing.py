@@ -61,7 +61,7 @@ def jumps(
     fraction of one pass unless the look is `thorough`.
     """
     model, plan = simulation.model, simulation.draws.plan
-    check = from_traces(simulation, inputs, contrast, places[0].vector)
+    check = from_traces(simulation, inputs, contrast)
     if check is None:
         return False
     size = _MOST_DRAWS
@@ -101,9 +101,7 @@ def jumps_in_trace(problem: ContrastProblem) -> Array | None:
     return check.finds_jump(simulation, vector[None], jnp.zeros_like(vector)[None], 1.0)
 
 
-def from_traces(
-    simulation: Simulation, inputs: Inputs, contrast: KeyedCode, vector: np.ndarray
-) -> Check | None:
+def from_traces(simulation: Simulation, inputs: Inputs, contrast: KeyedCode) -> Check | None:
     """The check that is still needed, or None if the traces rule out any jump."""
     model, shape = simulation.model, simulation.model.traits.shape
     of_model, of_features = Suspicion.BRANCHES, Suspicion.NONE
@@ -111,7 +109,7 @@ def from_traces(
         of_model = _traced(
             model,
             Simulation.probe_outputs,
-            lambda: (_with_few_draws(simulation, inputs, 1), vector),
+            lambda: (_with_few_draws(simulation, inputs, 1), np.zeros(len(model.parameters.names))),
             model.dtype,
         )
     if features := contrast.code.user_features:

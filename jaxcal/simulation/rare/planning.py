@@ -21,7 +21,7 @@ _TRIAL_DRAWS = 2**14
 
 
 def plan_search(
-    feature: Feature, simulation: Simulation, inputs: Inputs, vector: np.ndarray, m: int | None
+    feature: Feature, simulation: Simulation, inputs: Inputs, m: int | None
 ) -> Search | None:
     """A search of at most `m` runs for each element. None where the plain draws have to do.
 
@@ -47,7 +47,7 @@ def plan_search(
         # A jump that the plain draws never cross may decide a rare event, so the trace is trusted.
         jumps = isinstance(feature, JumpFeature)
         if not model.is_black_box:
-            jumps = from_traces(simulation, inputs, feature.quantity, vector) is not None
+            jumps = from_traces(simulation, inputs, feature.quantity) is not None
         takes_differences = jumps or (scores.has_steps and not is_quantile)
         p = len(model.parameters.free)
         budget = Budget(runs, difference_cost(p) if takes_differences else p + 2)
@@ -83,7 +83,7 @@ def for_study(
     else:
         plain = Simulation(simulation.model, simulation.draws, None, feature.scenario.overrides)
         tail = _least_tail(quantity, simulate(plain, inputs, vector, _TRIAL_DRAWS, seed=0))
-    search = plan_search(feature, simulation, inputs, vector, None) if is_rare(tail, m) else None
+    search = plan_search(feature, simulation, inputs, None) if is_rare(tail, m) else None
     return feature if search is None else RareFeature(feature, search)
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,6 +13,8 @@ from numpy.typing import ArrayLike
 from jaxcal.core.arrays import as_array, as_tree, first_position, inexact, one_row
 from jaxcal.core.labels import check_row_labels
 from jaxcal.core.observations import missing_inputs, missing_values, numbered, read_mask
+from jaxcal.core.options import CommonOptions
+from jaxcal.inference.errors.clustered import Clustered
 from jaxcal.inference.errors.read import read_errors
 from jaxcal.numerics import trees
 from jaxcal.numerics.namespace import AnyArray, PyTree
@@ -22,23 +25,11 @@ MASKS = ("left_censored", "right_censored")
 OF_OBSERVATIONS = ("weights", *MASKS, "clusters")
 
 
-class SampleOptions(Protocol):
-    """The options of `calibrate` that describe the observations."""
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class SampleOptions(CommonOptions):
+    """With all the options of `calibrate` that describe the observations."""
 
-    @property
-    def conditions(self) -> PyTree: ...
-    @property
-    def weights(self) -> ArrayLike | None: ...
-    @property
-    def left_censored(self) -> ArrayLike | None: ...
-    @property
-    def right_censored(self) -> ArrayLike | None: ...
-    @property
-    def clusters(self) -> ArrayLike | None: ...
-    @property
-    def errors(self) -> str | None: ...
-    @property
-    def nan_policy(self) -> str: ...
+    conditions: PyTree = None
 
 
 class Observations(NamedTuple):
@@ -75,18 +66,35 @@ def read_traced_sampling(y: Any, options: SampleOptions) -> tuple[AnyArray, Samp
     if not isinstance(y, jax.core.Tracer):
         given, y = y, _read_y(y)
         missing_values(y, given, "y", "raise")
-    weights, masks = options.weights, []
-    if isinstance(weights, jax.core.Tracer):
-        weights = one_each(inexact(weights), len(y), "weights")
+    if isinstance(options.weights, jax.core.Tracer):
+        weights = one_each(inexact(options.weights), len(y), "weights")
     else:
-        weights = read_weights(weights, len(y), "raise")
-    for name in MASKS:
-        mask = getattr(options, name)
-        if mask is not None:
-            mask = mask != 0 if isinstance(mask, jax.core.Tracer) else read_mask(mask, name)
-            mask = like_y(mask, y.shape, name)
-        masks.append(mask)
-    return y, Sampling(weights, *masks)
+        weights = read_weights(options.weights, len(y), "raise")
+    return y, Sampling(weights, *_read_masks(options, y.shape))
+
+
+def first_sampling(options: SampleOptions, made: Mapping[str, AnyArray]) -> Sampling:
+    """That of a study's first replication. No row is dropped, since all must have one shape."""
+    generated = {name: made[name] for name in OF_OBSERVATIONS if made[name] is not None}
+    options, shape = dataclasses.replace(options, **generated), made["y"].shape
+    weights = read_weights(options.weights, shape[0], options.nan_policy)
+    left, right = _read_masks(options, shape)
+    clusters = _read_clusters(options, np.ones(shape[0], bool))
+    used = True if weights is None else weights > 0
+    return Sampling(weights, left, right, read_errors(options.errors, clusters, used))
+
+
+def with_generated(sampling: Sampling, made: Mapping[str, AnyArray]) -> Sampling:
+    """The first replication's `sampling`, with whatever another has made anew."""
+    changes = {}
+    if made["weights"] is not None:
+        changes["weights"] = made["weights"].ravel()
+    for side, name in zip(("left", "right"), MASKS, strict=True):
+        if made[name] is not None:
+            changes[side] = made[name].reshape(len(made["y"]), -1) != 0
+    if made["clusters"] is not None:
+        changes["errors"] = Clustered.of_labels(made["clusters"])
+    return dataclasses.replace(sampling, **changes)
 
 
 def read_conditions(conditions: PyTree, n: int) -> PyTree:
@@ -127,10 +135,7 @@ def read_sampling(
     if weights is not None:
         weights = weights[kept] if len(np.unique(weights[kept])) > 1 else None
     left, right = (_read_censored(getattr(options, name), name, y, kept) for name in MASKS)
-    clusters = options.clusters
-    if clusters is not None:
-        clusters = numbered(one_each(np.asarray(clusters), len(y), "clusters"), kept, "clusters")[0]
-        clusters = clusters[kept]
+    clusters = trees.take(_read_clusters(options, kept), kept)
     return Sampling(weights, left, right, read_errors(options.errors, clusters))
 
 
@@ -149,7 +154,7 @@ def one_each(values: AnyArray, n: int, name: str) -> AnyArray:
     return values.reshape(n)
 
 
-def like_y(mask: AnyArray, shape: tuple[int, ...], name: str) -> AnyArray:
+def _like_y(mask: AnyArray, shape: tuple[int, ...], name: str) -> AnyArray:
     """A mask as (n, d)."""
     n = shape[0]
     if mask.shape != shape and not (mask.shape[:1] == (n,) and mask.size == n == np.prod(shape)):
@@ -167,10 +172,29 @@ def _read_y(y: ArrayLike) -> np.ndarray:
     return data
 
 
+def _read_clusters(options: SampleOptions, used: np.ndarray) -> np.ndarray | None:
+    if options.clusters is None:
+        return None
+    labels = one_each(np.asarray(options.clusters), len(used), "clusters")
+    return numbered(labels, used, "clusters")[0]
+
+
+def _read_masks(options: SampleOptions, shape: tuple[int, ...]) -> list[AnyArray]:
+    """The left and the right one, of all the rows. They may be traced."""
+    masks = []
+    for name in MASKS:
+        mask = getattr(options, name)
+        if mask is not None:
+            mask = mask != 0 if isinstance(mask, jax.core.Tracer) else read_mask(mask, name)
+            mask = _like_y(mask, shape, name)
+        masks.append(mask)
+    return masks
+
+
 def _read_censored(given: Any, name: str, y: np.ndarray, kept: np.ndarray) -> np.ndarray | None:
     if given is None:
         return None
-    values = like_y(as_array(given, name), y.shape, name)
+    values = _like_y(as_array(given, name), y.shape, name)
     values[~kept] = 0
     mask = read_mask(values.reshape(y.shape), name).reshape(values.shape)[kept]
     return mask if mask.any() else None

@@ -9,10 +9,11 @@ from jax import Array, lax
 from jax.extend.random import threefry_2x32
 
 from jaxcal.numerics.curvature import cross, sum_rows
+from jaxcal.simulation.draws.sources.protocol import Source
 
 
 @dataclasses.dataclass(frozen=True)
-class Independent:
+class Independent(Source):
     name = "random"
     dof = math.inf
     best_rate = 1

@@ -4,7 +4,7 @@ A uniform is held as a 32-bit word `w`, which stands for `(w + ½) / 2³²`. So 
 equally well, and single and double precision get the same draws.
 """
 
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import numpy as np
 from jax import Array
@@ -19,17 +19,10 @@ class Source(Protocol):
     method gives for a draw depends only on `stream` (two integers) and `j`, never on the block.
     """
 
-    @property
-    def name(self) -> str:
-        """In options and in saved files."""
-
-    @property
-    def dof(self) -> float:
-        """The degrees of freedom of `covariance`."""
-
-    @property
-    def best_rate(self) -> int:
-        """The variance of a mean falls at least as 1/m, and at most as this power of it."""
+    name: ClassVar[str]  # in options and in saved files
+    dof: ClassVar[float]  # the degrees of freedom of `covariance`
+    # The variance of a mean falls at least as 1/m, and at most as this power of it.
+    best_rate: ClassVar[int]
 
     def default_m(self, dimensions: float) -> int:
         """For draws of this many uniforms. It is infinite if they have any other randomness."""

@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from jaxcal.numerics.curvature import sum_rows
 from jaxcal.numerics.namespace import AnyArray, namespace
+from jaxcal.simulation.draws.sources.protocol import Source
 
 SCRAMBLES = 8  # for each shard
 # Later dimensions of the sequence have poor pairs. So further inputs take these again, with the
@@ -27,7 +28,7 @@ _ENOUGH = {3: 2**14, 8: 2**15}
 
 
 @dataclasses.dataclass(frozen=True)
-class Sobol:
+class Sobol(Source):
     name = "sobol"
     dof = SCRAMBLES - 1
     best_rate = 3
