@@ -111,11 +111,8 @@ class Feature(NamedTuple):
         xp, shape = namespace(pilot), plain.model.traits.shape
         sample = Sample(pilot[0], xp.zeros(0, int), pilot, plain.draws.m, 0, False, not shape)
         summary = self.quantity.code.feature_summary(sample)
+        summary.refocus(lambda: setting.summarise(summary, derivatives=False).summaries)
         frame = trees.take(summary.frames, 0)
-        if summary.refocuses:
-            first = setting.summarise(summary, derivatives=False)
-            frame = summary.refocused(frame, first.summaries[0])
-            summary.frames = trees.take(frame, None)
 
         totals = self.totals(setting, summary)
         cotangents = summary.jacobian(frame, totals.summaries[0])

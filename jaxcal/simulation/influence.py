@@ -48,14 +48,14 @@ class Cotangents(NamedTuple):
 class Response(NamedTuple):
     """How one group's draws in a block respond to the parameters."""
 
-    outputs: Array
     influence: Array  # (draws, p): the derivative of the gradient in each draw's weight
-    hessian: AnyArray  # their part of the risk's derivative times the summaries' second derivatives
-    projection: AnyArray  # (p, draws): each one's part of `direction · ∂summaries/∂θ`
+    scores: AnyArray = None  # (p, draws): those that they would have as observations
+    hessian: AnyArray = None  # their part of the risk's slope times the summaries' own Hessian
+    projection: AnyArray = None  # (p, draws): their parts of `directions[-1] · ∂summaries/∂θ`
 
 
-# From the inputs, their weights, the group's cotangents, and a `direction` in the summaries.
-# Without a direction, only the outputs and their influence are needed.
+# From the inputs, their weights, the group's cotangents, and its `DataInfluences.directions`.
+# Without directions, only the influence is needed.
 Respond = Callable[[PyTree, Array, Cotangents, Array | None], Response]
 
 
@@ -110,28 +110,28 @@ def exact_response(simulation: Simulation, pull: Pull) -> Respond:
     """
     summary, vector = pull.summary, pull.vector
 
-    def respond(x: PyTree, weights: Array, group: Cotangents, direction: Array | None) -> Response:
+    def respond(x: PyTree, weights: Array, group: Cotangents, directions: Array | None) -> Response:
         outputs, columns = simulation.linearised(x, vector)
         p = len(columns)
         if summary.logarithmic:
-            influence = _influence_through_logs(summary, group, outputs, columns, weights)
-            zero = jnp.zeros((p, p), vector.dtype)
-            return Response(outputs, influence, zero, jnp.zeros_like(influence.T))
+            return Response(_influence_through_logs(summary, group, outputs, columns, weights))
 
         def slope(direction: Array, outputs: Array) -> Array:
             """The derivative of `direction · summaries` in each draw's output."""
             return jax.grad(lambda y: per_draw(summary, group, direction[None], y).sum())(outputs)
 
-        through_summaries = per_draw(summary, group, group.gradient, outputs)
-        if direction is None:
-            influence = through_summaries + add_up(slope(group.risk, outputs) * columns)
-            return Response(outputs, influence.T, None, None)
+        if directions is None:
+            through_summaries = per_draw(summary, group, group.gradient, outputs)
+            return Response((through_summaries + add_up(slope(group.risk, outputs) * columns)).T)
+        both = jnp.concatenate([group.gradient, directions[:p]])
+        through_summaries, scores = jnp.split(per_draw(summary, group, both, outputs), 2)
         first, second_along = jax.linearize(functools.partial(slope, group.risk), outputs)
         influence = through_summaries + add_up(first * columns)
         second = jax.vmap(second_along)(columns) * weights[:, None]
         hessian = cross(second.reshape(p, -1), columns.reshape(p, -1))
         hessian += _simulator_curvature(simulation, x, vector, first * weights[:, None])
-        return Response(outputs, influence.T, hessian, add_up(slope(direction, outputs) * columns))
+        projection = add_up(slope(directions[p], outputs) * columns)
+        return Response(influence.T, scores, hessian, projection)
 
     return respond
 
@@ -173,13 +173,12 @@ def sum_influences(simulation: Simulation, pull: Pull, directions: Array) -> Dra
     ) -> tuple[DrawSums, Array]:
         # The barrier keeps `own` inside the loop, where XLA merges repeated work.
         x, (group, directions) = jax.lax.optimization_barrier((x, own))
-        outputs, influence, hessian, projection = respond(x, weights, group, directions[p])
+        influence, scores, hessian, projection = respond(x, weights, group, directions)
+        if summary.logarithmic:  # whose curvature is too rough to differentiate
+            scores = projection = jnp.zeros_like(influence.T)
+            hessian = jnp.zeros((p, p))
         if simulation.draws.plan.source != INDEPENDENT:
             influence = jnp.hstack([influence, projection.T])
-        if summary.logarithmic:
-            zero = jnp.zeros_like(hessian)
-            return DrawSums(zero, zero, jnp.zeros(p), zero, weights.sum()), influence
-        scores = per_draw(summary, group, directions[:p], outputs)
         noise = cross(projection * weights, projection)
         first = cross(scores, weights[None])[:, 0]
         products = cross(scores * weights, scores)

@@ -253,8 +253,6 @@ class Matcher(_Attributes, abc.ABC):
 class FeatureSummary(Summary):
     """A feature of the output, such as its mean, from summaries. Only the summing needs JAX."""
 
-    refocuses = False  # whether `refocused` is worth a pass over the draws
-
     @abc.abstractmethod
     def estimate(self, frame: PyTree, summary: Array) -> Array:
         """The feature as a vector, smooth in the outputs."""
@@ -263,9 +261,8 @@ class FeatureSummary(Summary):
         """The derivatives of `estimate`, with the feature's elements on the first axis."""
         return namespace(summary).eye(len(summary), dtype=summary.dtype)
 
-    def refocused(self, frame: PyTree, summary: Array) -> PyTree:
-        """A frame that resolves the feature better, given a first summary."""
-        return frame
+    def refocus(self, summarise: Callable[[], Array]) -> None:
+        """Move the frames to resolve the feature better, if that is worth a pass over the draws."""
 
     def least_error(self, frame: PyTree, m: AnyArray) -> AnyArray:
         """The feature's error from `m` draws that are spread perfectly evenly."""

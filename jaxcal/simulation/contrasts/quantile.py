@@ -94,7 +94,6 @@ class _Inverse(Binned, FeatureSummary):
     """
 
     cells = _CELLS
-    refocuses = True
 
     def __init__(self, sample: Sample, levels: Array) -> None:
         self.levels = levels.ravel()
@@ -130,8 +129,8 @@ class _Inverse(Binned, FeatureSummary):
         tail = namespace(self.levels).minimum(self.levels, 1 - self.levels)
         return 0.2 * frame[1] * _BLUR * (2 * m * tail) ** -0.25
 
-    def refocused(self, frame: PyTree, summary: Array) -> PyTree:
-        return self.estimate(frame, summary), frame[1]
+    def refocus(self, summarise: Callable[[], Array]) -> None:
+        self.frames = vmap(self.estimate)(self.frames, summarise()), self.frames[1]
 
 
 def _pinball_loss(y: Array, levels: Array, quantiles: Array) -> Array:

@@ -70,23 +70,27 @@ def differenced_response(simulation: Simulation, pull: Pull) -> Respond:
     points = jnp.concatenate([points.reshape(-1, p), theta[None]])
     inverse = stencil.inverse  # a device's own part of the program cannot index the stencil
 
-    def respond(x: PyTree, weights: Array, group: Cotangents, direction: Array | None) -> Response:
+    def respond(x: PyTree, weights: Array, group: Cotangents, directions: Array | None) -> Response:
+        directions = group.gradient if directions is None else directions  # any will do
+
         def at(point: Array) -> tuple[Array, Array]:
             outputs = simulation.outputs(x, model.merged(vector, point))
-            directions = jnp.stack([group.risk, group.risk if direction is None else direction])
-            return outputs, _parts(summary, group, directions, outputs, weights)
+            pair = jnp.stack([group.risk, directions[-1]])
+            return outputs, _parts(summary, group, pair, outputs, weights)
 
         outputs, parts = lax.map(at, points)
         up, down = jnp.split(parts[:-1], 2)
         slopes = jnp.tensordot(inverse, (up[:p] - down[:p]) / 2, 1)
-        influence = _parts(summary, group, group.gradient, outputs[-1], weights) + slopes[:, 0]
+        both = jnp.concatenate([group.gradient, directions[:p]])
+        through_summaries, scores = jnp.split(_parts(summary, group, both, outputs[-1], weights), 2)
+        influence = through_summaries + slopes[:, 0]
         second_differences = (up[:, 0] + down[:, 0] - 2 * parts[-1, 0]) @ weights
         usable = symmetric & jnp.isfinite(second_differences)
         second_differences = jnp.where(usable, second_differences, 0)
         pure, joint = jnp.split(second_differences, [p])
         mixed = jnp.where(usable[p:], (joint - pure[first] - pure[second]) / 2, 0)
         hessian = jnp.diag(pure).at[first, second].set(mixed).at[second, first].set(mixed)
-        return Response(outputs[-1], influence.T, inverse @ hessian @ inverse.T, slopes[:, 1])
+        return Response(influence.T, scores, inverse @ hessian @ inverse.T, slopes[:, 1])
 
     return respond
 

@@ -138,6 +138,7 @@ def search_quantile(
     weights = jnp.full(budget.population, last.probability / budget.population)
     guess = Tail(last.points.heights, weights).level(aim)
 
+    @jax.jit  # so that it is traced once
     def attempt(level: Array, runs: Array, number: Array) -> Found:
         own = jax.random.fold_in(key, number)
         found = search_event(height, dimensions, level, budget, budget.for_search - runs, own)
