@@ -7,7 +7,7 @@ from jaxcal.contrasts import LogDensity
 
 
 def kernel(gaps, bandwidth):
-    return stats.norm.pdf(gaps, scale=bandwidth)
+    return np.exp(-0.5 * (gaps / bandwidth) ** 2) / (bandwidth * np.sqrt(2 * np.pi))
 
 
 def dense_risk(contrast, y, outputs, m=None):

@@ -60,10 +60,10 @@ class Matching(FeatureMatcher):
     ) -> None:
         """`features` maps outputs (size, d) to (size, k). `counted` ones are indicators."""
         xp = namespace(sample.y)
-        observed = self.observed = features(sample.y)
+        observed = features(sample.y)
         super().__init__(sample, summary, psi or Partial(_squared_gaps, observed))
         n, k = observed.shape
-        centres = sample.mean(observed)
+        centres = self.centre = sample.mean(observed)
         if sample.conditional:
             simulated = vmap(features)(sample.pilot)
             centres = simulated.mean(axis=1)[sample.group]
@@ -80,17 +80,19 @@ class Matching(FeatureMatcher):
         shrinkage = (4 * crowding if counted else crowding**2) + 1e3 * xp.finfo(spread.dtype).eps
         correlation = covariance / spread / spread.mT + shrinkage * xp.eye(k)
         self.whiten = vmap(inverse_root)(correlation) / spread
+        self.observed = self._whitened(observed - self.centre, sample.group)
 
     def risk(self, summaries: Array, weights: Array | None = None) -> Array:
-        group = self.sample.group
-        gaps = self._whitened(self.features(summaries)[group] - self.observed, group)
+        simulated = self._whitened(self.features(summaries) - self.centre)
+        gaps = simulated[self.sample.group] - self.observed
         return self.sample.total(jnp.sum(gaps**2, axis=1), weights) / 2
 
     def rows(self, summaries: Array, change: Array, expected: bool) -> Array:
-        changes = self._whitened(self.change(summaries, change), slice(None))
+        changes = self._whitened(self.change(summaries, change))
         return (jnp.sqrt(self.sample.counts)[:, None] * changes).ravel()
 
-    def _whitened(self, values: Array, group: Array | slice) -> Array:
+    def _whitened(self, values: Array, group: Array | slice = slice(None)) -> Array:
+        """`values` have a row for each group, or else each row's `group` is given."""
         if len(self.whiten) == 1:
             return values @ self.whiten[0]
-        return jnp.sum(values[..., None] * self.whiten[group], axis=1)
+        return (values[..., None] * self.whiten[group]).sum(axis=1)

@@ -41,9 +41,14 @@ def calibration():
     return jc.calibrate(simulator, (base.Y - 1) / 2, 0.5, inputs=inputs, m=512, contrast=Mean())
 
 
-def reaching(name, cal=None):
+def predicted(cal, name):
     at = {"case": list(CASES).index(name)}
-    return (cal or calibration()).predict(Exceedance(6.0), at=at, theta=6 - CASES[name][1])
+    return cal.predict(Exceedance(6.0), at=at, theta=6 - CASES[name][1])
+
+
+@functools.cache
+def reaching(name):
+    return predicted(calibration(), name)
 
 
 @pytest.mark.parametrize("name", list(CASES)[:5])
@@ -76,7 +81,7 @@ def test_a_simulator_that_fails_on_inputs_as_likely_as_the_event_is_refused():
 def test_a_loaded_result_finds_the_same(tmp_path):
     calibration().save(tmp_path / "saved")
     loaded = jc.load(tmp_path / "saved", simulator)
-    assert reaching("two ways", loaded).value == reaching("two ways").value
+    assert predicted(loaded, "two ways").value == reaching("two ways").value
 
 
 def test_far_quantiles_count_the_parameters_and_find_a_jump():
