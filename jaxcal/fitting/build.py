@@ -147,9 +147,8 @@ def check_output(model: Model, shape: tuple[int, ...], is_complex: bool) -> None
 
 
 def _check_count(problem: LeastSquares, present: np.ndarray | None) -> None:
-    observed = problem.observed
-    used = problem.family.used(observed.shape, None if present is None else present.ravel())
-    count = int(observed._replace(used=used).used_count)
+    used = problem.family.used(problem.y.shape, None if present is None else present.ravel())
+    count = (problem.y.size if used is None else used.sum()) * problem.observed.parts
     free = len(problem.model.parameters.free)
     if count < problem.needed_count:
         raise ValueError(

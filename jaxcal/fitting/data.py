@@ -5,11 +5,13 @@ from __future__ import annotations
 import dataclasses
 from typing import Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxcal.core.bounds import Box
 from jaxcal.core.model import Model
+from jaxcal.core.solution import Solution
 from jaxcal.fitting.families.base import Family
 from jaxcal.fitting.input_noise import InputNoise, Nearest
 from jaxcal.fitting.prior import Prior
@@ -17,6 +19,7 @@ from jaxcal.fitting.terms import Curve, FitDetails, Observed, Weighting
 from jaxcal.fitting.whitening import Whitener
 from jaxcal.inference.errors.base import Errors
 from jaxcal.inference.errors.clustered import Clustered
+from jaxcal.inference.errors.sandwich import Sandwich
 from jaxcal.numerics.derivatives import forward_columns
 from jaxcal.numerics.namespace import AnyArray, PyTree, namespace
 from jaxcal.runtime.fingerprint import KeyedCode
@@ -117,6 +120,16 @@ class FitData:
         weights = self.whitener(None)(jnp.ones_like(curve.fitted))
         return self.input_noise.effective(nearest, curve, jnp.nan_to_num(self.observed.y), weights)
 
+    def details_at(self, solution: Solution) -> FitDetails:
+        """The details of a batch's `solution`, with the curve, and the rss as it is now."""
+        observed, details, theta = self.observed, solution.details, solution.theta
+        family, nearest = self.family, self.nearest(theta)
+        curve, weighting = self.curve(theta, nearest), None
+        if family.reweights:
+            weighting = family.weights_at(observed, family.estimates(details), curve.fitted)
+        details = details._replace(rss=family.rss(observed, weighting, curve.fitted))
+        return self.with_curve(details, weighting, theta, curve, nearest)
+
     def with_curve(
         self,
         details: FitDetails,
@@ -176,3 +189,28 @@ class FitData:
         if "prior_mean" in arrays and self.prior is not None:
             changes["prior"] = self.prior._replace(mean=arrays["prior_mean"])
         return dataclasses.replace(self, family=self.family.with_arrays(arrays), **changes)
+
+    def replicate(self, observed: Observed, solution: Solution, key: Array) -> Self:
+        """New data from the fitted model or, where that cannot give them, new weights for the old."""
+        vector = self.vector(solution.theta)
+        changes: dict[str, PyTree] = {"start": vector, "detailed": False}
+        if self.prior is not None:
+            changes["prior"] = self.prior.redrawn(jax.random.fold_in(key, 1), solution.theta)
+        # Censored data cannot be drawn anew, since the other observations' limits are not known.
+        if self.errors is not None or self.family.censoring is not None:
+            errors = self.errors or Sandwich()
+            count = errors.observations_in(self.y.shape)
+            counts, errors = errors.resample(key, count)
+            changes["multiplicity"] = jnp.repeat(counts, self.y.size // count)
+            if self.errors is not None and isinstance(errors, Clustered):
+                numbers = jnp.repeat(errors.numbers, self.y.size // count)
+                changes["errors"] = dataclasses.replace(errors, numbers=numbers)
+            return dataclasses.replace(self, **changes)
+        if self.input_noise is not None:
+            true_x = self.nearest(solution.theta).x
+            changes["x"] = self.input_noise.sample(jax.random.fold_in(key, 2), true_x)
+            y = self.family.sample(key, observed, self.flat(self.model(true_x, vector)))
+        else:
+            y = self.family.resample(key, observed, solution.details, solution.dof)
+        y = jnp.where(jnp.isfinite(self.y), y.reshape(self.y.shape), self.y)
+        return dataclasses.replace(self, y=y, **changes)

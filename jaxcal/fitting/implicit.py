@@ -16,16 +16,22 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxcal.fitting import kinks
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.fitting.terms import Curve, Weighting
 from jaxcal.numerics import trees
 from jaxcal.numerics.curvature import Root
 from jaxcal.numerics.derivatives import central, difference_steps
+from jaxcal.numerics.jaxprs import operations
 from jaxcal.numerics.lanes import replace_if
-from jaxcal.solve.local import on_bound
+from jaxcal.solve.local import generic_direction, on_bound
 from jaxcal.solve.problem import Effort
 from jaxcal.solve.starts import solve_from_starts
+
+_SWITCHES = frozenset(
+    {"abs", "clamp", "cond", "max", "min", "reduce_max", "reduce_min", "select_n"}
+)
+_ACROSS = 4e-3  # standard errors: farther than the solver ends from a kink
+_JUMP = 0.02  # of a parameter's largest derivative: a smaller change is not taken for a kink
 
 
 def solve_implicitly(
@@ -45,7 +51,7 @@ def solve_implicitly(
 
     def solve_linear(apply: Callable[[Array], Array], vector: Array) -> Array:
         unit = jnp.eye(len(vector), dtype=vector.dtype)
-        columns = jax.vmap(apply)(unit) if equations.has_forward_mode else jnp.nan * unit
+        columns = jax.vmap(apply)(unit) if problem.has_forward_mode else jnp.nan * unit
         broken = ~jnp.isfinite(columns).all()
         columns = replace_if(broken, lambda: equations.differenced(found), columns)
         return jnp.linalg.solve(columns.T, vector)
@@ -61,7 +67,6 @@ class _Equations:
         self.problem = problem
         self.observed = problem.observed._replace(y=jnp.nan_to_num(problem.observed.y))
         self.free = self.observed.free
-        self.has_forward_mode = problem.has_forward_mode
         first = functools.partial(
             problem.family.first_weighting, self.observed, lambda: self.observed.y
         )
@@ -78,9 +83,8 @@ class _Equations:
         if problem.prior is not None:
             terms = problem.prior.added_to(terms, theta)
         gradient = terms.columns @ terms.residuals
-        if self.has_forward_mode and kinks.may_have_kinks(problem):
-            white = problem.whitener(weighting)
-            gradient = kinks.along_kinks(problem, white, theta, curve, gradient)
+        if problem.has_forward_mode and self._may_have_kinks():
+            gradient = self._along_kinks(weighting, theta, curve, gradient)
         if problem.bounds is not None:
             bound = jnp.where(theta <= problem.bounds[0], *problem.bounds)
             gradient = jnp.where(on_bound(theta, problem.bounds), theta - bound, gradient)
@@ -100,10 +104,44 @@ class _Equations:
         held = jnp.pad(on_bound(theta, self.problem.bounds), (0, len(estimates)))
         return jnp.where(held, jnp.eye(len(point), dtype=point.dtype), columns)
 
+    def _may_have_kinks(self) -> bool:
+        program = jax.make_jaxpr(self.problem.model)(self.problem.x, self.problem.start)
+        return any(equation.primitive.name in _SWITCHES for equation in operations(program.eqns))
+
+    def _along_kinks(self, weighting: Weighting, theta: Array, curve: Curve, score: Array) -> Array:
+        """`score`, or at a kink, the conditions for a minimum that stays on it.
+
+        Across the kink, the two branches of the model must agree. Along it, the score must vanish, with
+        a Lagrange multiplier for that constraint.
+        """
+        problem, white = self.problem, self.problem.whitener(weighting)
+        columns = lax.stop_gradient(white(curve.columns))
+        residuals = lax.stop_gradient(white(curve.fitted - self.observed.y))
+        scale = jnp.linalg.norm(columns, axis=1)
+        scale = jnp.where(scale > 0, scale, 1)
+        noise = jnp.sqrt(jnp.mean(residuals**2))
+        spacing = jnp.finfo(theta.dtype).eps * lax.stop_gradient(jnp.abs(theta))
+        step = (_ACROSS * noise / scale + 4 * spacing) * generic_direction(theta)
+        above, below = problem.curve(theta + step), problem.curve(theta - step)
+        jumps = white(above.columns - below.columns) / scale[:, None]
+        gaps = white(above.fitted - below.fitted)
+
+        largest = jnp.abs(columns).max(axis=1, keepdims=True) / scale[:, None]
+        kinked = (jnp.abs(jumps) > _JUMP * largest).any(axis=0)
+        normals = lax.stop_gradient(jnp.where(kinked, jumps, 0))
+        normals = jnp.where(on_bound(theta, problem.bounds)[:, None], 0, normals)
+        inverse = jnp.linalg.pinv(normals, rtol=_JUMP)
+        multipliers = inverse @ lax.stop_gradient(score / scale)
+        along = score / scale - jnp.where(kinked, jumps, 0) @ multipliers
+        along -= normals @ (inverse @ along)
+        least = 2 * max(problem.accuracy.tolerance, 1e-6) * noise
+        presses = jnp.linalg.norm(normals @ multipliers) > least
+        return jnp.where(presses, scale * (along + inverse.T @ gaps), score)
+
     def _curve(self, theta: Array) -> Curve:
         """The curve, in a form that can be differentiated once more."""
         problem, nearest = self.problem, self.problem.nearest(theta)
-        if self.has_forward_mode:
+        if problem.has_forward_mode:
             return problem.curve(theta, nearest)
         fitted = dataclasses.replace(problem, x=nearest.x).fitted
         value = fitted(theta)

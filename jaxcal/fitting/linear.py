@@ -71,9 +71,9 @@ def _read_names(names: Any, count: int) -> tuple[str, ...]:
 
 
 def solve_directly(problem: LeastSquares) -> Solution:
-    white, y, cutoff = problem.whitener(None), problem.y.ravel(), problem.accuracy.cutoff
-    theta, residuals, root, scale = solve_linear(white(problem.x.T).T, white(y), cutoff)
-    count = problem.observed.used_count
+    observed, cutoff = problem.observed, problem.accuracy.cutoff
+    white, count = problem.family.whitener(observed, None), observed.used_count
+    theta, residuals, root, scale = solve_linear(white(problem.x.T).T, white(observed.y), cutoff)
     dof = count - root.determined.sum()
     # BLAS scales as it sums, so the errors are right even where the squares overflow or underflow.
     length = np.float64(scipy.linalg.blas.dnrm2(residuals))
@@ -81,7 +81,7 @@ def solve_directly(problem: LeastSquares) -> Solution:
     terms = None if problem.errors is None else Terms(white(curve.columns), residuals)
     minimum = Minimum(curve, None, root, length, count, dof, terms, None)  # type: ignore[arg-type]
     with np.errstate(over="ignore", invalid="ignore"):
-        solution = solution_at(problem, problem.observed, minimum, theta, scale, length**2 / 2)
+        solution = solution_at(problem, observed, minimum, theta, scale, length**2 / 2)
     solution = solution._replace(details=solution.details._replace(curve=curve))
     return jax.tree.map(lambda leaf: leaf[()], solution)  # numbers, in place of arrays with no axis
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +14,9 @@ from jaxcal.fitting import adequacy
 from jaxcal.fitting.data import FitData
 from jaxcal.fitting.families.robust import LOSSES
 from jaxcal.fitting.objective import FitObjective
-from jaxcal.fitting.terms import FitDetails, Observed, Weighting
+from jaxcal.fitting.terms import FitDetails, Weighting
 from jaxcal.fitting.weights import Covariance
 from jaxcal.fitting.whitening import Whitener
-from jaxcal.inference.errors.clustered import Clustered
-from jaxcal.inference.errors.sandwich import Sandwich
 from jaxcal.numerics.curvature import Root, curvature_of, inflation
 from jaxcal.solve.problem import Effort
 
@@ -64,31 +62,6 @@ class LeastSquares(FitData):
     def resample(self, solution: Solution, key: Array) -> Self:
         return self.replicate(self.observed, solution, key)
 
-    def replicate(self, observed: Observed, solution: Solution, key: Array) -> Self:
-        """New data from the fitted model or, where that cannot give them, new weights for the old."""
-        vector = self.vector(solution.theta)
-        changes: dict[str, Any] = {"start": vector, "detailed": False}
-        if self.prior is not None:
-            changes["prior"] = self.prior.redrawn(jax.random.fold_in(key, 1), solution.theta)
-        # Censored data cannot be drawn anew, since the other observations' limits are not known.
-        if self.errors is not None or self.family.censoring is not None:
-            errors = self.errors or Sandwich()
-            count = errors.observations_in(self.y.shape)
-            counts, errors = errors.resample(key, count)
-            changes["multiplicity"] = jnp.repeat(counts, self.y.size // count)
-            if self.errors is not None and isinstance(errors, Clustered):
-                numbers = jnp.repeat(errors.numbers, self.y.size // count)
-                changes["errors"] = dataclasses.replace(errors, numbers=numbers)
-            return dataclasses.replace(self, **changes)
-        if self.input_noise is not None:
-            true_x = self.nearest(solution.theta).x
-            changes["x"] = self.input_noise.sample(jax.random.fold_in(key, 2), true_x)
-            y = self.family.sample(key, observed, self.flat(self.model(true_x, vector)))
-        else:
-            y = self.family.resample(key, observed, solution.details, solution.dof)
-        y = jnp.where(jnp.isfinite(self.y), y.reshape(self.y.shape), self.y)
-        return dataclasses.replace(self, y=y, **changes)
-
     def multistart_criterion(self, solution: Solution) -> Array:
         penalty = 0 if self.prior is None else self.prior.loss(solution.theta)
         of_data = self.family.multistart_criterion(solution.value - penalty, solution.details)
@@ -110,16 +83,6 @@ class LeastSquares(FitData):
         curvature = curvature_of(None, columns @ columns.T, self.accuracy.cutoff)
         limit = 0.01 / jnp.finfo(columns.dtype).eps
         return ~(inflation(curvature.root.basis, curvature.scale) < limit)
-
-    def details_at(self, solution: Solution) -> FitDetails:
-        """The details of a batch's `solution`, with the curve, and the rss as it is now."""
-        observed, details, theta = self.observed, solution.details, solution.theta
-        family, nearest = self.family, self.nearest(theta)
-        curve, weighting = self.curve(theta, nearest), None
-        if family.reweights:
-            weighting = family.weights_at(observed, family.estimates(details), curve.fitted)
-        details = details._replace(rss=family.rss(observed, weighting, curve.fitted))
-        return self.with_curve(details, weighting, theta, curve, nearest)
 
     def with_components(self, solution: Solution) -> Solution:
         """A detailed `solution` on the host, with each noise group's part of its covariance."""

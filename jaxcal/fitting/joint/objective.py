@@ -14,8 +14,8 @@ from jax import Array, lax
 from jaxcal.core.solution import Solution
 from jaxcal.core.status import Status
 from jaxcal.fitting.joint import blocks, sets
-from jaxcal.fitting.joint.sets import DataSets, Eliminated, End, SetObjective
-from jaxcal.fitting.objective import local_of
+from jaxcal.fitting.joint.sets import DataSets, Eliminated, End
+from jaxcal.fitting.objective import FitObjective, local_of
 from jaxcal.fitting.pool import Pool
 from jaxcal.fitting.terms import Curve, Terms, Weighting
 from jaxcal.numerics import layout, trees
@@ -69,14 +69,14 @@ class JointObjective(Objective):
         if not self.family.reweights:
             return Round(self.start, self.effort.max_steps)
 
-        def first(row: SetObjective) -> Weighting:
+        def first(row: FitObjective) -> Weighting:
             return row.family.first_weighting(row.observed, lambda: row.data.fitted(row.start))
 
         weighting = self._without_unsound(self.over_sets(first))
         return fixed_point.begin(self, Round(self.start, self.effort.max_steps, weighting))
 
     def repeat(self, solution: Solution) -> Round:
-        def weighting(row: SetObjective) -> Weighting | None:
+        def weighting(row: FitObjective) -> Weighting | None:
             return row.nuisance_of(row.data.details_at(solution._replace(theta=row.start)))
 
         return Round(self.start, self.effort.max_steps, self.over_sets(weighting))
@@ -105,7 +105,7 @@ class JointObjective(Objective):
         return linearise
 
     def refresh(self, rounds: Rounds, outcome: Outcome) -> Rounds:
-        def implied(row: SetObjective, old: Weighting, end: End) -> Weighting:
+        def implied(row: FitObjective, old: Weighting, end: End) -> Weighting:
             terms = row.completed(row.family.terms(row.observed, old)(end.curve), end.theta)
             root = blocks.joint_curvature(terms.columns, row.observed.pool, row.accuracy).root
             return row.family.refresh(row.observed, old, end.curve, root)
@@ -117,7 +117,7 @@ class JointObjective(Objective):
 
     def conclude(self, weighting: Weighting | None, outcome: Outcome) -> Solution:
         def solution(
-            row: SetObjective, weighting: Weighting | None, end: End
+            row: FitObjective, weighting: Weighting | None, end: End
         ) -> tuple[Solution, Array]:
             observed = row.observed
             terms = row.family.information(observed, weighting, end.curve)
@@ -145,14 +145,14 @@ class JointObjective(Objective):
             return solutions
         return trees.take(solutions, self.problem.focus)
 
-    def _set(self, own: dict[str, PyTree], pool: Pool | None = None) -> SetObjective:
+    def _set(self, own: dict[str, PyTree], pool: Pool | None = None) -> FitObjective:
         """One data set, with its share of any prior on the shared parameters."""
         data = self.problem.template.with_arrays(own)
         if data.prior is not None:
             holders = jnp.where(self.shared, jnp.maximum(self.is_sound.sum(), 1), 1)
             weight = data.prior.weight / jnp.sqrt(holders.astype(self.start.dtype))
             data = dataclasses.replace(data, prior=data.prior._replace(weight=weight))
-        return SetObjective(data, self.effort, pool)
+        return FitObjective(data, self.effort, pool)
 
     def _one_set(
         self,

@@ -11,7 +11,8 @@ from jax import Array
 
 from jaxcal.core.solution import Solution
 from jaxcal.fitting.joint.objective import JointObjective
-from jaxcal.fitting.joint.sets import DataSets, SetObjective, part_of
+from jaxcal.fitting.joint.sets import DataSets, part_of
+from jaxcal.fitting.objective import FitObjective
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.numerics.namespace import AnyArray, PyTree
 from jaxcal.solve.problem import Effort
@@ -57,7 +58,7 @@ class JointProblem(DataSets):
         if self.template.input_noise is not None:
             changed.append("x")
 
-        def replicate(row: SetObjective, key: Array) -> tuple[dict[str, PyTree], PyTree]:
+        def replicate(row: FitObjective, key: Array) -> tuple[dict[str, PyTree], PyTree]:
             own = solution._replace(theta=row.start)
             own = own._replace(details=row.data.details_at(own))
             new = row.data.replicate(row.observed, own, key)

@@ -14,6 +14,7 @@ from jaxcal.core.bounds import Box
 from jaxcal.core.model import Model
 from jaxcal.core.status import Status
 from jaxcal.fitting import amplitudes
+from jaxcal.fitting.data import FitData
 from jaxcal.fitting.joint import blocks
 from jaxcal.fitting.objective import FitObjective
 from jaxcal.fitting.problem import LeastSquares
@@ -56,12 +57,6 @@ class DataSets:
         return self.own["y"]
 
 
-class SetObjective(FitObjective):
-    """The objective of one data set."""
-
-    data: LeastSquares
-
-
 class End(NamedTuple):
     """Where a data set's own search has ended."""
 
@@ -78,7 +73,7 @@ class Eliminated(NamedTuple):
     sizes: Array  # the squared norms of those columns before the projection
 
 
-def fault_of(data: LeastSquares, shared: np.ndarray) -> Array:
+def fault_of(data: FitData, shared: np.ndarray) -> Array:
     """What keeps a data set out of the fit, as a status."""
     row, white = FitObjective(data, Effort(0)), data.whitener(None)
     weighting = row.family.first_weighting(row.observed, lambda: row.observed.y)
@@ -93,7 +88,7 @@ def fault_of(data: LeastSquares, shared: np.ndarray) -> Array:
 
 
 def solve_own(
-    row: SetObjective, theta: Array, weighting: Weighting | None, shared: np.ndarray, moves: Array
+    row: FitObjective, theta: Array, weighting: Weighting | None, shared: np.ndarray, moves: Array
 ) -> End:
     """Minimise in the data set's own parameters from `theta`, if it `moves`."""
     data, status = row.data, jnp.int32(Status.CONVERGED)
@@ -111,7 +106,7 @@ def solve_own(
 
 
 def eliminated(
-    row: SetObjective, end: End, weighting: Weighting | None, problem: DataSets, kept: Array
+    row: FitObjective, end: End, weighting: Weighting | None, problem: DataSets, kept: Array
 ) -> Eliminated:
     """With all but the `kept` parameters projected out."""
     own, searched = ~np.array(problem.shared), problem.searched
@@ -127,7 +122,7 @@ def eliminated(
     )
 
 
-def part_of(data: LeastSquares, chosen: np.ndarray) -> LeastSquares:
+def part_of(data: FitData, chosen: np.ndarray) -> FitData:
     """The problem in the `chosen` free parameters, with the others fixed."""
     parameters = data.model.parameters
     free = tuple(np.array(parameters.free)[chosen].tolist())
