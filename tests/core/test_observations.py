@@ -77,7 +77,7 @@ def test_a_masked_value_is_left_out(name):
 
 def test_masks_survive_in_a_list_of_arrays():
     wild = np.ma.array(changed(Y, 7, 1e6), mask=~KEPT)
-    assert_optimal(jc.fit(decay, X, [wild], START), KEPT)
+    assert_optimal(jc.fit(decay, [X], [wild], START), KEPT)
     wild = np.ma.array(changed(X, 7, 1e6), mask=~KEPT)
     assert_optimal(jc.fit(decay, [wild], [Y], START), KEPT)
 

@@ -3,9 +3,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import stats
+from scipy import special, stats
 
 import jaxcal as jc
+from jaxcal.fitting.families.censored import _tail
 from tests.direct import maximise
 
 X = np.linspace(0, 4, 40)
@@ -32,6 +33,15 @@ def test_estimate_and_errors_equal_direct_maximum_likelihood(unit):
     assert_allclose(fit.stderr / unit, stderr[:2] * np.sqrt(40 / 38), 1e-5)
     values = 40 - sum(map(np.sum, LIMITS.values()))
     assert_allclose(fit.aic, 6 - 2 * (best - values * np.log(unit)), 1e-8)
+
+
+def test_the_normal_tail_and_its_derivatives_equal_scipys():
+    slope = jax.grad(lambda u: _tail(u)[0])
+    u = np.linspace(-60, 9, 70)
+    with jax.enable_x64():
+        found = jax.jit(jax.vmap(lambda u: (_tail(u)[0], *jax.value_and_grad(slope)(u))))(u)
+    hazard = np.sqrt(2 / np.pi) / special.erfcx(-u / np.sqrt(2))
+    assert_allclose(found, [-special.log_ndtr(u), -hazard, hazard * (hazard + u)], 1e-10, 1e-15)
 
 
 def test_exact_data_give_the_exact_line():
@@ -64,7 +74,8 @@ def test_masks_shaped_like_a_batch_are_each_fits_own(tmp_path):
     with pytest.warns(jc.ConvergenceWarning, match="1 bad data"):
         jc.fit_many(line, X, ys, [1.0, 1.0], left_censored=masks).save(tmp_path / "fits")
     fits = jc.load(tmp_path / "fits", line)
-    alone = jc.fit_linear(DESIGN, ys[0], left_censored=masks[0].astype(int).tolist())
+    left = masks[0].astype(int).tolist()
+    alone = jc.fit_linear(DESIGN, ys[0], left_censored=left, right_censored=[0] * 40)
     plain = jc.fit_linear(DESIGN, LATENT)
     assert_allclose(fits.theta[:2], [alone.theta, plain.theta], 1e-7)
     assert_allclose(fits.stderr[:2], [alone.stderr, plain.stderr], 1e-7)

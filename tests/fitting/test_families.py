@@ -209,3 +209,10 @@ def test_negative_binomial_tails_have_the_derivatives_of_scipys():
         slopes = jax.jit(jax.jacfwd(lambda t: NegativeBinomial().log_tail(y, *t, above)))(point)
     wanted = [(theirs(*point + h) - theirs(*point - h)) / (2 * step) for h in step * np.eye(2)]
     assert_allclose(np.transpose(slopes), wanted, atol=1e-6)
+
+
+def test_the_negative_binomial_density_equals_scipys_at_any_dispersion():
+    y, dispersion = np.meshgrid([0.0, 1, 7, 300], np.geomspace(1e-4, 1e4, 9))
+    with jax.enable_x64():
+        found = jax.jit(NegativeBinomial().logpdf)(y, 5.0, dispersion)
+    assert_allclose(found, stats.nbinom.logpmf(y, 1 / dispersion, 1 / (1 + 5 * dispersion)), 1e-10)

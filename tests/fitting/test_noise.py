@@ -113,11 +113,15 @@ def test_an_omitted_row_leaves_the_marginal_covariance_of_the_rest(name):
     assert fit.loglik == pytest.approx(wanted.loglik)
 
 
+def inverse(fitted):
+    return 1 / fitted
+
+
 def test_weights_that_follow_the_fit_reach_their_fixed_point():
-    fit = jc.fit(decay, X, Y, START, weights=lambda f: f**-2)
-    assert_optimal(fit, weights=fit.fitted**-2)
+    fit = jc.fit(decay, X, Y, START, weights=inverse)
+    assert_optimal(fit, weights=1 / fit.fitted)
     mean, new = (fit.predict(X, noise=noise) for noise in (False, True))
-    assert_allclose(new.stderr, np.hypot(mean.stderr, fit.sigma * mean.value), rtol=1e-10)
+    assert_allclose(new.stderr, np.hypot(mean.stderr, fit.sigma * mean.value**0.5), rtol=1e-10)
 
 
 @pytest.mark.filterwarnings("ignore:The Identity link")
@@ -130,7 +134,12 @@ def test_weights_that_follow_a_linear_fit_give_the_gamma_regression():
 
 def test_a_weights_function_that_turns_negative_is_reported():
     with pytest.raises(jc.ConvergenceError, match="weights"):
-        jc.fit(decay, X, Y - 1, START, weights=lambda f: 1 / f)
+        jc.fit(decay, X, Y - 1, START, weights=inverse)
+
+
+def test_complex_weights_are_refused():
+    with pytest.raises(TypeError, match=r"weights must be real.*abs\(f\)"):
+        jc.fit(lambda x, a: a / (1 + 1j * x), X, 2 / (1 + 1j * X), 1.0, weights=lambda f: f**-2)
 
 
 def test_each_group_gets_its_own_noise_level():
@@ -199,6 +208,23 @@ def test_robust_fits_agree_with_scipy_at_their_scale(loss, tuning, sigma):
     assert_allclose(fit.theta, wanted.x, rtol=1e-7)
     assert (np.abs(fit.theta - THETA) < 2 * STDERR).all()
     assert_allclose(fit.stderr, STDERR, rtol=0.5)
+
+
+def test_small_residuals_do_not_shrink_the_errors_of_known_noise():
+    squares = jc.fit(decay, X, Y, START, sigma=10 * SIGMA)
+    huber = jc.fit(decay, X, Y, START, sigma=10 * SIGMA, loss="huber")
+    assert_allclose(huber.stderr, squares.stderr / np.sqrt(0.95), rtol=1e-7)
+    for method, tolerance in (("wald", 0.03), ("bootstrap", 0.2)):
+        widths = np.diff(huber.interval(method=method), axis=0), np.diff(squares.interval(), axis=0)
+        assert_allclose(*widths, rtol=tolerance)
+
+
+def test_outliers_widen_the_errors_of_known_noise():
+    y = Y + changed(np.zeros(25), [4, 9, 15, 20], [1.0, -1.0, 1.0, -1.0])
+    squares = jc.fit(decay, X, Y, START, sigma=SIGMA)
+    assert (
+        jc.fit(decay, X, y, START, sigma=SIGMA, loss="huber").stderr > 1.2 * squares.stderr
+    ).all()
 
 
 @pytest.mark.parametrize("unit", [1e-12, 1e12])
