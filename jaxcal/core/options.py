@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any, TypeVar
 
 from jaxcal.core.arrays import as_count, check_choice
@@ -46,12 +47,13 @@ class CommonOptions:
 Options = TypeVar("Options", bound=CommonOptions)
 
 
-def option_names(kind: type[CommonOptions]) -> list[str]:
-    return [field.name for field in dataclasses.fields(kind)]
+@functools.cache
+def option_names(kind: type) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(kind))
 
 
 def read_options(kind: type[Options], given: dict[str, Any], caller: str) -> Options:
-    known = option_names(kind)
+    known = option_names(kind)  # type: ignore[arg-type]
     for name in given.keys() - set(known):
         raise TypeError(f"{caller} has no option {name!r}. It passes on {', '.join(known)}.")
     return kind(**given)
@@ -59,4 +61,5 @@ def read_options(kind: type[Options], given: dict[str, Any], caller: str) -> Opt
 
 def options_among(kind: type[Options], arguments: dict[str, Any]) -> Options:
     """From the `locals()` of an entry point that lists its options in its signature."""
-    return kind(**{name: arguments[name] for name in arguments.keys() & option_names(kind)})
+    known = option_names(kind)  # type: ignore[arg-type]
+    return kind(**{name: arguments[name] for name in known if name in arguments})
