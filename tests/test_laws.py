@@ -85,9 +85,9 @@ def test_derivatives_are_the_differences_of_scipys_quantiles():
     def differences(law, step=1e-5):
         return (by_nearer_tail(law(step)) - by_nearer_tail(law(-step))) / (2 * step)
 
-    slopes = exactly(jax.jacfwd(tabulated_gamma, 1), U, 0.7)
+    slopes = exactly(jax.jit(jax.jacfwd(tabulated_gamma, 1)), U, 0.7)
     assert_allclose(slopes, differences(lambda step: stats.gamma(0.7 + step)), rtol=1e-5)
-    each = jax.vmap(jax.grad(laws.beta, (0, 1, 2)), (0, 0, None))
+    each = jax.jit(jax.vmap(jax.grad(laws.beta, (0, 1, 2)), (0, 0, None)))
     wanted = [
         1 / stats.beta(2, 5).pdf(by_nearer_tail(stats.beta(2, 5))),
         differences(lambda step: stats.beta(2 + step, 5)),

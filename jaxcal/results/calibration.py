@@ -320,6 +320,10 @@ class Calibration(Estimate):
         near = [near_estimate(problem, solution)]
         return allowing_for_jumps(rebound, self._inputs, near, thorough=False)
 
+    def _problem_to_profile(self) -> Any:
+        """Its points all have the same data, which the host then weighs and matches once."""
+        return self._rebound_problem().on_host()
+
     def _rebound_with_draws(self) -> Any:
         """As `_rebound_problem`, with the simulation that predicts bound again too."""
         return self._rebound_problem()

@@ -189,7 +189,9 @@ class Estimate(Solved):
             limits = self._wald(level)
         elif method == "profile":
             with self._in_use():
-                limits = profile_interval(self._rebound_problem(), solution, self._max_steps, level)
+                limits = profile_interval(
+                    self._problem_to_profile(), solution, self._max_steps, level
+                )
         else:
             refits = self._replicate(
                 None, Bootstrap(replications=replications, seed=seed, progress=progress)
@@ -207,7 +209,9 @@ class Estimate(Solved):
         The height is in standard errors: the profile interval ends where it reaches t.
         """
         with self._in_use():
-            curves = profile_curves(self._rebound_problem(), self._solution, self._max_steps, level)
+            curves = profile_curves(
+                self._problem_to_profile(), self._solution, self._max_steps, level
+            )
         names = (self.names[i] for i in self._parameters.free)
         return dict(zip(names, zip(*curves, strict=True), strict=True))
 
@@ -273,6 +277,9 @@ class Estimate(Solved):
     def _rebound_problem(self) -> Any:
         """The problem, ready to be solved again, once its code is known to give the same results."""
         raise NotImplementedError
+
+    def _problem_to_profile(self) -> Any:
+        return self._rebound_problem()
 
     def _raise_or_warn(self, advice: str) -> None:
         """Raise unless the estimate converged, and warn of what the data leave open."""

@@ -39,6 +39,9 @@ class RegressionCalibration(Calibration):
         function = self._function()  # first, since an unpickled result takes up its code here
         return bind_and_check(self._problem.least_squares, function, self._solution, self._theta)
 
+    def _problem_to_profile(self) -> LeastSquares:
+        return self._rebound_problem()
+
     def _rebound_with_draws(self) -> RegressionProblem:
         return RegressionProblem.of(
             self._rebound_problem(), self._rebound_simulation(), self._problem.sampling

@@ -157,7 +157,7 @@ def ungrouped_problem(
 ) -> ContrastProblem:
     """The problem of observations (n, d) without conditions, to evaluate and not to solve."""
     group = namespace(y).zeros(len(y), np.int32)
-    return ContrastProblem(simulation, contrast, y, group, start, len(y), detailed=False)
+    return ContrastProblem(simulation, contrast, y, group, start, len(y))
 
 
 def bind_simulator(

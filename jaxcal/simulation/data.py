@@ -81,9 +81,10 @@ class ContrastData:
         data = dataclasses.replace(self, y=y, bounds=bounds).weighed_on_host()
         if not (self.has_fixed_matcher and self.contrast.code.matches_in_numpy):
             return data
-        sample = data.sample_with(np.zeros((1, self.pilot_size, self.y.shape[1])))
         with np.errstate(all="ignore"):
-            return dataclasses.replace(data, known_matcher=Mixed(match(self.contrast, sample)))
+            return dataclasses.replace(
+                data, known_matcher=Mixed(match(self.contrast, data.bare_sample))
+            )
 
     @property
     def has_fixed_matcher(self) -> bool:
@@ -120,11 +121,18 @@ class ContrastData:
             caps=weighted.caps and self._by_group(weighted.caps, len(pilot)),
         )
 
+    @property
+    def bare_sample(self) -> Sample:
+        """Without conditions, for whatever reads only the shape of the pilot."""
+        return self.sample_with(np.zeros((1, self.pilot_size, self.y.shape[1])))
+
     def _by_group(self, caps: Caps, groups: int) -> Caps:
         none = np.full((groups, self.y.shape[1]), np.inf, caps.low.dtype)
         return Caps(with_rows(-none, self.group, caps.low), with_rows(none, self.group, caps.high))
 
     def matcher(self, theta: Array) -> Matcher:
+        if self.known_matcher:
+            return self.known_matcher.tree
         return match(self.contrast, self.sample(theta))
 
     def risk(self, matcher: Matcher, theta: Array) -> Array:

@@ -347,10 +347,9 @@ class ContrastObjective(Objective):
         both = jnp.stack([self.problem.sample(self.start).pilot, sample.pilot])
         return lax.map(functools.partial(self._rough_risk, matcher, sample), both)
 
-    @staticmethod
-    def _rough_risk(matcher: Matcher, sample: Sample, outputs: Array) -> Array:
+    def _rough_risk(self, matcher: Matcher, sample: Sample, outputs: Array) -> Array:
         """From a few outputs, to compare starting points by."""
-        return matcher.risk(matcher.summary.of_pilot(outputs))
+        return self._run(Matcher.risk_of_pilot, matcher, outputs)
 
     def _with_first_signs(self, theta: Array) -> Array:
         """With the start's signs. A scale or an exponent may have crossed zero to a mirror image."""

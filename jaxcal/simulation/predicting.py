@@ -121,9 +121,8 @@ class Request:
             return None
         if stepwise.suits(problem):
             return stepwise.pull_at(problem, solution)
-        if feature.runs_from_host:
-            return with_code(self._stage(ContrastData.pull_at, problem, solution), problem.contrast)
-        return None
+        pull = self._stage(ContrastData.pull_at, problem.on_host(), solution)
+        return with_code(pull, problem.contrast)
 
     def _searched(
         self, search: Search, feature: Feature, plain: Measured | None, wanted: np.ndarray

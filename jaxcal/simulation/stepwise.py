@@ -151,7 +151,7 @@ class _Stepwise(ContrastObjective):
     def _rough_risks(self, matcher: Matcher, sample: Sample, piloted: AnyArray) -> Sequence[Array]:
         if self.problem.model.is_black_box:  # whose runs cost more than a program
             pilots = self._sample(self.start).pilot, sample.pilot
-            return [self._run(self._rough_risk, matcher, sample, own) for own in pilots]
+            return [self._rough_risk(matcher, sample, own) for own in pilots]
         totals = (self._totals(matcher, self.part, theta) for theta in (self.start, piloted))
         return [self._slopes(matcher, own, sample).value for own in totals]
 

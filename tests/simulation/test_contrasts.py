@@ -39,10 +39,10 @@ def test_objective_runs_in_the_users_precision_under_vmap():
         return jax.random.normal(key, (size,))
 
     risk = jc.objective(lambda x, p: p["mean"] + p["sd"] * x, Y, inputs=sampler, m=20_001)
-    means = jnp.linspace(0, 2, 5)
+    means = np.linspace(0, 2, 5, dtype=np.float32)
     risks = jax.jit(jax.vmap(lambda mean: risk({"sd": 2, "mean": mean})))(means)
     assert risks.dtype == jnp.float32
-    assert means[risks.argmin()] == 1
+    assert means[np.argmin(np.array(risks))] == 1
 
 
 @pytest.mark.parametrize("kind", [LogDensity, L2Density])
@@ -130,7 +130,7 @@ def test_users_own_contrast_gets_inference():
 def test_regression_is_least_squares_and_each_contrast_wins_on_its_own_risk():
     x = np.random.default_rng(1).normal(size=N)
     y = np.sin(x) + np.random.default_rng(2).normal(size=N)
-    regression = calibrate(y, contrast=Regression(x), m=3000)
+    regression = calibrate(y, contrast=Regression(x))
     fit = jc.fit_linear(np.column_stack([np.ones(N), x]), y)
     np.testing.assert_allclose(regression.theta, fit.theta, rtol=1e-8)
     np.testing.assert_allclose(regression.stderr, fit.stderr, rtol=1e-8)

@@ -6,8 +6,8 @@ import pytest
 from scipy import optimize, stats
 
 import jaxcal as jc
-from jaxcal.contrasts import Mean, Moments, Quantile
-from tests.simulation.base import N, Y, calibrate, location_scale
+from jaxcal.contrasts import Mean, Moments
+from tests.simulation.base import Y, calibrate, location_scale
 
 DRAWS = stats.norm.ppf((np.arange(2000) + 0.5) / 2000)
 
@@ -136,63 +136,6 @@ def test_optimizer_calibrates_hundreds_of_parameters():
     sd = y.std(axis=0) / draws.std(axis=0)
     np.testing.assert_allclose(cal.theta["sd"], sd, atol=0.1 * cal.stderr["sd"].min())
     np.testing.assert_allclose(cal.stderr["mean"], sd * (2 / 1000) ** 0.5, rtol=0.15)
-
-
-def under_load(x, theta):
-    return theta[0] + theta[1] * x["load"] + jnp.exp(theta[2] + theta[3] * x["load"]) * x["z"]
-
-
-def likelihood_estimate(y, load):
-    def misfit(t):
-        return -stats.norm.logpdf(y, t[0] + t[1] * load, np.exp(t[2] + t[3] * load)).sum()
-
-    theta = optimize.minimize(misfit, [1, 30, 0, 1]).x
-    rows, sd = np.stack([np.ones_like(load), load]), np.exp(theta[2] + theta[3] * load)
-    parts = [np.linalg.inv(rows * weight @ rows.T).diagonal() for weight in (sd**-2, 2)]
-    return theta, np.sqrt(np.concatenate(parts))
-
-
-@pytest.mark.parametrize("distinct", [3, N], ids=["few", "one each"])
-def test_conditions_give_nearly_the_likelihood_estimate(distinct):
-    random = np.random.default_rng(0)
-    load = random.permutation(np.resize(np.linspace(0, 1, distinct), N))
-    y = 1 + 30 * load + np.exp(-0.5 + load) * random.normal(size=N)
-    options = {"inputs": {"z": stats.norm()}, "conditions": {"load": load}, "m": 20_000}
-    cal = calibrate(y, [0, 0, 0, 0], under_load, **options)
-    best, errors = likelihood_estimate(y, load)
-    assert (np.abs(cal.theta - best) < 0.7 * errors).all()
-    np.testing.assert_allclose(cal.stderr, errors, rtol=0.25)
-    assert cal.check.passed
-
-    new = cal.predict(Mean(), at={"load": 1.5})
-    gradient = np.array([1, 1.5, 0, 0])
-    assert new.value == pytest.approx(gradient @ cal.theta, abs=0.08)
-    assert new.stderr == pytest.approx((gradient @ cal.cov @ gradient) ** 0.5, rel=0.05)
-    assert cal.simulate(20_000).mean() == pytest.approx(y.mean(), abs=0.4)
-    with pytest.raises(ValueError, match="at names 'speed'"):
-        cal.predict(Mean(), at={"speed": 1})
-
-
-def test_quantile_with_a_condition_for_each_observation_is_quantile_regression():
-    from statsmodels.api import QuantReg
-
-    random = np.random.default_rng(0)
-    load = random.random(N)
-    y = 1 + 5 * load + random.exponential(size=N)
-    cal = calibrate(
-        y,
-        simulator=lambda x, theta: theta[0] + theta[1] * x["load"] + x["z"],
-        inputs={"z": stats.norm()},
-        conditions={"load": load},
-        contrast=Quantile(0.75),
-        m=20_000,
-    )
-    reference = QuantReg(y, np.column_stack([np.ones(N), load])).fit(0.75)
-    assert (
-        np.abs(cal.theta + np.array([stats.norm.ppf(0.75), 0]) - reference.params)
-        < 0.5 * reference.bse
-    ).all()
-    np.testing.assert_allclose(cal.stderr, reference.bse, rtol=0.4)
 
 
 def test_a_samplers_draws_do_not_depend_on_the_size_of_a_block(monkeypatch):

@@ -94,7 +94,7 @@ def test_thresholds_and_quantiles_are_matched_at_the_boundaries_of_classes(contr
     risk = jc.objective(location_scale, ROUNDED, inputs=DRAWS, contrast=contrast, resolution=1)
     low, high = stats.norm.ppf([np.mean(ROUNDED < 0), np.mean(ROUNDED < 1)])
     exact = np.array([-0.5 * (high + low), 1]) / (high - low)
-    slopes = jax.jit(jax.vmap(jax.grad(risk)))(np.array([exact, exact + 0.05]))
+    slopes = np.array(jax.jit(jax.vmap(jax.grad(risk)))(np.array([exact, exact + 0.05])))
     miss = 0.05 * np.linalg.norm(slopes[0]) / np.linalg.norm(slopes[1])
     assert miss < TRUTH[1] / np.sqrt(len(DRAWS))  # the error of as many random draws
 
@@ -109,7 +109,9 @@ def test_several_outputs_are_each_rounded_to_their_own_step():
     steps = np.array([1, 0, 2])
     draws = np.random.default_rng(0).normal(size=(20_000, 1)) * [0.7, 1, 1.5]
     rounded = np.where(steps, np.round((draws + 1) / np.maximum(steps, 1)) * steps, draws + 1)
-    values, unrounded = (np.array(jax.vmap(features)(part)) for part in (rounded, draws + 1))
+    values, unrounded = (
+        np.array(jax.jit(jax.vmap(features))(part)) for part in (rounded, draws + 1)
+    )
     options = {"inputs": draws, "contrast": Moments(features), "resolution": steps}
     excess = jax.jit(jc.objective(simulator, rounded, **options))(1.0) - values.var()
     assert excess < 0.05 * (values.mean() - unrounded.mean()) ** 2

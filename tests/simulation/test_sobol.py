@@ -22,6 +22,8 @@ DIMENSIONS = np.array([0, 1, 2, 31, 32, 500], np.uint32)
 STREAMS = np.column_stack([np.zeros(SEEDS), np.arange(SEEDS)]).astype(np.uint32)
 SPREAD = 4 * (2 / SEEDS) ** 0.5  # four standard errors of a variance
 
+ranks = jax.jit(SOBOL.ranks, static_argnums=2)
+
 
 @jax.jit
 def words(stream, numbers):
@@ -58,7 +60,7 @@ def test_inputs_beyond_the_sequence_interact_as_independent_draws_do(uniforms):
 
 @pytest.mark.parametrize("rows", [2, 16, 64])
 def test_draws_that_take_conditions_in_turn_are_no_worse_than_independent(uniforms, rows):
-    first = np.array(SOBOL.ranks(jnp.arange(M), jnp.int32(M), SHARDS)) % rows == 0
+    first = np.array(ranks(np.arange(M), np.int32(M), SHARDS)) % rows == 0
     assert first.sum() == M / rows
     variances = np.mean(uniforms[:, first].mean(axis=1) ** 2, axis=0)
     assert variances.mean() < (1 + SPREAD) * rows / (12 * M)

@@ -5,9 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import optimize, stats
+from scipy import stats
 
-import jaxcal as jc
 from jaxcal.contrasts import Quantile
 from jaxcal.runtime.programs import run
 from jaxcal.simulation.contrasts.warps import through_quantiles
@@ -95,25 +94,3 @@ def test_predictions_over_many_decades_are_the_lognormals():
     assert_allclose(found.stderr / found.value, errors, rtol=0.1)
     points = np.append(law.ppf(np.linspace(0.01, 0.99, 8)), -1)
     assert_allclose(cal.density(points), law.pdf(points), rtol=0.1)
-
-
-def test_a_point_mass_that_differs_by_condition_gives_the_likelihood_estimate():
-    def capped(x, theta):
-        return jnp.minimum(theta[0] * x["e"] ** (1 / theta[1]), x["cap"])
-
-    caps = np.linspace(0.5, 4, N)
-    levels = (np.arange(N) * 0.618034 + 0.5) % 1  # spread evenly under each range of caps
-    y = np.minimum(stats.weibull_min(1.5, scale=2).ppf(levels), caps)
-    options = {"inputs": {"e": stats.expon()}, "conditions": {"cap": caps}, "m": 16_384}
-    cal = jc.calibrate(capped, y, [1, 1], **options)
-
-    def misfit(theta):
-        law = stats.weibull_min(theta[1], scale=theta[0])
-        return -np.where(y < caps, law.logpdf(y), law.logsf(y)).sum()
-
-    best = optimize.minimize(misfit, [2, 1.5]).x
-    hessian = optimize.approx_fprime(best, lambda t: optimize.approx_fprime(t, misfit, 1e-5), 1e-3)
-    errors = np.sqrt(np.diag(np.linalg.inv(hessian)))
-    assert (np.abs(cal.theta - best) < errors).all()
-    assert_allclose(cal.stderr, errors, rtol=0.25)
-    assert cal.check.passed

@@ -217,6 +217,9 @@ class Matcher(_Attributes, abc.ABC):
     def mean_risk(self, summaries: Array) -> Array:
         """The mean of Ψ over the observations, in `y`'s own units."""
 
+    def risk_of_pilot(self, outputs: Array) -> Array:
+        return self.risk(self.summary.of_pilot(outputs))
+
     def minimised(self, summaries: Array) -> Array:
         """`risk` for one observation, on the scale of `mean_risk` where the two agree."""
         return self.mean_risk(summaries)

@@ -58,6 +58,9 @@ class Expectiles:
         gaps, weights = self._gaps(expectiles)
         return jnp.sum(weights * gaps**2) / 2
 
+    def misfit(self, outputs: Array) -> Array:
+        return self.risk(self.summarise(outputs))
+
     def rows(self, expectiles: Array, change: Array) -> Array:
         """As `Matcher.rows`."""
         return (jnp.sqrt(self.sample.by_group(self._gaps(expectiles)[1])) * change).ravel()

@@ -30,6 +30,9 @@ class JumpObjective(ContrastObjective):
         super().__init__(problem, effort)
         self.pilot_rounds = self.contrast_rounds
         self.restores_signs = False  # which `_better_start` does, for fewer runs
+        self.accuracy = Accuracy(_TOLERANCE, cutoff=1e-5)
+        # Built once where it can be, since XLA merges no work across loops.
+        self.fixed_pilot = None if self.simulation.conditions else Expectiles(problem.bare_sample)
 
     def repeat(self, solution: Solution) -> Round:
         _, blank = self._blanks()
@@ -44,9 +47,6 @@ class JumpObjective(ContrastObjective):
         _, blank = self._blanks()
         expand = self._expansion(self.problem.sample(self.start), matcher, None, blank)
         return settle(expand, self.start, blank.stencil.steps, blank).tangents
-
-    def _accuracy(self) -> Accuracy:
-        return Accuracy(_TOLERANCE, cutoff=1e-5)
 
     def conclude(self, stage: Stage, outcome: Outcome) -> Solution:
         """On a bound the differences have one side, and their curvature is that at their middle."""
@@ -95,8 +95,8 @@ class JumpObjective(ContrastObjective):
 
     def _better_start(self, matcher: Matcher, sample: Sample, piloted: Array) -> Array:
         """Also give back the start's sign to each parameter, such as a scale, that ignores it."""
-        pilot = Expectiles(sample)
-        limit = pilot.risk(pilot.summarise(sample.pilot)) + PILOT_NOISE
+        pilot = self.fixed_pilot or Expectiles(sample)
+        limit = pilot.misfit(sample.pilot) + PILOT_NOISE
 
         def restore(index: Array, theta: Array) -> Array:
             mirrored = theta.at[index].multiply(-1)
@@ -105,7 +105,7 @@ class JumpObjective(ContrastObjective):
                 wanted &= ((self.bounds[0] <= mirrored) & (mirrored <= self.bounds[1])).all()
 
             def if_as_good() -> Array:
-                risk = pilot.risk(pilot.summarise(self.problem.sample(mirrored).pilot))
+                risk = pilot.misfit(self.problem.sample(mirrored).pilot)
                 return jnp.where(risk < limit, mirrored, theta)
 
             return replace_if(wanted, if_as_good, theta)
@@ -113,12 +113,10 @@ class JumpObjective(ContrastObjective):
         restored = lax.fori_loop(0, len(piloted), restore, piloted)
         return super()._better_start(matcher, sample, restored)
 
-    @staticmethod
-    def _rough_risk(matcher: Matcher, sample: Sample, outputs: Array) -> Array:
+    def _rough_risk(self, matcher: Matcher, sample: Sample, outputs: Array) -> Array:
         # A few features may be nearly matched on a plateau, far from the data's law.
-        pilot = Expectiles(sample)
-        risk = ContrastObjective._rough_risk(matcher, sample, outputs)
-        return risk + pilot.risk(pilot.summarise(outputs))
+        pilot = self.fixed_pilot or Expectiles(sample)
+        return super()._rough_risk(matcher, sample, outputs) + pilot.misfit(outputs)
 
     def _verdict(self, status: Array) -> Array:
         return status
@@ -135,7 +133,7 @@ class JumpObjective(ContrastObjective):
     def _expansion(
         self, sample: Sample, matcher: Matcher, piloting: Array | None, blank: Totals
     ) -> Expand:
-        pilot = Expectiles(sample)
+        pilot = self.fixed_pilot or Expectiles(sample)
 
         def expand(theta: Array, steps: Array) -> tuple[Quadratic, Totals]:
             def of_pilot() -> tuple[Quadratic, Totals, Array]:

@@ -52,8 +52,8 @@ class JumpProblem(ContrastProblem):
             return jnp.bool_(False)
         sample = self.sample(solution.theta)
         pilot = Expectiles(sample)
-        least = pilot.risk(pilot.summarise(sample.sorted(sample.y)[None]))
-        return pilot.risk(pilot.summarise(sample.pilot)) > least + PILOT_NOISE
+        least = pilot.misfit(sample.sorted(sample.y)[None])
+        return pilot.misfit(sample.pilot) > least + PILOT_NOISE
 
     def totals_at(self, summary: Summary, solution: Solution) -> Totals:
         steps = steps_of_estimate(solution, len(self.y))
