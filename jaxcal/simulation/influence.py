@@ -32,7 +32,6 @@ class Influences(NamedTuple):
     simulation: Array  # the covariance of the gradient over sets of draws
     mc_noise_curvature: Array  # the curvature that the noise of independent draws would give
     measured_noise: Array | None  # the same from the scrambles, where draws are not independent
-    n: int
 
 
 class Cotangents(NamedTuple):
@@ -195,7 +194,7 @@ def all_influences(
     data: DataInfluences, sums: DrawSums, draws: Draws, summary: Summary
 ) -> Influences:
     """In NumPy or JAX. Sums over a part of the draws, in one group, are scaled up to all."""
-    p, n = data.scores.shape
+    p = len(data.scores)
     weight = data.cotangents.weight[:, None, None]
     scale = data.cotangents.weight[0] / sums.weight[0]
     within = sums.score_products - scale * sums.scores[:, None] * sums.scores[:, :, None] / weight
@@ -210,7 +209,6 @@ def all_influences(
         simulation=of_draws[:p, :p],
         mc_noise_curvature=scale * sums.mc_noise_curvature.sum(axis=0),
         measured_noise=None if draws.plan.source == INDEPENDENT else of_draws[p:, p:],
-        n=n,
     )
 
 

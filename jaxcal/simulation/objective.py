@@ -19,12 +19,8 @@ from jaxcal.numerics.namespace import AnyArray, PyTree, cond, namespace
 from jaxcal.simulation.contrasts.protocol import Matcher, Sample, Summary
 from jaxcal.simulation.data import ContrastData, match
 from jaxcal.simulation.draws.sources import INDEPENDENT
-from jaxcal.simulation.influence import (
-    all_influences,
-    influences_of_data,
-    sum_influences,
-)
-from jaxcal.simulation.pilot import Pilot, quantile_pilot
+from jaxcal.simulation.influence import all_influences, influences_of_data, sum_influences
+from jaxcal.simulation.pilot import quantile_pilot
 from jaxcal.simulation.sampling.design import Sampling
 from jaxcal.simulation.sandwich import SandwichCovariance, sandwich
 from jaxcal.simulation.simulation import Simulation, Survey, Totals
@@ -46,7 +42,6 @@ from jaxcal.solve.problem import Effort, Objective, Round, Rounds
 T = TypeVar("T")
 
 _PILOT_STEPS = 60
-_PILOT_TOLERANCE = 0.3  # rough is enough
 MIRROR_MARGIN = 2  # a difference in risk, half a χ², that does not tell two points apart
 # A part of the draws gives standard errors to a few parts in a thousand, if it is this large.
 _ENOUGH_FOR_ERRORS, _TIMES_THE_DATA = 50_000, 20
@@ -93,9 +88,12 @@ class ContrastObjective(Objective):
         self.accuracy = self._accuracy()
         # The simulator sets each condition's centre and scale, so those settle in second rounds.
         self.contrast_rounds = 2 if problem.simulation.conditions else 1
+        # Nothing has a slope beyond a cap, so censored data always need a pilot.
+        has_levels = problem.contrast.code.pilot_levels(problem.y) is not None
+        has_pilot = has_levels or problem.sampling.is_censored
         # Without conditions, the pilot's second round is that of `_with_first_signs`.
-        self.pilot_rounds = 2 if self._has_pilot else 0
-        self.restores_signs = self._has_pilot and not problem.simulation.conditions
+        self.pilot_rounds = 2 if has_pilot else 0
+        self.restores_signs = has_pilot and not problem.simulation.conditions
         self.fixed_matcher = problem.known_matcher.tree if problem.known_matcher else None
 
     def begin(self) -> Rounds:
@@ -163,7 +161,7 @@ class ContrastObjective(Objective):
 
         def of_pilot(theta: Array, frozen: Array) -> tuple[Local, Totals | None]:
             pilot = quantile_pilot(sample, self.problem.contrast.code)
-            slopes = self._pilot_slopes(pilot, sample, self._linearised_pilot(theta))
+            slopes = slopes_of_pilot(pilot, sample, self.accuracy, self._linearised_pilot(theta))
             return local(slopes, theta, frozen), blank
 
         def local(slopes: Slopes, theta: Array, frozen: Array) -> Local:
@@ -193,9 +191,7 @@ class ContrastObjective(Objective):
         sums = self._over_draws(sum_influences, trees.add, pull, data.directions, blocks=blocks)
         influences = all_influences(data, sums, draws, matcher.summary)
         m = draws.m * sample.seen_share  # the others have no derivatives
-        cov = sandwich(
-            influences, slopes.rows, slopes.scale, self.accuracy.cutoff, matcher, m, sampling
-        )
+        cov = sandwich(influences, slopes, self.accuracy.cutoff, matcher, m, sampling)
         # A search also stalls at a minimum where a parameter's effect is only the draws' noise.
         is_level = slopes.gradient @ cov.inverse_hessian @ slopes.gradient <= NEAR**2
         is_partly_determined = cov.determined.any() & ~cov.determined.all()
@@ -236,11 +232,6 @@ class ContrastObjective(Objective):
         if model.is_black_box or model.dtype == "float32":
             return Accuracy(tolerance=1e-2, cutoff=1e-5, polish=polish)
         return Accuracy(tolerance=1e-4, cutoff=1e-10, polish=polish)
-
-    @property
-    def _has_pilot(self) -> bool:
-        has_levels = self.problem.contrast.code.pilot_levels(self.problem.y) is not None
-        return has_levels or self.problem.sampling.is_censored  # nothing has a slope beyond a cap
 
     def _run(self, function: Callable[..., T], *arguments: PyTree) -> T:
         """For work that needs JAX."""
@@ -363,13 +354,6 @@ class ContrastObjective(Objective):
 
     def _slopes(self, matcher: Matcher, totals: Totals, sample: Sample) -> Slopes:
         return self._of_matcher(slopes_of_contrast, matcher, totals, sample)
-
-    def _pilot_slopes(
-        self, pilot: Pilot, sample: Sample, linearised: tuple[Array, Array]
-    ) -> Slopes:
-        slopes = slopes_of_pilot(pilot, sample, *linearised)
-        unit = (_PILOT_TOLERANCE / self.accuracy.tolerance) ** 2
-        return slopes._replace(unit=slopes.unit * unit)
 
     def _linearised_pilot(self, theta: Array) -> tuple[Array, Array]:
         vector = self.problem.vector(theta)

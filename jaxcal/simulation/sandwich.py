@@ -10,6 +10,7 @@ from jaxcal.numerics.namespace import namespace
 from jaxcal.simulation.contrasts.protocol import Matcher
 from jaxcal.simulation.influence import Influences
 from jaxcal.simulation.sampling.design import Sampling
+from jaxcal.simulation.slopes import Slopes
 
 _LEAST_CURVATURE = 0.05  # the floor on the Hessian's eigenvalues, relative to Gauss–Newton's
 _NOISE_MARGIN = 4
@@ -28,8 +29,7 @@ class SandwichCovariance(NamedTuple):
 
 def sandwich(
     parts: Influences,
-    rows: Array,
-    scale: Array,
+    slopes: Slopes,
     cutoff: float,
     matcher: Matcher,
     m: Array | float,
@@ -37,10 +37,11 @@ def sandwich(
 ) -> SandwichCovariance:
     """The covariance within the identifiable directions, which an SVD of the Jacobian gives.
 
-    `rows` (p, k) are the Jacobian's columns, `scale` their norms, and `cutoff` the least ratio of
-    singular values that counts.
+    `cutoff` is the least ratio of singular values that counts.
     """
+    rows, scale = slopes.rows, slopes.scale
     xp = namespace(rows)
+    n = parts.scores.shape[1]
     signal_to_noise = xp.minimum(4 if matcher.sees_whole_law else 16, m / 2000)
     if matcher.sees_whole_law:
         # A column that is only Monte Carlo noise would look collinear with the others.
@@ -74,7 +75,7 @@ def sandwich(
     if not matcher.summary.logarithmic and sampling.is_simple is not False:
         expected = _power(whitened(parts.expected_hessian), -1, _LEAST_CURVATURE)
         # With a parameter unidentified, the simulator's spread is only what the start gave it.
-        trust = xp.inf if matcher.sees_whole_law else 4 * parts.n ** (-1 / 3) * determined.all()
+        trust = xp.inf if matcher.sees_whole_law else 4 * n ** (-1 / 3) * determined.all()
         larger = _larger(data, expected @ whitened(parts.expected_data) @ expected, trust)
         data = xp.where(sampling.is_simple, larger, data)
     cov_factor = root(data + inverse @ whitened(parts.simulation) @ inverse)

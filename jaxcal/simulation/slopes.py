@@ -14,8 +14,9 @@ from jaxcal.numerics.namespace import namespace
 from jaxcal.simulation.contrasts.protocol import Matcher, Sample
 from jaxcal.simulation.pilot import Pilot
 from jaxcal.simulation.simulation import Totals
-from jaxcal.solve.local import Local
+from jaxcal.solve.local import Accuracy, Local
 
+_PILOT_TOLERANCE = 0.3  # rough is enough
 _PILOT_DAMPING = 0.03  # keeps it from chasing noise in directions that quantiles barely see
 
 
@@ -51,13 +52,17 @@ def slopes_of_contrast(
     return Slopes(value, gradient, rows, xp.where(scale > 0, scale, 1), xp.ones_like(value))
 
 
-def slopes_of_pilot(pilot: Pilot, sample: Sample, outputs: Array, columns: Array) -> Slopes:
+def slopes_of_pilot(
+    pilot: Pilot, sample: Sample, accuracy: Accuracy, linearised: tuple[Array, Array]
+) -> Slopes:
+    outputs, columns = linearised
     xp = namespace(outputs)
     value, gradient, rows = pilot(outputs, columns)
     scale = _scale_by_effect(rows, xp.abs(columns).sum(axis=(0, 2)), sample)
     rows = xp.concatenate([rows, xp.diag(_PILOT_DAMPING * scale)], axis=1)
     value = xp.where(xp.isfinite(outputs).all(), value, xp.nan)
-    return Slopes(value, gradient, rows, xp.where(scale > 0, scale, 1), xp.ones_like(value))
+    unit = xp.full_like(value, (_PILOT_TOLERANCE / accuracy.tolerance) ** 2)
+    return Slopes(value, gradient, rows, xp.where(scale > 0, scale, 1), unit)
 
 
 def _scale_by_effect(rows: Array, effect: Array, sample: Sample) -> Array:

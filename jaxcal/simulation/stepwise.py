@@ -32,6 +32,7 @@ from jaxcal.simulation.objective import ContrastObjective
 from jaxcal.simulation.pilot import quantile_pilot
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Simulation, Totals
+from jaxcal.simulation.slopes import slopes_of_pilot
 from jaxcal.solve.local import Outcome, Search
 from jaxcal.solve.problem import Effort, Round
 
@@ -160,7 +161,7 @@ class _Stepwise(ContrastObjective):
         search = Search(round_.start, self.bounds, round_.max_steps.astype(np.int32))
         if piloting:
             pilot = quantile_pilot(sample, self.problem.contrast.code)
-            slopes = functools.partial(self._pilot_slopes, pilot, sample)
+            slopes = functools.partial(slopes_of_pilot, pilot, sample, self.accuracy)
             host = HostSearch(slopes, self.accuracy, self.dtype)
             return host.minimise(self._linearised_pilot, search)
         self.summary_needs_fallbacks = False

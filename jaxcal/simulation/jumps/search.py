@@ -10,10 +10,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcal.core import callers
+from jaxcal.core.bounds import Box
 from jaxcal.core.status import Status
 from jaxcal.numerics.lanes import any_lane, select
 from jaxcal.numerics.namespace import PyTree
-from jaxcal.simulation.jumps.stencil import Bounds, are_well_scaled, steps_for
+from jaxcal.simulation.jumps.stencil import are_well_scaled, steps_for
 from jaxcal.solve.local import RUNNING, Outcome, Search
 
 _FIRST_RADIUS = 2.0
@@ -38,14 +39,18 @@ class Quadratic(NamedTuple):
 Expand = Callable[[Array, Array], tuple[Quadratic, PyTree]]
 
 
-class _Loop(NamedTuple):
+class _Point(NamedTuple):
     theta: Array
-    status: Array
-    trials: Array
-    kept: PyTree
     local: Quadratic
+    kept: PyTree  # what `expand` returned beside that
     well_scaled: Array  # whether the steps behind `local` had the right size
     limited: Array  # whether `reach` kept one of them from growing
+
+
+class _Loop(NamedTuple):
+    point: _Point  # the last that was accepted
+    status: Array
+    trials: Array
     reach: Array  # the longest step, as a multiple of its parameter's size
     steps: Array  # for the differences at the trial
     trial: Array
@@ -72,15 +77,12 @@ def minimise(
         limited = (jnp.diag(steps_for(tried.metric)) > 2 * longest).any()
         tried = tried._replace(metric=tried.metric + jnp.diag(1 / longest**2))
         finite = jnp.isfinite(tried.value + tried.gradient.sum() + tried.metric.sum())
-        move = old.trial - old.theta
-        length = _length(move, old.local.metric)
-        ratio = jnp.where(finite, _gain_ratio(old, tried, move, length), -1)
+        move = old.trial - old.point.theta
+        length = _length(move, old.point.local.metric)
+        ratio = jnp.where(finite, _gain_ratio(old.point, tried, move, length), -1)
         accept = old.fresh | (ratio > 0)
-        theta, local, kept, well_scaled, limited = select(
-            accept,
-            (old.trial, tried, kept, are_well_scaled(old.steps, tried.metric), limited),
-            (old.theta, old.local, old.kept, old.well_scaled, old.limited),
-        )
+        found = _Point(old.trial, tried, kept, are_well_scaled(old.steps, tried.metric), limited)
+        theta, local, _, well_scaled, limited = point = select(accept, found, old.point)
         may_renew = ~well_scaled & (old.renewals < _RENEWALS)
         radius = jnp.where(ratio > 0.75, jnp.maximum(old.radius, 2.5 * length), old.radius)
         radius = jnp.where(ratio < 0.25, 0.4 * length, radius)
@@ -93,11 +95,8 @@ def minimise(
         # Along an unidentified direction, noise would keep the search moving without end.
         gained = old.fresh | (local.value < old.best - _SLIGHT)
         stale_trials = jnp.where(gained, 0, old.stale_trials + 1)
-        done = (
-            (distance < tolerance)
-            | radius_collapsed
-            | ((stale_trials >= _PATIENCE) & (distance < 1))
-        )
+        is_stale = (stale_trials >= _PATIENCE) & (distance < 1)
+        done = (distance < tolerance) | radius_collapsed | is_stale
         extend = done & limited & (old.reach < _LAST_REACH)
         renew = extend | (may_renew & (done | (~accept & finite)))
         stalled = radius_collapsed & (distance > 1) & ~(finite & well_scaled)
@@ -115,13 +114,9 @@ def minimise(
             trial = jnp.where(step >= high - theta, high, trial)
             trial = jnp.where(step <= low - theta, low, trial)
         new = _Loop(
-            theta=theta,
+            point=point,
             status=status.astype(jnp.int32),
             trials=trials,
-            kept=kept,
-            local=local,
-            well_scaled=well_scaled,
-            limited=limited,
             reach=jnp.where(extend, 4 * old.reach, old.reach),
             steps=jnp.where(well_scaled, old.steps, steps_for(local.metric)),
             trial=jnp.where(renew | (status != RUNNING), theta, trial),
@@ -135,14 +130,11 @@ def minimise(
 
     start = search.start
     zero, matrix = jnp.zeros((), start.dtype), jnp.zeros_like(steps)
+    nowhere = Quadratic(zero, jnp.zeros_like(start), matrix, matrix)
     first = _Loop(
-        theta=start,
+        point=_Point(start, nowhere, blank, jnp.bool_(False), jnp.bool_(False)),
         status=jnp.int32(RUNNING),
         trials=jnp.int32(-1),
-        kept=blank,
-        local=Quadratic(zero, jnp.zeros_like(start), matrix, matrix),
-        well_scaled=jnp.bool_(False),
-        limited=jnp.bool_(False),
         reach=zero + _FIRST_REACH,
         steps=steps,
         trial=start,
@@ -153,7 +145,7 @@ def minimise(
         stale_trials=jnp.int32(0),
     )
     end = lax.while_loop(lambda loop: any_lane(loop.status == RUNNING), advance, first)
-    return Outcome(end.theta, None, end.status, end.trials, end.kept)  # type: ignore[arg-type]
+    return Outcome(end.point.theta, None, end.status, end.trials, end.point.kept)  # type: ignore[arg-type]
 
 
 def settle(expand: Expand, theta: Array, steps: Array, blank: PyTree) -> PyTree:
@@ -171,7 +163,7 @@ def settle(expand: Expand, theta: Array, steps: Array, blank: PyTree) -> PyTree:
     return lax.while_loop(lambda state: state[0] > 0, renew, first)[2]
 
 
-def _gain_ratio(old: _Loop, tried: Quadratic, move: Array, length: Array) -> Array:
+def _gain_ratio(old: _Point, tried: Quadratic, move: Array, length: Array) -> Array:
     """The actual gain of a move over the predicted one."""
     local = old.local
     predicted = -move @ (local.gradient + local.gram @ move / 2)
@@ -183,7 +175,9 @@ def _gain_ratio(old: _Loop, tried: Quadratic, move: Array, length: Array) -> Arr
     return jnp.where(predicted > 0, gain / predicted, -1)
 
 
-def _moves(local: Quadratic, theta: Array, radius: Array, bounds: Bounds) -> tuple[Array, Array]:
+def _moves(
+    local: Quadratic, theta: Array, radius: Array, bounds: Box | None
+) -> tuple[Array, Array]:
     """The Gauss–Newton move, and a damped one that stays within `radius`."""
     scale = jnp.sqrt(jnp.diag(local.metric))
     gradient = local.gradient / scale

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcal.core.bounds import Box
 from jaxcal.core.solution import Solution
 
 T = TypeVar("T")
-Bounds = tuple[Array, Array] | None
 
 _GROWTH = 4  # the most that a step grows at once
 _ANISOTROPY = 100  # the most that a parameter's step exceeds the one that it would take alone
@@ -78,7 +78,10 @@ def steps_of_estimate(solution: Solution, n: int) -> Array:
 
 
 def take_differences(
-    function: Callable[[Array], tuple[Array, Array, T]], theta: Array, steps: Array, bounds: Bounds
+    function: Callable[[Array], tuple[Array, Array, T]],
+    theta: Array,
+    steps: Array,
+    bounds: Box | None,
 ) -> tuple[Differences, T]:
     """Evaluate `function` round `theta`. Where one side fails, the other has to do.
 

@@ -30,9 +30,7 @@ class Records(NamedTuple):
     group: AnyArray  # (n,)
     conditions: PyTree = None  # of each group
     resolution: AnyArray = None  # as in `Sample`
-    is_discrete: AnyArray = (
-        np.False_
-    )  # whether values lie on the lattice, and not merely round to it
+    is_discrete: AnyArray = np.False_  # whether values lie on the lattice, and not just round to it
 
 
 class Weighted(NamedTuple):
