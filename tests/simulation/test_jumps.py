@@ -113,6 +113,8 @@ def test_counts_from_a_black_box_give_the_samples_mean_and_its_error():
     cal = jc.calibrate(counts, y, 12.0, inputs=draws, contrast=Mean(), resolution=0)
     assert cal.theta == pytest.approx(y.mean(), abs=0.003)
     assert cal.stderr == pytest.approx((3 / N + 3 / 20_000) ** 0.5, rel=0.02)
+    # The mean is the rate itself, so the risk is a parabola and its profile gives Wald's interval.
+    assert cal.interval(method="profile") == pytest.approx(cal.interval(), abs=0.1 * cal.stderr)
 
 
 def test_an_indicator_as_a_feature_has_the_error_of_the_delta_method():

@@ -11,6 +11,7 @@ from scipy import stats
 
 import jaxcal as jc
 from jaxcal.contrasts import Exceedance, Mean, Moments, Quantile
+from jaxcal.runtime import programs
 from tests.simulation import base
 
 calibration = functools.cache(base.calibrate)
@@ -39,6 +40,13 @@ def test_given_parameters_leave_only_the_noise_of_the_draws():
     assert 0 < given.stderr < usual.stderr / 5
     other = cal.predict(Quantile(0.9), theta=[5, 3])
     assert abs(other.value - stats.norm(5, 3).ppf(0.9)) < 4 * other.stderr
+
+
+def test_a_prediction_from_a_sample_of_another_size_compiles_nothing():
+    calibration().predict(Quantile(0.9))
+    compiled = set(programs._programs)
+    base.calibrate(base.Y[1:-1]).predict(Quantile(0.8))
+    assert set(programs._programs) == compiled
 
 
 def test_the_draws_noise_cancels_in_a_mean_that_they_were_fitted_to():

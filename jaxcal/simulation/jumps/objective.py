@@ -165,4 +165,6 @@ class JumpObjective(ContrastObjective):
         search = Search(round_.start, self.bounds, round_.max_steps)
         end = minimise(expand, search, blank.stencil.steps, tolerance, blank)
         value = matcher.risk(end.kept.summaries) + end.kept.failed
-        return end._replace(local=Local(value, None, None, None, None))  # type: ignore[arg-type]
+        # A profile asks for the slope in the parameter that it holds, which no difference has moved.
+        unknown = jnp.full_like(end.theta, jnp.nan)
+        return end._replace(local=Local(value, unknown, None, None, None))  # type: ignore[arg-type]
