@@ -16,7 +16,7 @@ from jaxcal.runtime.programs import run
 from jaxcal.solve import driver
 from jaxcal.solve.local import RETRY_WITH_FALLBACKS
 from jaxcal.solve.problem import Restartable, fast_path
-from jaxcal.solve.starts import is_doubtful, search_starts, wants_retry
+from jaxcal.solve.starts import is_doubtful, padded, search_starts, wants_retry
 
 T = TypeVar("T")
 
@@ -42,6 +42,8 @@ def solve_one(
         may_do_better = is_doubtful(solution) and call(wants_retry, solution)
         if not may_do_better and solution.status != RETRY_WITH_FALLBACKS:
             return solution
+    if cube is None:
+        cube = padded(np.empty((0, len(problem.model.parameters.free))))
     found = call(search_starts, cube, steps)
     if found.rival_is_better:
         parameters = problem.model.parameters

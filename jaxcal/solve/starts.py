@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -21,6 +22,7 @@ from jaxcal.core.solution import Solution, standard_errors
 from jaxcal.core.status import Status
 from jaxcal.numerics.lanes import replace_if, select, select_computed
 from jaxcal.numerics.namespace import AnyArray, PyTree, namespace, while_loop
+from jaxcal.numerics.sizes import power_of_two_above
 from jaxcal.numerics.trees import zeros_like_result
 from jaxcal.solve import driver
 from jaxcal.solve.local import RETRY_WITH_FALLBACKS
@@ -33,6 +35,7 @@ _PROBES = 2  # beside each point that will not do
 _RESTARTS = 10  # spread round the start, while the best point misfits
 _FAR = 10  # the factor by which a parameter that has run off differs from its start
 _FEW_STEPS = 200
+_LEAST_ROWS = 32  # of the points of `starts=`, with their padding
 # Differences of `Restartable.multistart_criterion`, which rises by a half at one standard error.
 _SLIGHT, _CLEAR = 1e-4, 0.5
 
@@ -45,9 +48,17 @@ class Found(NamedTuple):
     rival_is_better: Array  # clearly, than a solution that did converge
 
 
-class _Loop(NamedTuple):
-    best: PyTree  # a `Solution`. Before the first, zeros like one, or None on the host
+class _Attempt(NamedTuple):
+    """What one start leads to."""
+
+    solution: Solution
     score: Array
+    misfits: Array
+    wants_retry: Array
+
+
+class _Loop(NamedTuple):
+    best: PyTree  # an `_Attempt`. Before the first, one of zeros, or None on the host
     rival: Array
     rival_score: Array
     begun: Array
@@ -60,7 +71,13 @@ class _Loop(NamedTuple):
 def extra_starts(starts: int, size: int, seed: int) -> np.ndarray | None:
     """`starts - 1` points of a Latin hypercube in the unit cube, or None for a single start."""
     extra = as_count(starts, "starts", most=MAX_STARTS) - 1
-    return latin_hypercube(extra, size, int(seed)) if extra else None
+    return padded(latin_hypercube(extra, size, int(seed))) if extra else None
+
+
+def padded(cube: np.ndarray) -> np.ndarray:
+    """With rows of NaN, which are not tried, so that one program serves many numbers of starts."""
+    rows = power_of_two_above(max(len(cube), _LEAST_ROWS))
+    return np.pad(cube, ((0, rows - len(cube)), (0, 0)), constant_values=np.nan)
 
 
 def solve_from_starts(problem: Restartable, cube: AnyArray, effort: Effort) -> Solution:
@@ -102,18 +119,11 @@ def _may_do_better(problem: Restartable, solution: Solution, misfits: Array) -> 
 def search_starts(problem: Restartable, cube: AnyArray, max_steps: Array) -> Found:
     """In compiled code or, if `max_steps` is NumPy's, from the host."""
     xp = namespace(max_steps)
-    model, bounds = problem.model, problem.bounds
-    start = xp.asarray(model.free_part(problem.start))
-    asked = 0 if cube is None else len(cube)
+    bounds, start = problem.bounds, xp.asarray(problem.model.free_part(problem.start))
+    asked = 0 if cube is None else xp.isfinite(cube[:, 0]).sum()
     fixed = xp.asarray(latin_hypercube(_RESTARTS, len(start), 0), start.dtype)
     points = spread(fixed if cube is None else xp.concatenate([fixed, cube]), start, bounds)
-
-    def solve(point: Array, steps: Array) -> tuple[Solution, Array]:
-        moved = dataclasses.replace(problem, start=model.merged(problem.start, point))
-        solution = driver.solve(moved, Effort(steps))
-        score = problem.multistart_criterion(solution)
-        unsolved = xp.isnan(score) | (solution.status == Status.NOT_FINITE)
-        return solution, xp.where(unsolved, xp.inf, score)
+    attempt: Callable[..., _Attempt] = functools.partial(_attempt, problem)
 
     def advance(old: _Loop) -> _Loop:
         first = ~old.begun
@@ -123,43 +133,44 @@ def search_starts(problem: Restartable, cube: AnyArray, max_steps: Array) -> Fou
         number = xp.where(restarting, _RESTARTS - old.restarts, _RESTARTS + old.asked)
         point = points[xp.minimum(number, len(points) - 1)]
         second = old.probes < _PROBES
-        point = select_computed(probing, lambda: probe(old.best, start, bounds, second), point)
+        point = select_computed(
+            probing, lambda: probe(old.best.solution, start, bounds, second), point
+        )
         # One slow search must leave steps for the others.
         share = xp.minimum(max_steps - old.steps, xp.maximum(max_steps // 5, _FEW_STEPS))
         limit = xp.where(probing | restarting, share, max_steps)
         # In a batch, a lane that has ended takes no steps while the others go on.
-        new, score = solve(xp.where(first, start, point), xp.where(unfinished(old), limit, 0))
+        new = attempt(xp.where(first, start, point), xp.where(unfinished(old), limit, 0))
 
         leader = old.best or new
-        better = first | _is_better(new, score, leader, old.score, unasked)
-        best, best_score = select(better, (new, score), (leader, old.score))
-        loser, loser_score = select(better, (leader, old.score), (new, score))
-        rivals = ~unasked & (loser.status != Status.CONVERGED) & (loser_score < old.rival_score)
+        best, loser = select(first | _is_better(new, leader, unasked), (new, leader), (leader, new))
+        has_failed = loser.solution.status != Status.CONVERGED
         rival, rival_score = select(
-            rivals, (loser.theta, loser_score), (old.rival, old.rival_score)
+            ~unasked & has_failed & (loser.score < old.rival_score),
+            (loser.solution.theta, loser.score),
+            (old.rival, old.rival_score),
         )
 
         # A start that takes no step counts as one, so that the limit ends any run of them.
-        steps = old.steps + xp.where(unasked, xp.maximum(new.steps, ~first), 0)
+        steps = old.steps + xp.where(unasked, xp.maximum(new.solution.steps, ~first), 0)
         going_on = unasked & (steps < max_steps)
-        misfits = problem.misfits(best)
-        may_do_better = functools.partial(_may_do_better, problem, best, misfits)
-        retry = select_computed(is_doubtful(best), may_do_better, xp.bool_(False))
-        gained = first | (best_score < old.score - _SLIGHT)
-        probes = xp.where(gained, _PROBES * retry, old.probes - probing)
+        gained = first | (best.score < leader.score - _SLIGHT)
+        probes = xp.where(gained, _PROBES * best.wants_retry, old.probes - probing)
         # From a start with equal terms, rounding alone has chosen the way.
-        suspect = first & misfits & (best.status == Status.CONVERGED)
+        suspect = first & best.misfits & (best.solution.status == Status.CONVERGED)
         by_chance = replace_if(suspect, problem.is_singular_at_start, xp.bool_(False))
-        restarts = xp.where(first, _RESTARTS * (retry | by_chance), old.restarts - restarting)
+        restarts = xp.where(
+            first, _RESTARTS * (best.wants_retry | by_chance), old.restarts - restarting
+        )
+        solution = best.solution._replace(steps=xp.where(unasked, steps, best.solution.steps))
         return _Loop(
-            best=best._replace(steps=xp.where(unasked, steps, best.steps)),
-            score=best_score,
+            best=best._replace(solution=solution),
             rival=rival,
             rival_score=rival_score,
             begun=xp.bool_(True),
             steps=steps,
             probes=xp.int32(xp.where(going_on, probes, 0)),
-            restarts=xp.int32(xp.where(going_on & misfits, restarts, 0)),
+            restarts=xp.int32(xp.where(going_on & best.misfits, restarts, 0)),
             asked=old.asked + ~unasked,
         )
 
@@ -170,28 +181,39 @@ def search_starts(problem: Restartable, cube: AnyArray, max_steps: Array) -> Fou
     zero, infinity = xp.int32(0), xp.full((), xp.inf, start.dtype)
     blank = None
     if xp is jnp:
-        solve = jax.jit(solve)  # so that it is traced once
-        blank, _ = zeros_like_result(solve, start, max_steps)
-    beginning = _Loop(blank, infinity, start, infinity, xp.bool_(False), zero, zero, zero, zero)
+        attempt = jax.jit(attempt)  # so that it is traced once
+        blank = zeros_like_result(attempt, start, max_steps)
+    beginning = _Loop(blank, start, infinity, xp.bool_(False), zero, zero, zero, zero)
     end = while_loop(unfinished, advance, beginning)
-    outdone = (end.best.status == Status.CONVERGED) & (end.rival_score < end.score - _CLEAR)
-    return Found(end.best, end.rival, outdone)
+    solution = end.best.solution
+    outdone = (solution.status == Status.CONVERGED) & (end.rival_score < end.best.score - _CLEAR)
+    return Found(solution, end.rival, outdone)
 
 
-def _is_better(
-    new: Solution, new_score: Array, old: Solution, old_score: Array, unasked: Array
-) -> Array:
+def _attempt(problem: Restartable, point: Array, max_steps: Array) -> _Attempt:
+    xp = namespace(point)
+    moved = dataclasses.replace(problem, start=problem.model.merged(problem.start, point))
+    solution = driver.solve(moved, Effort(max_steps))
+    score = problem.multistart_criterion(solution)
+    unsolved = xp.isnan(score) | (solution.status == Status.NOT_FINITE)
+    misfits = problem.misfits(solution)
+    may_do_better = functools.partial(_may_do_better, problem, solution, misfits)
+    retry = select_computed(is_doubtful(solution), may_do_better, xp.bool_(False))
+    return _Attempt(solution, xp.where(unsolved, xp.inf, score), misfits, retry)
+
+
+def _is_better(new: _Attempt, old: _Attempt, unasked: Array) -> Array:
     """Among the starts that were asked for, any minimum beats a point that is not one.
 
     Those that follow unasked must not hide a failure behind a minimum that is clearly worse.
     """
-    xp = namespace(new_score)
-    now, was = new.status == Status.CONVERGED, old.status == Status.CONVERGED
+    xp = namespace(new.score)
+    now, was = new.solution.status == Status.CONVERGED, old.solution.status == Status.CONVERGED
     # Equal optima, such as mirror images, go to the earlier start.
-    lower = new_score < old_score - xp.where(now & was, _SLIGHT, 0)
+    lower = new.score < old.score - xp.where(now & was, _SLIGHT, 0)
     # Far enough along a valley to infinity, rounding makes a point look like a minimum.
-    same_valley = (old.status == Status.DIVERGED) & ~new.determined.all()
+    same_valley = (old.solution.status == Status.DIVERGED) & ~new.solution.determined.all()
     margin = xp.where(same_valley, -_CLEAR, _CLEAR)
-    arrives = now & ~was & (~unasked | (new_score < old_score + margin))
-    departs = was & ~now & unasked & (new_score < old_score - 4 * _CLEAR)
+    arrives = now & ~was & (~unasked | (new.score < old.score + margin))
+    departs = was & ~now & unasked & (new.score < old.score - 4 * _CLEAR)
     return ((now == was) & lower) | arrives | departs
