@@ -8,19 +8,30 @@ import jax
 
 from jaxcal.runtime import cpu_tuning
 
-# Each test process has one core, so to split a program for several to compile only adds work.
-_AS_RELEASED = {**cpu_tuning.OPTIONS, "xla_cpu_parallel_codegen_split_count": 1}
-_UNOPTIMISED = {"xla_backend_optimization_level": 0}
+# These passes only move work out of loops, and take a fifth of the time to compile.
+LOOP_PASSES = "while-loop-invariant-code-motion,simplify-while-loops"
+_as_released = cpu_tuning.options
 _UNTIL_EXIT = contextlib.ExitStack()
 
 
 @contextlib.contextmanager
-def llvm_optimiser(on):
-    options = _AS_RELEASED if on else _AS_RELEASED | _UNOPTIMISED
+def optimiser(on):
+    """Without LLVM's optimiser and XLA's passes over loops, unless `on`."""
+
+    def options(largest_output):
+        chosen = _as_released(largest_output)
+        # Each test process has one core, so to split a program for several only adds work.
+        chosen["xla_cpu_parallel_codegen_split_count"] = 1
+        passes = chosen.setdefault("xla_disable_hlo_passes", "")
+        if not on:
+            chosen["xla_backend_optimization_level"] = 0
+            chosen["xla_disable_hlo_passes"] = f"{LOOP_PASSES},{passes}"
+        return chosen
+
     before = jax.config.read("jax_disable_most_optimizations")
     jax.config.update("jax_disable_most_optimizations", not on)
     try:
-        with mock.patch.dict(cpu_tuning.OPTIONS, options, clear=True):
+        with mock.patch.object(cpu_tuning, "options", options):
             yield
     finally:
         jax.config.update("jax_disable_most_optimizations", before)
@@ -29,10 +40,10 @@ def llvm_optimiser(on):
 def collect_garbage_rarely():
     """Tracing makes many objects that live on, which Python would otherwise scan again and again."""
     gc.freeze()
-    gc.set_threshold(100_000)
+    gc.set_threshold(1_000_000)
 
 
 def compile_quickly():
     """Give a process that a test starts the settings of the tests' own."""
     collect_garbage_rarely()
-    _UNTIL_EXIT.enter_context(llvm_optimiser(on=False))
+    _UNTIL_EXIT.enter_context(optimiser(on=False))

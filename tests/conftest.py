@@ -9,17 +9,18 @@ import jax
 import pytest
 
 from jaxcal.numerics import layout
-from tests.compiler import collect_garbage_rarely, llvm_optimiser
+from tests.compiler import LOOP_PASSES, collect_garbage_rarely, optimiser
 from tests.nist import DATA
 
 
 def pytest_configure():
     collect_garbage_rarely()
     jax.config.update("jax_traceback_in_locations_limit", 0)
+    # For the tests' own `jax.jit`. jaxcal's programs name their options.
+    flags = [os.environ.get("XLA_FLAGS", ""), f"--xla_disable_hlo_passes={LOOP_PASSES}"]
     if jax.__version_info__ < (0, 11):
-        # What jaxcal chooses for its own programs, here for the tests' `jax.jit` too.
-        flags = os.environ.get("XLA_FLAGS", "")
-        os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
+        flags.append("--xla_cpu_use_fusion_emitters=false")
+    os.environ["XLA_FLAGS"] = " ".join(flags).strip()
 
 
 def pytest_addoption(parser):
@@ -45,8 +46,8 @@ def on_cpu():
 
 @pytest.fixture(scope="session", autouse=True)
 def unoptimised():
-    """Most tests compile much and run little, so LLVM's optimiser is off unless they ask for it."""
-    with llvm_optimiser(on=False):
+    """Most tests compile much and run little, so the optimiser is off unless they ask for it."""
+    with optimiser(on=False):
         yield
 
 
@@ -59,7 +60,7 @@ def survivors_set_aside():
 @pytest.fixture(scope="module")
 def optimised():
     """For tests of accuracy or of the compiler, and those that run much: as users compile."""
-    with llvm_optimiser(on=True):
+    with optimiser(on=True):
         yield
 
 

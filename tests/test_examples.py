@@ -23,7 +23,7 @@ from jaxcal.examples import (
     spring,
 )
 from jaxcal.examples.__main__ import NAMES, main
-from tests.compiler import llvm_optimiser
+from tests.compiler import optimiser
 
 
 def assert_printed(actual, *figures):
@@ -37,7 +37,7 @@ def assert_printed(actual, *figures):
 @pytest.fixture(scope="module", autouse=True)
 def spring_study_runs_once():
     """Its own test and the command share it. It runs for longer than it compiles."""
-    study = functools.cache(llvm_optimiser(on=True)(spring.study))
+    study = functools.cache(optimiser(on=True)(spring.study))
     with mock.patch.object(spring, "study", study):
         yield
 

@@ -268,7 +268,8 @@ def test_the_dense_gradient_holds_no_array_of_all_pairs():
     m, n = 10**6, 10**4
     shapes = [jax.ShapeDtypeStruct(shape, float) for shape in ((n, 2), (m, 2), (m,), (2,))]
     gradient = jax.grad(lambda *a: dense_log_kernel_sum(*a).sum(), (0, 1, 2, 3))
-    memory = jax.jit(gradient).lower(*shapes).compile().memory_analysis()
+    every_pass = {"xla_disable_hlo_passes": ""}  # one might move such an array out of its loop
+    memory = jax.jit(gradient).lower(*shapes).compile(every_pass).memory_analysis()
     assert memory.temp_size_in_bytes < 8 * 20 * (m + n)
 
 

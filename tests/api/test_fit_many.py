@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 import jaxcal as jc
 from jaxcal.numerics import layout
 from tests.base_fit import START, X, Y, assert_same, changed, decay, numpy_decay
-from tests.compiler import llvm_optimiser
+from tests.compiler import optimiser
 
 COUNT = 37
 RANDOM = np.random.default_rng(0)
@@ -150,7 +150,7 @@ def test_a_robust_scale_that_overshoots_still_settles():
     # Taken as they come, the scales of about three in 10,000 such fits swing for ever.
     noise = np.random.default_rng(0).standard_t(4, size=(30_000, 25))
     ys = numpy_decay(X, 2.5, 1.3, 0.5) + 0.02 * noise
-    with llvm_optimiser(on=True):
+    with optimiser(on=True):
         assert jc.fit_many(decay, X, ys, START, loss="cauchy", progress=False).converged.all()
 
 

@@ -107,7 +107,8 @@ def test_several_starts_recover_from_a_start_where_the_model_overflows():
 
 
 def test_extra_starts_fill_every_stratum_and_follow_the_seed():
-    cube = extra_starts(11, 3, seed=4)
+    cube, padding = np.split(extra_starts(11, 3, seed=4), [10])
+    assert np.isnan(padding).all()
     assert (np.sort(np.floor(10 * cube), axis=0) == np.arange(10)[:, None]).all()
-    assert (cube == extra_starts(11, 3, seed=4)).all()
-    assert (cube != extra_starts(11, 3, seed=5)).all()
+    assert (cube == extra_starts(11, 3, seed=4)[:10]).all()
+    assert (cube != extra_starts(11, 3, seed=5)[:10]).all()

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from jaxcal.examples import consistency
 from jaxcal.examples.__main__ import main
 from jaxcal.numerics import layout
-from tests.compiler import llvm_optimiser
+from tests.compiler import optimiser
 
 SIZES = {"n": [250], "m": [1000, 8000], "replications": 800}
 
@@ -41,7 +41,7 @@ def test_it_finds_the_law_of_the_error(grid, size, monkeypatch, tmp_path, capsys
 
 def test_an_accelerators_layout_gives_the_same_replications(grid):
     card = dataclasses.replace(layout.ACCELERATOR, least_work=0)
-    with layout.using(card), llvm_optimiser(on=False):
+    with layout.using(card), optimiser(on=False):
         found = consistency.estimate(SIZES | {"replications": 8})
     assert len(found) == 6
     for labels, cell in found.cells.items():

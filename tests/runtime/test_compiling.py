@@ -12,7 +12,7 @@ import jaxcal as jc
 from jaxcal.runtime import cpu_tuning, programs
 from jaxcal.runtime.programs import run
 from tests.base_fit import START, X, Y, assert_base, decay
-from tests.compiler import llvm_optimiser
+from tests.compiler import optimiser
 from tests.runtime import jobs
 
 POINTS = np.linspace(0.1, 3, 48)
@@ -39,7 +39,7 @@ def varied_with_slopes(x, t):
     return varied(x, t), jax.jacfwd(varied, 1)(x, t)
 
 
-@llvm_optimiser(on=True)
+@optimiser(on=True)
 def test_tuning_changes_no_value():
     arguments = POINTS, np.array([1.3, 0.7])
     found = run(varied_with_slopes, "float64", *arguments)

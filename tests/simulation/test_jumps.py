@@ -12,7 +12,7 @@ from jaxcal.contrasts import Mean, Moments, Quantile
 from jaxcal.simulation.build import CalibrateOptions, build_calibration
 from jaxcal.simulation.jumps.probing import Near, jumps
 from jaxcal.simulation.sampling.design import Sampling
-from tests.compiler import llvm_optimiser
+from tests.compiler import optimiser
 from tests.simulation.base import calibrate
 from tests.simulation.test_coverage import assert_covers
 
@@ -56,7 +56,7 @@ def calibrate_jumping(y, start, kind, share=(None, None)):
     ],
     ids=["threshold", "cut-out", "wrapped", "mixture", "rounded"],
 )
-@llvm_optimiser(on=True)
+@optimiser(on=True)
 def test_intervals_cover_from_a_distant_start(kind, truth, start):
     study = jc.study_calibration(
         jumping,

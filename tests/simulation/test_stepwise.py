@@ -18,7 +18,7 @@ from jaxcal.runtime.stages import run_stage
 from jaxcal.simulation import objective, stepwise
 from jaxcal.simulation.contrasts.protocol import Matcher, Sample
 from jaxcal.simulation.contrasts.warps import through_quantiles
-from tests.compiler import llvm_optimiser
+from tests.compiler import optimiser
 
 RANDOM = np.random.default_rng(0)
 Y = np.exp(0.3 + 0.8 * RANDOM.normal(size=400))
@@ -30,7 +30,7 @@ def lognormal(x, theta):
 
 
 @pytest.fixture(scope="module")
-@llvm_optimiser(on=True)  # its programs run a million draws in most of these tests
+@optimiser(on=True)  # its programs run a million draws in most of these tests
 def large(on_cpu):
     return jc.calibrate(lognormal, Y, [0.0, 1.0], inputs=MANY)
 

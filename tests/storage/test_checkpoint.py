@@ -11,7 +11,7 @@ import jaxcal as jc
 from jaxcal.numerics import layout
 from jaxcal.storage.archive import read_archive, write_archive
 from jaxcal.storage.checkpoint import Checkpoint
-from tests.compiler import llvm_optimiser
+from tests.compiler import optimiser
 from tests.runtime.jobs import LONG, MOMENTS, TRUTH, X, decay, shifted, shorten, study, table
 
 ROUNDING = {"rtol": 1e-9, "atol": 1e-12}
@@ -19,7 +19,7 @@ ROUNDING = {"rtol": 1e-9, "atol": 1e-12}
 
 @pytest.fixture(scope="module")
 def unbroken():
-    with llvm_optimiser(on=True):  # most tests here run this program over the whole study
+    with optimiser(on=True):  # most tests here run this program over the whole study
         return table(study())
 
 
