@@ -39,9 +39,7 @@ from jaxcal.simulation.simulation import Simulation
 _DRAWS_STREAM = 2**31  # folded into a replicate's key, apart from all that a fit folds in
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class RegressionProblem(LeastSquares):
+class RegressionProblem(LeastSquares, kw_only=True):
     """Least squares that can also simulate, as a `ContrastProblem` can. Its draws only predict."""
 
     simulation: Simulation
@@ -51,14 +49,10 @@ class RegressionProblem(LeastSquares):
     draws_move_estimate: ClassVar[bool] = False
     takes_differences: ClassVar[bool] = False
 
-    @classmethod
-    def of(cls, problem: LeastSquares, simulation: Simulation, sampling: Sampling) -> Self:
-        return cls(**_least_squares_fields(problem), simulation=simulation, sampling=sampling)
-
     @property
     def least_squares(self) -> LeastSquares:
         """Without the simulation, so that one compiled solve serves any `inputs` and `m`."""
-        return LeastSquares(**_least_squares_fields(self))
+        return LeastSquares.from_fields(self)
 
     def resample(self, solution: Solution, key: Array) -> Self:
         """The draws too, since their noise is part of a prediction's error."""
@@ -69,10 +63,6 @@ class RegressionProblem(LeastSquares):
     def with_draws(self, draws: Draws) -> Self:
         simulation = dataclasses.replace(self.simulation, draws=draws)
         return dataclasses.replace(self, simulation=simulation)
-
-
-def _least_squares_fields(problem: LeastSquares) -> dict[str, Any]:
-    return {field.name: getattr(problem, field.name) for field in dataclasses.fields(LeastSquares)}
 
 
 def build_regression(
@@ -113,8 +103,8 @@ def build_regression(
         simulator, problem.model.parameters, problem.start, inputs, None, options.dtype
     )
     simulation, _ = simulate_under(model, inputs, m, None, len(problem.y), Mean(), options.seed)
-    problem = dataclasses.replace(problem, optimizer=optimizer)
-    return RegressionProblem.of(problem, simulation, sampling), inputs
+    parts = {"simulation": simulation, "sampling": sampling, "optimizer": optimizer}
+    return RegressionProblem.from_fields(problem, **parts), inputs
 
 
 def _fit_options(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jaxcal.api.generated import DATA_STREAM, Generated, call_generate, data_key
 from jaxcal.core.solution import degrees_of_freedom, standard_errors
 from jaxcal.fitting.censoring import Censoring
 from jaxcal.fitting.families.gaussian import Gaussian
-from jaxcal.fitting.problem import LeastSquares
+from jaxcal.fitting.problem import AnyFit, LeastSquares
 from jaxcal.fitting.read_family import aligned
 from jaxcal.numerics import trees
 from jaxcal.numerics.namespace import AnyArray, PyTree, with_rows
@@ -33,7 +33,6 @@ from jaxcal.solve.problem import Effort, Restartable, Target
 from jaxcal.solve.starts import solve_from_starts
 
 Row = tuple[Array, dict[str, Array]]  # one replication's status and results
-Fitted = TypeVar("Fitted", bound=LeastSquares)
 
 # Folded into a replication's key. A user's `generate` is unlikely to fold in the same.
 _X_STREAM, _PRIOR_STREAM = 2**31 + 1, 2**31 + 2
@@ -167,7 +166,7 @@ def _simulated_sample(problem: ContrastProblem, design: Design, x: PyTree) -> Ar
     return y if problem.resolution is None else rounded(y, problem.resolution)
 
 
-def _with_data(problem: Fitted, design: Design, number: Array) -> Fitted:
+def _with_data(problem: AnyFit, design: Design, number: Array) -> AnyFit:
     """The problem with the data of one replication."""
     made, key = design.generated(number), design.key(number)
     given = problem.arrays()

@@ -22,20 +22,20 @@ from jaxcal.inference.errors.clustered import Clustered
 from jaxcal.inference.errors.sandwich import Sandwich
 from jaxcal.numerics.derivatives import forward_columns
 from jaxcal.numerics.namespace import AnyArray, PyTree, namespace
+from jaxcal.numerics.trees import Struct, static
 from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.solve.local import Accuracy
 
 
-@dataclasses.dataclass(frozen=True)
-class FitData:
+class FitData(Struct):
     model: Model
     x: PyTree
     y: AnyArray
     family: Family
     start: AnyArray
     bounds: Box | None
-    omit: bool = dataclasses.field(metadata={"static": True})  # whether to skip NaN in y
-    detailed: bool = dataclasses.field(metadata={"static": True})  # whether to return the curve
+    omit: bool = static()  # whether to skip NaN in y
+    detailed: bool = static()  # whether to return the curve
     optimizer: KeyedCode | None = None
     prior: Prior | None = None
     errors: Errors | None = None  # None for those that the family implies

@@ -7,7 +7,6 @@ whose cost is linear in the number of points.
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ from jax import Array, lax
 from jaxcal.fitting.terms import Curve
 from jaxcal.numerics.lanes import select
 from jaxcal.numerics.namespace import AnyArray, PyTree
+from jaxcal.numerics.trees import Struct, static
 
 Predict = Callable[[PyTree], Array]  # from the inputs to the flat fitted values
 
@@ -63,12 +63,10 @@ class _Search(NamedTuple):
     steps: Array
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class InputNoise:
+class InputNoise(Struct):
     sigma_x: tuple[AnyArray, ...]  # for each array of x: broadcastable to it, or None if exact
-    of_x: tuple[Placement | None, ...] = dataclasses.field(metadata={"static": True})
-    of_y: Placement = dataclasses.field(metadata={"static": True})
+    of_x: tuple[Placement | None, ...] = static()
+    of_y: Placement = static()
 
     def shifted(self, x: PyTree, shifts: Array) -> PyTree:
         leaves, structure = jax.tree.flatten(x)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
-from typing import Self
+from typing import Self, TypeVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -24,8 +22,6 @@ _CACHE = 2**16  # numbers
 _MOST_IN_CACHE = 128
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
 class LeastSquares(FitData):
     @property
     def work(self) -> int:
@@ -105,3 +101,6 @@ class LeastSquares(FitData):
         """The residuals' size, and the whitening under which they have it."""
         weights = self.family.weights.at(self.y)  # the data stand for the fitted values
         return jnp.sqrt(jnp.mean(details.sigma**2)), self.whitener(Weighting(weights))
+
+
+AnyFit = TypeVar("AnyFit", bound=LeastSquares)  # which may be a `RegressionProblem`

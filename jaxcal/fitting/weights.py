@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from typing import Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy
@@ -14,16 +13,15 @@ from jax import Array
 from jaxcal.core.arrays import float_copy
 from jaxcal.fitting.whitening import Whitener
 from jaxcal.numerics.namespace import AnyArray, namespace
+from jaxcal.numerics.trees import Struct, static
 from jaxcal.runtime.fingerprint import KeyedCode, fingerprint
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Weights:
+class Weights(Struct):
     """Those of independent observations: equal, or `values` that broadcast to `y`, or a function."""
 
     values: AnyArray = None  # `sigma` if `known`, else `weights`
-    known: bool = dataclasses.field(default=False, metadata={"static": True})
+    known: bool = static(default=False)
     function: KeyedCode | None = None  # of the fitted values, in place of `values`
 
     @property
@@ -87,8 +85,6 @@ class Weights:
         return dataclasses.replace(self, function=fingerprint(code, code, (y,), dtype))
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
 class Covariance(Weights):
     """A covariance matrix if `known`, and else a multiple of its inverse."""
 

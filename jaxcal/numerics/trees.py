@@ -1,10 +1,11 @@
-"""Array operations on every leaf of a pytree."""
+"""Dataclasses that are pytrees, and array operations on every leaf of a pytree."""
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,27 @@ import jax.numpy as jnp
 from jaxcal.numerics.namespace import PyTree
 
 T = TypeVar("T")
+
+
+def static(*, default: Any = dataclasses.MISSING) -> Any:
+    """A field of a `Struct` that is no array. Each of its values compiles a program of its own."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+class Struct:
+    """Each subclass is a frozen dataclass and a pytree, whose leaves are the arrays in its fields."""
+
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+
+    def __init_subclass__(cls, kw_only: bool = False) -> None:
+        jax.tree_util.register_dataclass(dataclasses.dataclass(cls, frozen=True, kw_only=kw_only))
+
+    @classmethod
+    def from_fields(cls, other: Struct, **given: Any) -> Self:
+        """With the `given` fields, and the rest as `other` has them."""
+        names = (field.name for field in dataclasses.fields(cls) if field.name not in given)
+        return cls(**{name: getattr(other, name) for name in names}, **given)
 
 
 def take(tree: T, index: Any) -> T:

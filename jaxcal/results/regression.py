@@ -36,16 +36,17 @@ class RegressionCalibration(Calibration):
     _problem: RegressionProblem
 
     def _rebound_problem(self) -> LeastSquares:
-        function = self._function()  # first, since an unpickled result takes up its code here
-        return bind_and_check(self._problem.least_squares, function, self._solution, self._theta)
+        return self._with_model().least_squares
 
     def _problem_to_profile(self) -> LeastSquares:
         return self._rebound_problem()
 
     def _rebound_with_draws(self) -> RegressionProblem:
-        return RegressionProblem.of(
-            self._rebound_problem(), self._rebound_simulation(), self._problem.sampling
-        )
+        return dataclasses.replace(self._with_model(), simulation=self._rebound_simulation())
+
+    def _with_model(self) -> RegressionProblem:
+        function = self._function()  # first, since an unpickled result takes up its code here
+        return bind_and_check(self._problem, function, self._solution, self._theta)
 
     def _contrast_problem(self) -> ContrastProblem:
         model = self._simulation.model
@@ -78,7 +79,9 @@ class RegressionCalibration(Calibration):
         sampling = problems.SAMPLING.read(record["problem"]["sampling"])
         return {
             "contrast": Regression(problem.x),
-            "_problem": RegressionProblem.of(problem, simulation, sampling),
+            "_problem": RegressionProblem.from_fields(
+                problem, simulation=simulation, sampling=sampling
+            ),
             "_solution": problems.FIT_SOLUTION.read(record["solution"]),
         }
 
@@ -93,10 +96,7 @@ class RegressionCalibration(Calibration):
         problem = least_squares_with(self._problem, code)
         if code.model is not None:
             with reproducing("model"):
-                checked = bind_and_check(
-                    problem.least_squares, code.model, self._solution, self._theta
-                )
-            problem = RegressionProblem.of(checked, problem.simulation, problem.sampling)
+                problem = bind_and_check(problem, code.model, self._solution, self._theta)
         result = dataclasses.replace(
             self, _problem=problem, contrast=Regression(problem.x), _inputs=inputs
         )

@@ -19,7 +19,7 @@ from jaxcal.core.model import Model
 from jaxcal.core.runs import Runs
 from jaxcal.core.solution import Solution
 from jaxcal.fitting.families.likelihood import Likelihood
-from jaxcal.fitting.problem import LeastSquares
+from jaxcal.fitting.problem import AnyFit, LeastSquares
 from jaxcal.fitting.terms import Weighting
 from jaxcal.fitting.weights import Covariance, Weights
 from jaxcal.runtime.binding import bind
@@ -35,9 +35,7 @@ CHANGED = (
 _BLACK_BOX_DRAWS = 16  # that a simulator is checked on, where each one costs a call
 
 
-def bind_again(
-    problem: LeastSquares, function: Callable[..., Any], vector: np.ndarray
-) -> LeastSquares:
+def bind_again(problem: AnyFit, function: Callable[..., Any], vector: np.ndarray) -> AnyFit:
     """The problem with `function`, as it is now, for its model. Its values are not checked."""
     then = problem.model
     x = one_row(problem.x, len(problem.y), "x") if then.each_draw else problem.x
@@ -46,8 +44,8 @@ def bind_again(
 
 
 def bind_and_check(
-    problem: LeastSquares, function: Callable[..., Any], solution: Solution, vector: np.ndarray
-) -> LeastSquares:
+    problem: AnyFit, function: Callable[..., Any], solution: Solution, vector: np.ndarray
+) -> AnyFit:
     """As `bind_again`, but raise unless the model still gives the fitted values."""
     rebound = bind_again(problem, function, vector)
     if may_differ(rebound.model, problem.model):

@@ -13,6 +13,7 @@ from jaxcal.core.bounds import Box
 from jaxcal.core.model import Model
 from jaxcal.core.solution import Solution
 from jaxcal.numerics.namespace import AnyArray, with_rows
+from jaxcal.numerics.trees import Struct, static
 from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.runtime.stages import Mixed
 from jaxcal.simulation.contrasts import capping
@@ -25,17 +26,16 @@ PILOT_DRAWS = 512  # at least, unless there are many conditions
 _COSTLY_PILOT_DRAWS = 32  # at least, for a black box
 
 
-@dataclasses.dataclass(frozen=True)
-class ContrastData:
+class ContrastData(Struct):
     simulation: Simulation
     contrast: KeyedCode
     y: AnyArray  # (n, d)
     group: AnyArray  # (n,)
     start: AnyArray
-    largest_group: int = dataclasses.field(metadata={"static": True})
+    largest_group: int = static()
     bounds: Box | None = None
     optimizer: KeyedCode | None = None
-    detailed: bool = dataclasses.field(default=True, metadata={"static": True})
+    detailed: bool = static(default=True)
     resolution: AnyArray | None = None  # as in `Sample`
     sampling: Sampling = SIMPLE
     # During a solve, so that its loops do not repeat the work.

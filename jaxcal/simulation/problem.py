@@ -21,8 +21,6 @@ from jaxcal.simulation.objective import MIRROR_MARGIN, ContrastObjective
 from jaxcal.solve.problem import Effort
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
 class ContrastProblem(ContrastData):
     in_cache: ClassVar[int] = 1  # a block of draws fills it
     takes_rounds: ClassVar[bool] = True

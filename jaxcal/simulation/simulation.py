@@ -17,6 +17,7 @@ from jaxcal.numerics import trees
 from jaxcal.numerics.curvature import add_up, sum_rows, sums
 from jaxcal.numerics.lanes import select
 from jaxcal.numerics.namespace import PyTree, namespace
+from jaxcal.numerics.trees import Struct, static
 from jaxcal.simulation.contrasts.protocol import Summary
 from jaxcal.simulation.draws.blocks import Block, Draws
 
@@ -78,9 +79,7 @@ class Survey(NamedTuple):
         )
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Simulation:
+class Simulation(Struct):
     """A simulator with its draws.
 
     Observations with equal conditions form a group. With many groups, the draws are dealt to
@@ -93,7 +92,7 @@ class Simulation:
     conditions: PyTree = None  # a dict of arrays with a row for each group, or None
     overrides: PyTree = None  # a dict of arrays whose rows the draws take in turn, or None
     bounds: PyTree = None  # of the free parameters, which a black box's differences must respect
-    patch_derivatives: bool = dataclasses.field(default=True, metadata={"static": True})
+    patch_derivatives: bool = static(default=True)
 
     @property
     def groups(self) -> int:

@@ -58,7 +58,7 @@ def solve(problem: ContrastProblem, cube: np.ndarray | None, max_steps: int) -> 
     problem = problem.on_host()
     if not suits(problem):
         return solve_one(problem, cube, max_steps)
-    return solve_one(_HostProblem(**vars(problem)), cube, max_steps, from_host=True)
+    return solve_one(_HostProblem.from_fields(problem), cube, max_steps, from_host=True)
 
 
 @np.errstate(all="ignore")
@@ -80,7 +80,7 @@ class _HostProblem(ContrastProblem):
         return self._run(ContrastProblem.is_exact, solution)
 
     def _run(self, method: Callable[..., Array], solution: Solution) -> Array:
-        return run(method, self.model.dtype, ContrastProblem(**vars(self)), solution)
+        return run(method, self.model.dtype, ContrastProblem.from_fields(self), solution)
 
 
 class _Stepwise(ContrastObjective):

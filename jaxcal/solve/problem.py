@@ -9,20 +9,18 @@ import abc
 import dataclasses
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
-import jax
 from jax import Array
 
 from jaxcal.core.bounds import Box
 from jaxcal.core.model import Model
 from jaxcal.core.solution import Solution
 from jaxcal.numerics.namespace import AnyArray, PyTree
+from jaxcal.numerics.trees import Struct, static
 from jaxcal.solve import gauss_newton
 from jaxcal.solve.local import Accuracy, Linearise, Outcome, Resume, Search
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Effort:
+class Effort(Struct):
     """How hard a solve tries.
 
     Most solves meet no ill-conditioning, broken derivative or stall, and compile and run twice as
@@ -30,7 +28,7 @@ class Effort:
     """
 
     max_steps: AnyArray
-    with_fallbacks: bool = dataclasses.field(default=True, metadata={"static": True})
+    with_fallbacks: bool = static(default=True)
 
 
 class Round(NamedTuple):
@@ -97,7 +95,7 @@ class Objective(abc.ABC):
 
 
 class Problem(Protocol):
-    """A frozen dataclass and a pytree, whose methods are pure JAX."""
+    """A `Struct`, whose methods are pure JAX."""
 
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
 

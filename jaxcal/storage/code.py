@@ -6,7 +6,7 @@ import contextlib
 import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import cloudpickle
 import jax
@@ -16,10 +16,8 @@ from jaxcal.core.arrays import as_tree
 from jaxcal.core.model import Model
 from jaxcal.core.parameters import Node, Parameters, first_names, read_start
 from jaxcal.fitting.families.custom import Custom
-from jaxcal.fitting.problem import LeastSquares
+from jaxcal.fitting.problem import AnyFit, LeastSquares
 from jaxcal.runtime.fingerprint import KeyedCode
-
-Fitted = TypeVar("Fitted", bound=LeastSquares)
 
 _ADVICE = {
     "model": "Pass the one that it was estimated with, and restore any values that it reads. If "
@@ -50,7 +48,7 @@ def code_of_least_squares(problem: LeastSquares) -> dict[str, Any]:
     return code
 
 
-def least_squares_with(problem: Fitted, code: Code) -> Fitted:
+def least_squares_with(problem: AnyFit, code: Code) -> AnyFit:
     """The problem with the user's code and classes. Its model is not yet bound or checked."""
     family = problem.family
     if code.weights is not None:

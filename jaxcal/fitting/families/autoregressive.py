@@ -19,7 +19,6 @@ from jaxcal.numerics.newton import elementwise_slope, stationary_point
 _LEAST_CURVATURE = 0.5  # in the log odds, where the likelihood is level up to the limit on ρ
 
 
-@jax.tree_util.register_dataclass
 class Autoregressive(Gaussian):
     """AR(1) noise along the first axis of `y`: observations `k` apart have the correlation `ρᵏ`.
 

@@ -18,6 +18,7 @@ from jaxcal.fitting.weights import Weights
 from jaxcal.fitting.whitening import Whitener
 from jaxcal.numerics.curvature import Root
 from jaxcal.numerics.namespace import AnyArray, namespace
+from jaxcal.numerics.trees import Struct, static
 from jaxcal.runtime.fingerprint import KeyedCode
 
 
@@ -55,15 +56,14 @@ class NoiseEstimate(NamedTuple):
     components: Components | None = None
 
 
-@dataclasses.dataclass(frozen=True)
-class Family(abc.ABC):
-    """The law of the observations round the model's output. Each subclass is a pytree."""
+class Family(Struct, abc.ABC):
+    """The law of the observations round the model's output."""
 
-    weights: Weights = Weights()  # noqa: RUF009 (it is immutable)
+    weights: Weights = Weights()
     groups: AnyArray = None  # the number of each observation's group, shaped like y
-    group_count: int = dataclasses.field(default=0, metadata={"static": True})
-    loss: str = dataclasses.field(default="squares", metadata={"static": True})
-    has_prior: bool = dataclasses.field(default=False, metadata={"static": True})
+    group_count: int = static(default=0)
+    loss: str = static(default="squares")
+    has_prior: bool = static(default=False)
     law: Any = None  # the `Law`, if the noise is not normal
     censoring: Censoring | None = None
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,13 +13,12 @@ from jaxcal.fitting.families.law import Fault, Law, Pointwise, count_terms
 from jaxcal.numerics.namespace import AnyArray, namespace
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
 class Binomial(Law):
     """`y` counts the successes in `trials`, and the model gives the probability of one.
 
     Args:
-        trials: One number, or one for each observation. An observation with none is dropped.
+        trials: One number, by default 1, or one for each observation. An observation with none is
+            dropped.
     """
 
     trials: AnyArray = 1

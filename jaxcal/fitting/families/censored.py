@@ -23,14 +23,13 @@ _FRACTION_TERMS = 10
 _CERTAIN = 10  # standard deviations inside its limit, beyond which an observation says nothing
 
 
-@jax.tree_util.register_dataclass
 class Censored(Gaussian):
     """Maximum likelihood, in which a limit counts by the chance of lying beyond it (Tobin, 1958).
 
     The errors come from the observed information in the parameters and the noise level together.
     """
 
-    censoring: Censoring
+    censoring: Censoring  # type: ignore[misc]
 
     needs_curve = True
     is_quadratic = False

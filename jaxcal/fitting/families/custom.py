@@ -14,6 +14,7 @@ from jax import Array
 from jaxcal.fitting.families.law import Fault, Law, Pointwise
 from jaxcal.numerics.namespace import AnyArray
 from jaxcal.numerics.newton import elementwise_slope
+from jaxcal.numerics.trees import static
 from jaxcal.runtime.fingerprint import ABSENT, KeyedCode, fingerprint
 from jaxcal.runtime.programs import run
 
@@ -21,16 +22,14 @@ _DRAWS = 4000  # of each new observation, from which its quantiles and variance 
 _DRAWN_AT_ONCE = 256  # observations
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
 class Custom(Law):
     """An object with `logpdf(y, fitted)`, and `sample(key, fitted)` for whatever must draw.
 
     Its errors come from the observed information: the Hessian of minus the log-likelihood.
     """
 
-    code: KeyedCode = ABSENT
-    label: str = dataclasses.field(default="", metadata={"static": True})
+    code: KeyedCode = ABSENT  # type: ignore[misc]
+    label: str = static(default="")
 
     is_count = False
 

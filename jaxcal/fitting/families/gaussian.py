@@ -22,7 +22,6 @@ _LEAST_LEVEL = 100  # roundings of the data
 _FIRST_LEVEL = 1e-3  # of the data's size
 
 
-@jax.tree_util.register_dataclass
 class Gaussian(Family):
     """Weighted least squares, with `σ² = RᵀR / (n − p)` for the whitened residuals `R`."""
 

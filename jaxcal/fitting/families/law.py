@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +12,7 @@ from jax import Array
 
 from jaxcal.core.arrays import first_position
 from jaxcal.numerics.namespace import AnyArray, namespace
+from jaxcal.numerics.trees import Struct
 from jaxcal.runtime.fingerprint import KeyedCode
 
 # A count of zero draws its mean down to zero, where a steep parabola takes over and holds it.
@@ -31,17 +32,15 @@ class Pointwise(NamedTuple):
     weight: Array  # a positive stand-in for the second derivative
 
 
-class Law(abc.ABC):
-    """The base of the built-in families. A frozen dataclass and a pytree, whose fields are arrays.
+class Law(Struct, abc.ABC):
+    """The base of the built-in families. Its fields are arrays.
 
     In its methods, `y` is on the scale of the model's output: the observations divided by `scale`.
     """
 
-    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
-
     has_dispersion: ClassVar[bool] = False
     is_count: ClassVar[bool] = True
-    code: KeyedCode | None = None  # the user's, if it is their own
+    code: ClassVar[KeyedCode | None] = None  # the user's, if it is their own
 
     @property
     def name(self) -> str:

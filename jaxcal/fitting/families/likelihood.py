@@ -24,14 +24,13 @@ _FIRST_DISPERSION = 0.1
 _LEAST_HESSIAN = 0.05  # beside the search's curvature. A loss with a kink, like Laplace's, has less
 
 
-@jax.tree_util.register_dataclass
 class Likelihood(Family):
     """Fisher scoring, which is Gauss–Newton with the weights `1 / variance(fitted)`.
 
     The deviance judges each step (McCullagh and Nelder, 1989). The nuisance is any dispersion.
     """
 
-    law: Law
+    law: Law  # type: ignore[misc]
 
     needs_curve = True
 

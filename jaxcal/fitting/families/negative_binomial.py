@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 
 import jax
@@ -20,8 +19,6 @@ from jaxcal.numerics.namespace import AnyArray
 _SHIFT = 12  # the argument from which five terms of Stirling's series are exact
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
 class NegativeBinomial(Law):
     """Counts whose mean `μ` the model gives, with the variance `μ + dispersion · μ²`.
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,8 +15,6 @@ from jaxcal.numerics.namespace import AnyArray
 _NEARLY_NORMAL = 1e3
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
 class Poisson(Law):
     """Counts whose mean `μ` the model gives. Their variance is `μ` too.
 

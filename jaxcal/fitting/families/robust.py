@@ -50,7 +50,6 @@ LOSSES = {
 }
 
 
-@jax.tree_util.register_dataclass
 class Robust(Gaussian):
     """An M-estimate, which minimises `Σ ρ(r / s)` for `s` a median absolute residual."""
 

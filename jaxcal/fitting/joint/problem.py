@@ -18,8 +18,6 @@ from jaxcal.numerics.namespace import AnyArray, PyTree
 from jaxcal.solve.problem import Effort
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
 class JointProblem(DataSets):
     in_cache = 1
     takes_rounds = True

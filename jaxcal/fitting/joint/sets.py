@@ -21,6 +21,7 @@ from jaxcal.fitting.problem import LeastSquares
 from jaxcal.fitting.terms import Curve, Terms, Weighting
 from jaxcal.numerics.curvature import sum_rows
 from jaxcal.numerics.namespace import AnyArray, PyTree
+from jaxcal.numerics.trees import Struct, static
 from jaxcal.solve.local import on_bound
 from jaxcal.solve.problem import Effort, Round
 
@@ -28,15 +29,12 @@ _OWN_STEPS = 500
 _OWN_TOLERANCE = 1e-5  # standard errors. The shared parameters' gradient is off by about its square
 
 
-@dataclasses.dataclass(frozen=True)
-class DataSets:
+class DataSets(Struct):
     """Its parameters are the shared ones. With a `focus`, they are all of that data set's."""
 
     template: LeastSquares
     own: dict[str, PyTree]  # as for `with_arrays`, with the data sets on the first axis
-    shared: tuple[bool, ...] = dataclasses.field(
-        metadata={"static": True}
-    )  # of those that are free
+    shared: tuple[bool, ...] = static()  # of those that are free
     start: AnyArray
     bounds: Box | None
     focus: AnyArray = None

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcal.numerics.namespace import AnyArray, namespace
+from jaxcal.numerics.trees import Struct
 
 _GOLDEN = (1 + 5**0.5) / 2
 
@@ -29,8 +30,8 @@ class Variance(NamedTuple):
     dof: AnyArray  # of Student's t
 
 
-class Errors(abc.ABC):
-    """A way to estimate the middle of a sandwich covariance. A frozen dataclass and a pytree."""
+class Errors(Struct, abc.ABC):
+    """A way to estimate the middle of a sandwich covariance."""
 
     name: ClassVar[str]  # in reports and saved files
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,10 +9,9 @@ from jax import Array
 
 from jaxcal.inference.errors.base import Errors, Scores, Variance, multiplicities
 from jaxcal.numerics.namespace import AnyArray, namespace
+from jaxcal.numerics.trees import static
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
 class Clustered(Errors):
     """`G/(G−1) · (n−1)/(n−p) · Σ S Sᵀ`, for `S` the sum of the scores in each of `G` clusters.
 
@@ -22,7 +19,7 @@ class Clustered(Errors):
     """
 
     numbers: AnyArray  # (n,): each observation's cluster, counted from zero
-    count: int = dataclasses.field(metadata={"static": True})  # at least the number of clusters
+    count: int = static()  # at least the number of clusters
 
     name = "clustered"
 

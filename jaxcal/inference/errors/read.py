@@ -40,7 +40,7 @@ def read_errors(errors: str | None, clusters: np.ndarray | None, used: Any = Tru
 def write_record(errors: Errors | None) -> dict[str, Any] | None:
     if errors is None:
         return None
-    return {"kind": errors.name, **dataclasses.asdict(errors)}  # type: ignore[call-overload]
+    return {"kind": errors.name, **dataclasses.asdict(errors)}
 
 
 def read_record(record: dict[str, Any] | None) -> Errors | None:

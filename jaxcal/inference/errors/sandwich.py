@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
-
-import jax
 from jax import Array
 
 from jaxcal.inference.errors.base import Errors, Scores, Variance, multiplicities
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
 class Sandwich(Errors):
     """HC3: `Σ s sᵀ / (1 − h)²`, for scores `s` and leverages `h` (MacKinnon and White, 1985)."""
 

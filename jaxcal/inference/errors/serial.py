@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -19,8 +17,6 @@ _LEAST_BANDWIDTH = 0.75  # times the cube root of n
 _DOUBLINGS = 4
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
 class Serial(Errors):
     """The scores' long-run covariance, with prewhitening (Andrews and Monahan, 1992).
 

@@ -21,6 +21,7 @@ from jaxcal.numerics import layout, trees
 from jaxcal.numerics.lanes import select
 from jaxcal.numerics.namespace import AnyArray, PyTree
 from jaxcal.numerics.sizes import ceil_div
+from jaxcal.numerics.trees import Struct, static
 from jaxcal.runtime import devices
 from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.runtime.programs import Call
@@ -71,10 +72,8 @@ class Block(NamedTuple):
     numbers: Array  # of the draws
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Draws:
-    plan: Plan = dataclasses.field(metadata={"static": True})
+class Draws(Struct):
+    plan: Plan = static()
     stored: PyTree  # arrays (blocks, block, ...): the draws, or the leaves that `laws` leaves out
     stored_probe: PyTree  # the same, as arrays (probe, ...)
     stream: PyTree  # two integers that seed the draws

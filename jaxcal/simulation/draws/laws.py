@@ -15,6 +15,7 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from jaxcal.numerics.namespace import PyTree
+from jaxcal.numerics.trees import Struct, static
 from jaxcal.simulation.draws import tables
 from jaxcal.simulation.draws.host import Distribution
 from jaxcal.simulation.draws.sources import INDEPENDENT, Source
@@ -27,9 +28,7 @@ _MOST_VALUES = 2**18  # of a discrete law
 _TOO_SLOW = frozenset({"ksone", "kstwo", "norminvgauss", "NormalInverseGaussian"})
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Law:
+class Law(Struct):
     """`loc + scale · quantile(u)` for each element. A matrix as `scale` mixes the elements."""
 
     table: Table
@@ -47,9 +46,7 @@ class Law:
         return self.loc + scaled.reshape(len(words), *self.loc.shape)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Constant:
+class Constant(Struct):
     value: np.ndarray
     dimensions = 0
 
@@ -82,9 +79,7 @@ def keys() -> Keys:
     return Keys()
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class KeyWords:
+class KeyWords(Struct):
     """A key travels as its two words, and becomes a key again as the simulator is called."""
 
     dimensions = 2
@@ -93,13 +88,11 @@ class KeyWords:
         return words
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Laws:
+class Laws(Struct):
     """The leaves of `inputs`, with None for those that the host draws."""
 
     each: tuple[Law | Constant | KeyWords | None, ...]
-    structure: jax.tree_util.PyTreeDef = dataclasses.field(metadata={"static": True})
+    structure: jax.tree_util.PyTreeDef = static()
 
     def draw(
         self,

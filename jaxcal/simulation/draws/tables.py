@@ -5,10 +5,8 @@ This is numerical inversion, as in Hörmann and Leydold (2003). Its error is mea
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -16,6 +14,7 @@ from jax import Array, lax
 from jaxcal.numerics.elementary import polynomial
 from jaxcal.numerics.namespace import AnyArray
 from jaxcal.numerics.sizes import power_of_two_above
+from jaxcal.numerics.trees import Struct, static
 from jaxcal.simulation.draws.sources.protocol import WORDS
 
 TOLERANCE = 1e-9  # in probability
@@ -38,9 +37,7 @@ def _regular_starts() -> np.ndarray:
 _REGULAR = _regular_starts()
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Table:
+class Table(Struct):
     """One or more quantile functions, one after another, with equally many pieces each."""
 
     starts: np.ndarray  # the first word of each piece
@@ -48,8 +45,8 @@ class Table:
     coefficients: np.ndarray
     steps: np.ndarray  # that share, for one word
     limits: np.ndarray  # (2, functions): the least and greatest value, which rounding must not pass
-    pieces: int = dataclasses.field(metadata={"static": True})
-    regular: bool = dataclasses.field(metadata={"static": True})  # whether no search is needed
+    pieces: int = static()
+    regular: bool = static()  # whether no search is needed
 
     def __call__(self, words: Array, function: AnyArray) -> Array:
         """The quantiles of uniforms (draws, k), each column by its own `function`."""

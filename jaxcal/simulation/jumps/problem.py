@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import ClassVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -21,8 +19,6 @@ from jaxcal.simulation.simulation import Totals
 from jaxcal.solve.problem import Effort
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
 class JumpProblem(ContrastProblem):
     """The problem for a simulator, or features, that jump.
 
@@ -36,8 +32,7 @@ class JumpProblem(ContrastProblem):
 
     @classmethod
     def of(cls, problem: ContrastProblem) -> JumpProblem:
-        fields = {field.name: getattr(problem, field.name) for field in dataclasses.fields(problem)}
-        return dataclasses.replace(cls(**fields), optimizer=None)
+        return cls.from_fields(problem, optimizer=None)
 
     @property
     def footprint(self) -> int:

@@ -18,6 +18,7 @@ from jaxcal.numerics import trees
 from jaxcal.numerics.lanes import replace_if
 from jaxcal.numerics.namespace import AnyArray, PyTree, special
 from jaxcal.numerics.sizes import power_of_two_below
+from jaxcal.numerics.trees import Struct, static
 from jaxcal.simulation.contrasts.exceedance import Exceedance
 from jaxcal.simulation.contrasts.protocol import Quantity
 from jaxcal.simulation.contrasts.quantile import Quantile
@@ -73,16 +74,14 @@ def wants_search(quantity: Quantity, model: Model, plain: Measured | None, m: An
     return np.zeros(1, bool)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Search:
+class Search(Struct):
     """All that it takes to search for the elements of a probability or quantile."""
 
     scores: NormalScores
     events: Events
     budget: Budget
-    is_quantile: bool = dataclasses.field(metadata={"static": True})
-    takes_differences: bool = dataclasses.field(metadata={"static": True})
+    is_quantile: bool = static()
+    takes_differences: bool = static()
 
     def refine(self, setting: Setting, plain: Measured, wanted: Array) -> Measured:
         """`plain`, with its `wanted` elements replaced by what a search finds."""

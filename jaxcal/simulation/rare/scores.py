@@ -16,6 +16,7 @@ import scipy
 from jax import Array
 
 from jaxcal.numerics.namespace import PyTree
+from jaxcal.numerics.trees import Struct, static
 from jaxcal.simulation.draws.host import Distribution
 from jaxcal.simulation.draws.inputs import Inputs
 from jaxcal.simulation.draws.laws import Constant, Law
@@ -24,9 +25,7 @@ _REACH = 10  # the greatest score in a table
 _KNOTS = 128  # to each unit of score
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Continuous:
+class _Continuous(Struct):
     """Quantile functions, linear between evenly spaced scores."""
 
     values: np.ndarray  # (functions, knots)
@@ -39,9 +38,7 @@ class _Continuous:
         return low + (place - knot) * (high - low)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Discrete:
+class _Discrete(Struct):
     values: np.ndarray  # (functions, steps)
     ends: np.ndarray  # the score at which each value but the last gives way to the next
 
@@ -50,20 +47,16 @@ class _Discrete:
         return self.values[function, steps]
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Normal:
+class _Normal(Struct):
     def __call__(self, scores: Array, function: Array) -> Array:
         return scores
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class NormalScores:
+class NormalScores(Struct):
     """The leaves of `inputs`. Each law has a table that takes scores in place of uniforms."""
 
     each: tuple[Law | Constant, ...]
-    structure: jax.tree_util.PyTreeDef = dataclasses.field(metadata={"static": True})
+    structure: jax.tree_util.PyTreeDef = static()
 
     @property
     def dimensions(self) -> int:

@@ -14,6 +14,7 @@ from jax import Array
 from jaxcal.inference.errors.base import Errors, Scores, Variance
 from jaxcal.numerics import trees
 from jaxcal.numerics.namespace import AnyArray, PyTree, namespace
+from jaxcal.numerics.trees import Struct
 from jaxcal.runtime.programs import run
 from jaxcal.simulation.contrasts.protocol import Caps, Fault
 from jaxcal.simulation.sampling import censoring
@@ -53,9 +54,7 @@ class Weighted(NamedTuple):
         return xp.where(counts[:, None], self.y, self.y[preferred.argmax()])
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Sampling:
+class Sampling(Struct):
     """How the observations were collected. By default: independently, alike and in full."""
 
     weights: AnyArray = None  # (n,)
