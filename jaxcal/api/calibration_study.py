@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxcal.api.generated import Generated, with_stand_ins
-from jaxcal.api.preparing import Prepared, StudyArguments
+from jaxcal.api.preparing import Prepared, StudyArguments, with_stand_ins
 from jaxcal.api.replications import (
+    Generated,
     Own,
     contrast_replication,
     drawn_on_host,
@@ -40,7 +40,7 @@ from jaxcal.simulation.build import (
 )
 from jaxcal.simulation.draws.blocks import make_draws
 from jaxcal.simulation.draws.inputs import Inputs, read_inputs
-from jaxcal.simulation.features import Scenario, pin_quantity, recorded_in_turn
+from jaxcal.simulation.features import pin_quantity, recorded_in_turn
 from jaxcal.simulation.jumps.detection import feature_kind, study_allowing_for_jumps, study_places
 from jaxcal.simulation.misfit import follows_quantiles, warped_for_study
 from jaxcal.simulation.planning import for_any_m
@@ -53,26 +53,11 @@ from jaxcal.simulation.simulation import Simulation
 from jaxcal.solve.problem import Target
 
 
-class _Sample(NamedTuple):
-    """Stand-ins for one replication's data."""
-
-    x: Any  # None unless it is generated
-    y: np.ndarray
-    conditions: Any
-    sampling: Sampling  # that of the first replication
-
-
 def prepare_calibration(
-    simulator: Callable[..., Any],
-    truth: Any,
-    n: int,
-    replications: int,
-    predict: Any,
-    generate: Any,
-    start: Any,
-    level: float,
-    options: dict[str, Any],
+    simulator: Callable[..., Any], n: int, predict: Any, options: dict[str, Any], **shared: Any
 ) -> Prepared:
+    """`shared` are the other `StudyArguments`."""
+    generate = shared["generate"]
     settings = read_options(CalibrateOptions, options, "study_calibration")
     n = as_count(n, "n", least=2)
     is_regression = isinstance(read_contrast(settings.contrast), Regression)
@@ -89,7 +74,7 @@ def prepare_calibration(
             "A study of Regression needs generate=, which adds the noise that it fits."
         )
     with in_use(simulator):
-        study = StudyArguments(simulator, truth, replications, generate, start, level, settings)
+        study = StudyArguments(simulator, settings, **shared)
         made, conditions = study.stand_in, read_conditions(settings.conditions, n)
         if generate is None:
             parameters, vector = read_start(study.start, simulator)
@@ -98,38 +83,40 @@ def prepare_calibration(
             )
             made = Generated(y=np.zeros((n, *model.traits.shape)))
         _check_data(made, conditions, n)
-        first = study.generator.first if study.generator and made.has_sampling else made
-        sample = _Sample(made.x, made.y, conditions, first_sampling(settings, first._asdict()))
-        prepare = _by_regression if is_regression else _by_contrast
-        return prepare(study, settings, sample, predict)
+        first = study.first if made.has_sampling else made
+        sampling = first_sampling(settings, first._asdict())
+        if is_regression:
+            return _by_regression(study, predict)
+        return _by_contrast(study, made.y, conditions, sampling, predict)
 
 
 def _by_contrast(
-    study: StudyArguments, options: CalibrateOptions, sample: _Sample, predict: Any
+    study: StudyArguments, y: np.ndarray, conditions: Any, sampling: Sampling, predict: Any
 ) -> Prepared:
-    generator, (x, y, conditions, sampling) = study.generator, sample
+    """`y` stands in for a sample, and `sampling` is that of the first."""
+    options, generate, x = study.options, study.generate, study.stand_in.x
     contrast: Any = read_contrast(options.contrast)
     contrast.check_shape(len(y), y[0].size)
     problem, inputs = build_calibration(
         study.function, y, conditions, study.start, options, sampling, apart=x is not None
     )
-    if generator is None:
+    if generate is None:
         steps = given_steps(options.resolution, options.contrast, problem.y.shape[1])
         problem = dataclasses.replace(problem, resolution=steps, sampling=sampling)
     else:
-        problem = _like_first_sample(problem, generator.first, sampling, options)
+        problem = _like_first_sample(problem, study.first, sampling, options)
     truth = study.true_vector(problem)
     quantities, predictions = _read_predict(predict, problem.simulation)
-    if generator and follows_quantiles(contrast):
+    if generate is not None and follows_quantiles(contrast):
         guess = problem.start if truth is None else truth
-        first = with_sample(problem, generator.first)
+        first = with_sample(problem, study.first)
         problem = warped_for_study(problem, first, inputs, guess, options.step_limit)
-    first_y = (lambda: generator.first.y) if generator else None
+    first_y = None if generate is None else lambda: study.first.y
     problem = study_allowing_for_jumps(problem, inputs, truth, first_y)
 
     overrides = recorded_in_turn(problem) if conditions else None
     targets = _targets(study, problem, inputs, overrides, quantities, predictions)
-    items = _items(problem.simulation, inputs, options.seed, 0 if generator else len(y))
+    items = _items(problem.simulation, inputs, options.seed, len(y) if generate is None else 0)
     problem = dataclasses.replace(problem, detailed=False)
     if options.optimizer is None:
         probe = max(problem.pilot_draws, features.PILOT_DRAWS if quantities else 0)
@@ -138,13 +125,12 @@ def _by_contrast(
     return study.prepared(contrast_replication, problem, targets, predictions, items)
 
 
-def _by_regression(
-    study: StudyArguments, options: CalibrateOptions, sample: _Sample, predict: Any
-) -> Prepared:
-    x = options.contrast.x if sample.x is None else sample.x
-    options = with_stand_ins(options, study.stand_in)
+def _by_regression(study: StudyArguments, predict: Any) -> Prepared:
+    made = study.stand_in
+    options = with_stand_ins(study.options, made)
+    x = options.contrast.x if made.x is None else made.x
     problem, inputs = build_regression(
-        study.function, x, sample.y, study.start, options, is_observed=False
+        study.function, x, made.y, study.start, options, is_observed=False
     )
     problem = dataclasses.replace(problem, detailed=False)
     quantities, predictions = _read_predict(predict, problem.simulation)
@@ -160,7 +146,7 @@ def _by_regression(
             "With weights, a study of Regression cannot predict from the recorded inputs. Give "
             "inputs=, their law in the population."
         )
-    complete = np.isfinite(problem.y).reshape(len(sample.y), -1).all(axis=1)
+    complete = np.isfinite(problem.y).reshape(len(made.y), -1).all(axis=1)
     rows = Inputs(None, np.flatnonzero(complete))
     problem = problem.with_draws(make_draws(rows, problem.simulation.draws.plan, options.seed))
     return study.prepared(recorded_replication, problem, targets, predictions)
@@ -180,8 +166,8 @@ def _targets(
     targets: list[Target] = []
     for quantity, predicted in zip(quantities, predictions, strict=True):
         kind = feature_kind(problem, simulation, inputs, quantity, places)
-        feature = kind(quantity, Scenario(overrides))
-        sample = study.generator.first.y if study.generator and truth is None else None
+        feature = kind(quantity, overrides)
+        sample = study.first.y if truth is None else None
         vector = places[-1].vector
         targets.append(for_study(feature, simulation, inputs, vector, predicted.truth, sample))
     return targets

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcal.api.generated import with_stand_ins
-from jaxcal.api.preparing import Prepared, StudyArguments
+from jaxcal.api.preparing import Prepared, StudyArguments, with_stand_ins
 from jaxcal.api.replications import fit_replication
 from jaxcal.core.arrays import as_array, as_tree
 from jaxcal.core.labels import check_row_labels
@@ -24,21 +23,15 @@ from jaxcal.runtime.binding import bind
 
 
 def prepare_fit(
-    model: Callable[..., Any],
-    x: Any,
-    truth: Any,
-    replications: int,
-    noise: Any,
-    generate: Any,
-    start: Any,
-    level: float,
-    options: dict[str, Any],
+    model: Callable[..., Any], x: Any, noise: Any, options: dict[str, Any], **shared: Any
 ) -> Prepared:
+    """`shared` are the other `StudyArguments`."""
+    generate = shared["generate"]
     settings = read_options(FitOptions, options, "study_fit")
     _check_source(settings, noise, generate)
     check_row_labels(x=x, noise=noise)
     with in_use(model):
-        study = StudyArguments(model, truth, replications, generate, start, level, settings)
+        study = StudyArguments(model, settings, **shared)
         if generate is None:
             parameters, vector = read_start(study.start, model)
             traits = bind(model, parameters, as_tree(x, "x"), vector, settings.dtype).traits

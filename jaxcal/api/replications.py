@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcal.api.generated import DATA_STREAM, Generated, call_generate, data_key
+from jaxcal.core.arrays import inexact
 from jaxcal.core.solution import degrees_of_freedom, standard_errors
 from jaxcal.fitting.censoring import Censoring
 from jaxcal.fitting.families.gaussian import Gaussian
@@ -34,8 +34,23 @@ from jaxcal.solve.starts import solve_from_starts
 
 Row = tuple[Array, dict[str, Array]]  # one replication's status and results
 
+DATA_STREAM = 2**31  # folded into a replication's key, which keeps its data apart from its draws
 # Folded into a replication's key. A user's `generate` is unlikely to fold in the same.
 _X_STREAM, _PRIOR_STREAM = 2**31 + 1, 2**31 + 2
+
+
+class Generated(NamedTuple):
+    y: Any
+    x: Any = None
+    weights: Any = None
+    left_censored: Any = None
+    right_censored: Any = None
+    clusters: Any = None
+
+    @property
+    def has_sampling(self) -> bool:
+        parts = self.weights, self.left_censored, self.right_censored, self.clusters
+        return any(part is not None for part in parts)
 
 
 class Design(NamedTuple):
@@ -48,15 +63,11 @@ class Design(NamedTuple):
     cube: np.ndarray | None  # the extra starts
     targets: Sequence[Target]
 
-    def key(self, number: Array) -> Array:
-        """The key of a replication's data."""
-        return data_key(self.seed, number)
-
     def generated(self, number: Array) -> Generated:
         """What `generate` makes for a replication; nothing in a study without it."""
         if self.generate is None:
             return Generated(y=None)
-        return call_generate(self.generate.code, self.key(number))
+        return call_generate(self.generate.code, data_key(self.seed, number))
 
     def estimate(self, problem: Restartable, effort: Effort) -> Row:
         """Solve one replication, and measure each target at its estimate."""
@@ -131,7 +142,7 @@ def contrast_replication(problem: ContrastProblem, design: Design, own: Own, eff
     draws = own.draws(problem.simulation.draws, design.seed)
     problem = problem.with_draws(draws.held())
     if made.y is None:
-        x = draws.observed(design.key(own.number), len(problem.y), own.observed)
+        x = draws.observed(data_key(design.seed, own.number), len(problem.y), own.observed)
         made = Generated(y=_simulated_sample(problem, design, x))
     elif made.x is not None and conditions:
         design = design.under({name: made.x[name] for name in conditions})
@@ -168,7 +179,7 @@ def _simulated_sample(problem: ContrastProblem, design: Design, x: PyTree) -> Ar
 
 def _with_data(problem: AnyFit, design: Design, number: Array) -> AnyFit:
     """The problem with the data of one replication."""
-    made, key = design.generated(number), design.key(number)
+    made, key = design.generated(number), data_key(design.seed, number)
     given = problem.arrays()
     arrays = {} if made.x is None else {"x": made.x}
     for name in Censoring._fields:
@@ -196,3 +207,32 @@ def _noisy_curve(problem: LeastSquares, design: Design, key: Array) -> Array:
         return problem.family.sample(key, observed, curve).reshape(observed.shape)
     standard = Gaussian().sample(key, observed, jnp.zeros_like(curve))
     return curve.reshape(observed.shape) + design.noise * standard.reshape(observed.shape)
+
+
+def data_key(seed: Array | np.uint32, number: Array | int) -> Array:
+    return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), number + 1), DATA_STREAM)
+
+
+def call_generate(generate: Callable[[Array], Any], key: Array) -> Generated:
+    made = generate(key)
+    if isinstance(made, Mapping):
+        if "y" not in made or not made.keys() <= set(Generated._fields):
+            raise ValueError(
+                f"generate returns a dict of {', '.join(map(str, made))}. It needs y, and may have "
+                "x, weights, left_censored, right_censored and clusters."
+            )
+    elif isinstance(made, tuple) and len(made) == 2:
+        made = {"x": made[0], "y": made[1]}
+    else:
+        made = {"y": made}
+    weights = made.get("weights")
+    return Generated(
+        y=inexact(made["y"]),
+        x=jax.tree.map(inexact, made.get("x")),
+        weights=None if weights is None else jnp.array(weights, float),
+        **{
+            name: jnp.asarray(made[name])
+            for name in made.keys() - {"y", "x", "weights"}
+            if made[name] is not None
+        },
+    )

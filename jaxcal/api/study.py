@@ -58,8 +58,7 @@ def study_fit(
         >>> bool(0.93 < study.coverage < 0.97)
         True
     """
-    study = prepare_fit(model, x, truth, replications, noise, generate, start, level, options)
-    return _run(study, checkpoint, progress)
+    return _run(prepare_fit, **locals())
 
 
 def study_calibration(
@@ -94,13 +93,13 @@ def study_calibration(
         **options: Any option of `calibrate`. `inputs` cannot hold ready arrays. Without
             `generate`, each sample is rounded to any `resolution`.
     """
-    study = prepare_calibration(
-        simulator, truth, n, replications, predict, generate, start, level, options
-    )
-    return _run(study, checkpoint, progress)
+    return _run(prepare_calibration, **locals())
 
 
-def _run(study: Prepared, path: Any, progress: bool | None) -> Study:
+def _run(
+    prepare: Callable[..., Prepared], checkpoint: Any, progress: bool | None, **arguments: Any
+) -> Study:
     """As a grid's only cell, which has no labels."""
-    checkpoint, alone = open_checkpoint(path), contextlib.nullcontext(study)
-    return run_studies([()], lambda _: alone, study.batch.count, checkpoint, progress)[()]
+    study = prepare(**arguments)
+    file, alone = open_checkpoint(checkpoint), contextlib.nullcontext(study)
+    return run_studies([()], lambda _: alone, study.batch.count, file, progress)[()]

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
-from jaxcal.core.arrays import as_count
+from jaxcal.core.arrays import as_count, check_choice
 from jaxcal.core.bounds import Box
 from jaxcal.core.solution import Solution, standard_errors
 from jaxcal.core.status import ConvergenceWarning, Status, warn
@@ -23,20 +23,27 @@ MAX_REPLICATIONS = 10**6
 _REFIT_TOLERANCE = 1e-3
 
 
+class Bootstrap(NamedTuple):
+    """The options of a bootstrap, as `Estimate.interval` takes them."""
+
+    replications: int
+    seed: int
+    progress: bool | None
+
+    def if_chosen(self, method: str) -> Bootstrap | None:
+        """None for a prediction whose `method` is Wald's."""
+        check_choice(method, "method", ("wald", "bootstrap"))
+        return self if method == "bootstrap" else None
+
+
 def replicate(
-    problem: Problem,
-    solution: Solution,
-    target: Target | None,
-    max_steps: int,
-    replications: int,
-    seed: int,
-    progress: bool | None,
+    problem: Problem, solution: Solution, target: Target | None, max_steps: int, options: Bootstrap
 ) -> tuple[np.ndarray, np.ndarray]:
     """The values and errors of `target`, or else of the free parameters, in the refits."""
-    count = as_count(replications, "replications", least=20, most=MAX_REPLICATIONS)
-    shared = solution, np.uint32(as_count(seed, "seed", least=0, most=2**32 - 1))
+    count = as_count(options.replications, "replications", least=20, most=MAX_REPLICATIONS)
+    shared = solution, np.uint32(as_count(options.seed, "seed", least=0, most=2**32 - 1))
     batch = Batch(_refit, problem, shared, Span.numbers, count, max_steps)
-    status, refits, _, _ = solve_many(batch, progress, "bootstrap")
+    status, refits, _, _ = solve_many(batch, options.progress, "bootstrap")
     if target is None:
         values, errors = Lazy(refits).theta, standard_errors(Lazy(refits))  # type: ignore[arg-type]
     else:

@@ -13,15 +13,15 @@ import jax
 import numpy as np
 
 from jaxcal.contrasts import Contrast, Exceedance, Regression
-from jaxcal.core.arrays import as_array, as_count, as_tree, check_choice, one_row, read_only
+from jaxcal.core.arrays import as_array, as_count, as_tree, one_row, read_only
 from jaxcal.core.model import BlackBoxModel, Model
 from jaxcal.core.runs import Runs
 from jaxcal.core.solution import standard_errors
-from jaxcal.inference.bootstrap import studentised_interval
+from jaxcal.inference.bootstrap import Bootstrap, studentised_interval
 from jaxcal.inference.wald import check_level, critical_value, wald_interval
 from jaxcal.numerics import trees
 from jaxcal.regression import regression_risk
-from jaxcal.results.estimate import Bootstrap, Estimate
+from jaxcal.results.estimate import Estimate
 from jaxcal.results.prediction import Prediction, prediction
 from jaxcal.results.sampling import (
     as_equal_weights,
@@ -147,9 +147,9 @@ class Calibration(Estimate):
             seed: As in `interval`.
             progress: As in `interval`.
         """
-        check_choice(method, "method", ("wald", "bootstrap"))
+        bootstrap = Bootstrap(replications, seed, progress).if_chosen(method)
         check_level(level)
-        if theta is not None and method == "bootstrap":
+        if theta is not None and bootstrap is not None:
             raise ValueError(
                 'method="bootstrap" estimates the parameters again, but theta= holds them. Leave '
                 "out one of the two."
@@ -164,10 +164,9 @@ class Calibration(Estimate):
             target, measured, m = request.measure(quantity, m)
             shape = quantity.shape(simulation.model.traits.shape)
             value, stderr = measured.value.reshape(shape), measured.stderr.reshape(shape)
-            if method == "wald":
+            if bootstrap is None:
                 limits = wald_interval(value, stderr, level, request.dof)
             else:
-                bootstrap = Bootstrap(replications=replications, seed=seed, progress=progress)
                 refits = self._replicate(target, bootstrap, problem)
                 limits = studentised_interval(value, stderr, *refits, level)
             parts = value, stderr, *limits

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from jaxcal.core.parameters import Parameters, first_names
 from jaxcal.core.solution import Solution, degrees_of_freedom, standard_errors
 from jaxcal.core.status import ConvergenceError, IdentifiabilityWarning, Status, warn
 from jaxcal.inference import targets
-from jaxcal.inference.bootstrap import replicate, studentised_interval, widen_at_bounds
+from jaxcal.inference.bootstrap import Bootstrap, replicate, studentised_interval, widen_at_bounds
 from jaxcal.inference.profile import profile_curves, profile_interval
 from jaxcal.inference.wald import check_level, covariance, critical_value, inside, wald_interval
 from jaxcal.results.prediction import Prediction, prediction
@@ -29,14 +29,6 @@ from jaxcal.views.tables import Column, Table, measured
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-
-class Bootstrap(NamedTuple):
-    """The options of a bootstrap, as `Estimate.interval` takes them."""
-
-    replications: int
-    seed: int
-    progress: bool | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -193,9 +185,7 @@ class Estimate(Solved):
                     self._problem_to_profile(), solution, self._max_steps, level
                 )
         else:
-            refits = self._replicate(
-                None, Bootstrap(replications=replications, seed=seed, progress=progress)
-            )
+            refits = self._replicate(None, Bootstrap(replications, seed, progress))
             limits = studentised_interval(solution.theta, standard_errors(solution), *refits, level)
             limits = widen_at_bounds(
                 limits, self._wald(level), refits[0], self._problem.bounds, level
@@ -230,18 +220,12 @@ class Estimate(Solved):
         As with a model, `g` may instead take parameters by their names: `lambda a, k: a / k`.
         `method` is `"wald"` (the delta method) or `"bootstrap"`, with options as in `interval`.
         """
-        check_choice(method, "method", ("wald", "bootstrap"))
+        bootstrap = Bootstrap(replications, seed, progress).if_chosen(method)
         target = targets.derived(g, self._problem.model, self._theta)
-        bootstrap = Bootstrap(replications=replications, seed=seed, progress=progress)
-        return self._predict(target, level, method, bootstrap)
+        return self._predict(target, level, bootstrap)
 
     def _predict(
-        self,
-        target: targets.Output,
-        level: float,
-        method: str,
-        bootstrap: Bootstrap,
-        noise: Any = 0.0,
+        self, target: targets.Output, level: float, bootstrap: Bootstrap | None, noise: Any = 0.0
     ) -> Prediction:
         """The target's prediction; with `noise`, that of a new observation of it."""
         with target.model.in_use():
@@ -253,7 +237,7 @@ class Estimate(Solved):
                 self._solution._replace(details=None),
             )
             stderr = np.hypot(stderr, noise)
-            if method == "wald":
+            if bootstrap is None:
                 limits = wald_interval(value, stderr, level, dof)
             else:
                 values, errors = self._replicate(target, bootstrap)
@@ -270,9 +254,7 @@ class Estimate(Solved):
         """The bootstrap's values and errors. Pass the `problem` if it has just been bound again."""
         with self._in_use():
             problem = problem or self._rebound_problem()
-            return replicate(
-                problem, self._solution, target, self._max_steps, **bootstrap._asdict()
-            )
+            return replicate(problem, self._solution, target, self._max_steps, bootstrap)
 
     def _rebound_problem(self) -> Any:
         """The problem, ready to be solved again, once its code is known to give the same results."""

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 import scipy
 
-from jaxcal.core.arrays import as_array, as_count, as_tree, check_choice, read_only
+from jaxcal.core.arrays import as_array, as_count, as_tree, read_only
 from jaxcal.core.frames import column_names
 from jaxcal.core.labels import check_row_labels
 from jaxcal.core.model import in_use
@@ -28,11 +28,12 @@ from jaxcal.fitting.linear import design_like, linear_model
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.fitting.weights import Covariance
 from jaxcal.inference import inverse
+from jaxcal.inference.bootstrap import Bootstrap
 from jaxcal.inference.targets import Output
 from jaxcal.inference.wald import check_level, wald_interval
 from jaxcal.results import fit_report, inversion, new_observations
 from jaxcal.results.comparison import Evidence
-from jaxcal.results.estimate import Bootstrap, Estimate
+from jaxcal.results.estimate import Estimate
 from jaxcal.results.fitted import STORED, Fitted
 from jaxcal.results.prediction import Prediction, prediction
 from jaxcal.results.unchanged import bind_and_check, check_family, may_differ, same_values
@@ -144,7 +145,7 @@ class Fit(Fitted[np.float64], Estimate):
             seed: As in `interval`.
             progress: As in `interval`.
         """
-        check_choice(method, "method", ("wald", "bootstrap"))
+        bootstrap = Bootstrap(replications, seed, progress).if_chosen(method)
         function = self._function()
         check_row_labels(x=x, noise=noise)
         check_like_fitted(x, self._problem.model.labels)
@@ -156,17 +157,16 @@ class Fit(Fitted[np.float64], Estimate):
                 self._with_model()  # which refuses a model that has changed
             target = Output(model, inputs)
             check_indices(target.model, inputs, self._theta)
-            bootstrap = Bootstrap(replications=replications, seed=seed, progress=progress)
             if np.isscalar(noise) and not noise:
-                return self._predict(target, level, method, bootstrap)
+                return self._predict(target, level, bootstrap)
             if (law := self._new_law(noise, model.traits.shape)) is not None:
-                mean = self._predict(target, level, method, bootstrap)
+                mean = self._predict(target, level, bootstrap)
                 return new_observations.law_band(law, mean, self.dispersion)
             fitted = None
             if self._family.weights.function is not None:
                 fitted = run(operator.call, model.dtype, model, inputs, self._theta)
             spread = self._new_sd(noise, model.traits.shape, fitted)
-            return self._predict(target, level, method, bootstrap, spread)
+            return self._predict(target, level, bootstrap, spread)
 
     def invert(
         self,

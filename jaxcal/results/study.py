@@ -19,7 +19,7 @@ from jaxcal.simulation.features import from_logits
 from jaxcal.storage.code import Code, own_start, restructured
 from jaxcal.storage.fields import Codec, fields, pairs
 from jaxcal.storage.values import PARAMETERS
-from jaxcal.views.studies import Outcomes, Replicated, replicated, study_report
+from jaxcal.views.studies import Figures, Outcomes, figures_of_each, study_report
 from jaxcal.views.tables import Report
 
 if TYPE_CHECKING:
@@ -145,14 +145,14 @@ class Study(Presentable):
 
     def _outcomes(self) -> Outcomes:
         kept = self.converged
-        parameters = replicated(
+        parameters = figures_of_each(
             self.names, kept, self._theta, self._stderr, self._truth, self._coverage
         )
-        predictions: list[Replicated] = []
+        predictions: list[Figures] = []
         for name, p in self.predictions.items():
             names = [f"{name}{list(i)}" if i else name for i in np.ndindex(p.value.shape[1:])]
-            predictions += replicated(names, kept, p.value, p.stderr, p.truth, p.coverage)
-        return Outcomes(self.level, self.status, list(parameters), predictions)
+            predictions += figures_of_each(names, kept, p.value, p.stderr, p.truth, p.coverage)
+        return Outcomes(self.level, self.status, parameters, predictions)
 
     def _report(self) -> Report:
         return study_report(self._outcomes())

@@ -38,25 +38,8 @@ class Measured(NamedTuple):
     gradient: AnyArray  # (elements, free parameters)
 
 
-class Scenario(NamedTuple):
-    """What to predict under."""
-
-    overrides: PyTree  # the recorded conditions, and any inputs that `at=` sets
-    draws: Draws | None = None  # other draws than those that made the estimate
-    vector: AnyArray | None = None  # parameters that are given, in place of the estimate
-
-    def setting(self, problem: Any, solution: Solution, run: Run = operator.call) -> Setting:
-        model, draws = problem.simulation.model, problem.simulation.draws
-        if self.draws is not None:
-            draws = dataclasses.replace(self.draws, resampled=draws.resampled)
-        simulation = Simulation(model, draws, None, self.overrides, problem.bounds)
-        is_given = self.vector is not None
-        vector = self.vector if is_given else model.merged(problem.start, solution.theta)
-        return Setting(simulation, vector, is_given, solution, len(problem.y), run)
-
-
 class Setting(NamedTuple):
-    """A scenario, worked out for one estimate."""
+    """What a feature is predicted under, for one estimate."""
 
     simulation: Simulation  # as one group
     vector: AnyArray  # all the parameters at which to predict
@@ -87,10 +70,21 @@ class Setting(NamedTuple):
 
 
 class Feature(NamedTuple):
-    """A mean, probability or quantile of the output."""
+    """A mean, probability or quantile of the output, and what to predict it under."""
 
     quantity: KeyedCode
-    scenario: Scenario
+    overrides: PyTree  # the recorded conditions, and any inputs that `at=` sets
+    draws: Draws | None = None  # other draws than those that made the estimate
+    vector: AnyArray | None = None  # parameters that are given, in place of the estimate
+
+    def setting(self, problem: Any, solution: Solution, run: Run = operator.call) -> Setting:
+        model, draws = problem.simulation.model, problem.simulation.draws
+        if self.draws is not None:
+            draws = dataclasses.replace(self.draws, resampled=draws.resampled)
+        simulation = Simulation(model, draws, None, self.overrides, problem.bounds)
+        is_given = self.vector is not None
+        vector = self.vector if is_given else model.merged(problem.start, solution.theta)
+        return Setting(simulation, vector, is_given, solution, len(problem.y), run)
 
     def measure(self, problem: Any, solution: Solution) -> tuple[Array, Array]:
         return self.shaped(self.elements(problem, solution), problem.simulation.model)
@@ -106,7 +100,7 @@ class Feature(NamedTuple):
 
         `run(function, *arguments)` makes each pass over the draws. The rest is in NumPy or JAX.
         """
-        setting = self.scenario.setting(problem, solution, run)
+        setting = self.setting(problem, solution, run)
         plain, pilot = setting.simulation, setting.pilot()
         xp, shape = namespace(pilot), plain.model.traits.shape
         sample = Sample(pilot[0], xp.zeros(0, int), pilot, plain.draws.m, 0, False, not shape)
@@ -146,7 +140,7 @@ class Feature(NamedTuple):
 
     def shares_draws(self, problem: Any) -> bool:
         """Whether its draws also moved the estimate."""
-        is_own = self.scenario.draws is None and self.scenario.vector is None
+        is_own = self.draws is None and self.vector is None
         return problem.draws_move_estimate and is_own
 
     @property
@@ -155,7 +149,7 @@ class Feature(NamedTuple):
         return self.quantity.code.user_features is None
 
     def under(self, overrides: PyTree) -> Feature:
-        return self._replace(scenario=self.scenario._replace(overrides=overrides))
+        return self._replace(overrides=overrides)
 
 
 def pin_quantity(quantity: object, model: Model) -> KeyedCode:

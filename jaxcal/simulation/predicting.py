@@ -19,7 +19,7 @@ from jaxcal.simulation.contrasts.exceedance import Exceedance
 from jaxcal.simulation.contrasts.protocol import with_code
 from jaxcal.simulation.data import ContrastData
 from jaxcal.simulation.draws.inputs import Inputs
-from jaxcal.simulation.features import Feature, Measured, Scenario, pin_quantity
+from jaxcal.simulation.features import Feature, Measured, pin_quantity
 from jaxcal.simulation.influence import Pull
 from jaxcal.simulation.jumps.detection import feature_kind
 from jaxcal.simulation.jumps.probing import near_estimate
@@ -79,7 +79,7 @@ class Request:
             return self._searched(search, feature, plain, wanted)
         if size != own:
             draws = outputs.more_draws(self.simulation, self.inputs, size, quantity)
-            feature = feature._replace(scenario=feature.scenario._replace(draws=draws))
+            feature = feature._replace(draws=draws)
         if size != own or plain is None:
             plain = self._plain(feature)
         wanted = wants_search(quantity, self.simulation.model, plain, size)
@@ -95,7 +95,7 @@ class Request:
         if self.vector is not None:
             near = near._replace(vector=self.vector)
         kind = feature_kind(self.problem, simulation, self.inputs, pinned, [near])
-        return kind(pinned, Scenario(self.simulation.overrides, None, self.vector))
+        return kind(pinned, self.simulation.overrides, None, self.vector)
 
     def _stage(self, function: Callable[..., T], *arguments: PyTree) -> T:
         return run_stage(function, self.simulation.model.dtype, *arguments)
@@ -130,7 +130,7 @@ class Request:
         if plain is None:
             blank = np.zeros(len(wanted))
             plain = Measured(blank, blank, np.zeros((len(wanted), len(self.solution.theta))))
-        setting = feature.scenario._replace(draws=None).setting(self.problem, self.solution)
+        setting = feature._replace(draws=None).setting(self.problem, self.solution)
         measured = self._stage(Search.refine, search, setting, plain, wanted)
         if np.isnan(measured.value).any():
             raise ValueError(
@@ -138,5 +138,5 @@ class Request:
                 f"{feature.quantity.code!r}. Make it finite for every possible input, or truncate "
                 "the inputs' laws, as with scipy.stats.truncnorm."
             )
-        draws = feature.scenario.draws or self.simulation.draws
+        draws = feature.draws or self.simulation.draws
         return Answer(RareFeature(feature, search), measured, draws.plan.m)

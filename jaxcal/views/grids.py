@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxcal.views import studies
 from jaxcal.views.digits import percent
-from jaxcal.views.studies import Figures, Outcomes, figures_in
+from jaxcal.views.studies import Figures, Outcomes
 from jaxcal.views.tables import Column, Counts, Report, Table
 
 Cells = Mapping[tuple[Any, ...], Outcomes]  # by their labels
@@ -23,12 +23,12 @@ def describe_cell(names: tuple[str, ...], labels: tuple[Any, ...]) -> str:
 
 def figures_of(cells: Cells) -> Iterator[tuple[tuple[Any, ...], Figures]]:
     for labels, study in cells.items():
-        names = {row.name for row in study.parameters}
+        names = {row.parameter for row in study.parameters}
         for row in study.parameters:
-            yield labels, figures_in(row, study)
+            yield labels, row
         for row in study.predictions:
-            name = f"{row.name} (prediction)" if row.name in names else row.name
-            yield labels, figures_in(row._replace(name=name), study)
+            suffix = " (prediction)" if row.parameter in names else ""
+            yield labels, row._replace(parameter=row.parameter + suffix)
 
 
 def grid_report(varied: tuple[str, ...], cells: Cells) -> Report:
@@ -43,7 +43,7 @@ def grid_report(varied: tuple[str, ...], cells: Cells) -> Report:
     note = f"Coverage is that of {levels} Wald intervals. Each +/- is a Monte Carlo error."
     note += studies.not_covering(grid)
     columns = [Column(name, [labels[i] for labels, _ in rows]) for i, name in enumerate(varied)]
-    for name in Figures._fields:
+    for name in Figures._fields[: Figures._fields.index("values")]:
         columns.append(Column(name, [getattr(figures, name) for _, figures in rows]))
     return Report(
         f"Grid of {len(grid):,} studies, {total:,} replications in all: {studies.tally(grid)}",

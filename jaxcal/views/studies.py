@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,14 +12,28 @@ from jaxcal.views.digits import percent
 from jaxcal.views.tables import Column, Counts, Report, Table
 
 
-class Replicated(NamedTuple):
-    """One number that a study estimated, over the replications that converged."""
+class Figures(NamedTuple):
+    """One parameter or prediction in one study. Each `_stderr` is a Monte Carlo error."""
 
-    name: str
+    parameter: str
+    truth: float  # NaN if unknown
+    mean: float
+    bias: float
+    bias_stderr: float
+    rmse: float
+    rmse_stderr: float
+    sd: float
+    mean_stderr: float  # the mean of the estimates' own finite errors
+    coverage: float
+    coverage_stderr: float
+    failures: int
+    failures_stderr: float
+    undetermined: int  # replications whose error is infinite
+    undetermined_stderr: float
+    replications: int
+    # Not figures, but what they come from: the replications that converged.
     values: np.ndarray
     stderr: np.ndarray
-    truth: float  # NaN if unknown
-    coverage: float
 
 
 class Outcomes(NamedTuple):
@@ -27,8 +41,8 @@ class Outcomes(NamedTuple):
 
     level: float
     status: np.ndarray  # of each replication
-    parameters: list[Replicated]
-    predictions: list[Replicated]
+    parameters: list[Figures]
+    predictions: list[Figures]
 
     @property
     def replications(self) -> int:
@@ -45,57 +59,54 @@ class Outcomes(NamedTuple):
         return int(np.isinf(errors).any(axis=0).sum())
 
 
-class Figures(NamedTuple):
-    """One parameter or prediction in one study. Each `_stderr` is a Monte Carlo error."""
-
-    parameter: str
-    truth: float
-    mean: float
-    bias: float
-    bias_stderr: float
-    rmse: float
-    rmse_stderr: float
-    sd: float
-    mean_stderr: float  # the mean of the estimates' own finite errors
-    coverage: float
-    coverage_stderr: float
-    failures: int
-    failures_stderr: float
-    undetermined: int  # replications whose error is infinite
-    undetermined_stderr: float
-    replications: int
+def figures_of_each(
+    names: Sequence[str], kept: np.ndarray, values: Any, stderr: Any, truth: Any, coverage: Any
+) -> list[Figures]:
+    """For each element of `values` after its first axis, over the replications `kept`."""
+    truth, coverage = (
+        np.broadcast_to(np.nan if part is None else part, values.shape[1:]).ravel()
+        for part in (truth, coverage)
+    )
+    values, stderr = (part.reshape(len(kept), -1) for part in (values, stderr))
+    return [
+        _figures(name, values[kept, i], stderr[kept, i], truth[i], coverage[i], len(kept))
+        for i, name in enumerate(names)
+    ]
 
 
-def figures_in(row: Replicated, study: Outcomes) -> Figures:
-    count = study.replications
-    failures = study.failures
-    kept = len(row.values)
-    finite = row.stderr[~np.isinf(row.stderr)]
+def _figures(
+    name: str, values: np.ndarray, stderr: np.ndarray, truth: float, coverage: float, count: int
+) -> Figures:
+    kept = len(values)
+    failures = count - kept
+    finite = stderr[~np.isinf(stderr)]
     undetermined = kept - len(finite)
 
     def mean_and_error(values: np.ndarray) -> tuple[float, float]:
         mean = values.mean() if kept else np.nan
         return mean, values.std(ddof=1) / np.sqrt(kept) if kept > 1 else np.nan
 
-    mean, mean_error = mean_and_error(row.values)
-    square, square_error = mean_and_error((row.values - row.truth) ** 2)
+    mean, mean_error = mean_and_error(values)
+    square, square_error = mean_and_error((values - truth) ** 2)
     return Figures(
-        parameter=row.name,
-        truth=row.truth,
+        parameter=name,
+        truth=truth,
         mean=mean,
-        bias=mean - row.truth,
-        bias_stderr=mean_error if np.isfinite(row.truth) else np.nan,
+        bias=mean - truth,
+        bias_stderr=mean_error if np.isfinite(truth) else np.nan,
         rmse=np.sqrt(square),
         rmse_stderr=square_error / (2 * np.sqrt(square)) if square else 0.0,  # the delta method
-        sd=row.values.std(ddof=1) if kept > 1 else np.nan,
-        mean_stderr=or_nan(np.mean, finite if len(finite) else row.stderr),
-        coverage=row.coverage,
-        coverage_stderr=np.sqrt(row.coverage * (1 - row.coverage) / count),
+        sd=values.std(ddof=1) if kept > 1 else np.nan,
+        mean_stderr=or_nan(np.mean, finite if len(finite) else stderr),
+        coverage=coverage,
+        coverage_stderr=np.sqrt(coverage * (1 - coverage) / count),
         failures=failures,
         failures_stderr=np.sqrt(failures * (1 - failures / count)),
         undetermined=undetermined,
         undetermined_stderr=np.sqrt(undetermined * (1 - undetermined / count)),
         replications=count,
+        values=values,
+        stderr=stderr,
     )
 
 
@@ -108,7 +119,7 @@ def study_report(study: Outcomes) -> Report:
     )
     return Report(
         f"Study of {study.replications:,} replications: {tally([study])}",
-        [_summary(subject, rows, study) for subject, rows in groups.items() if rows],
+        [_summary(subject, rows) for subject, rows in groups.items() if rows],
         notes=[note + not_covering([study])] if judged else [],
         alerts=failure_alerts(study.status),
     )
@@ -130,24 +141,10 @@ def not_covering(studies: Collection[Outcomes]) -> str:
     return note
 
 
-def replicated(
-    names: Sequence[str], kept: np.ndarray, values: Any, stderr: Any, truth: Any, coverage: Any
-) -> Iterator[Replicated]:
-    """One for each element of `values` after its first axis, over the replications `kept`."""
-    truth, coverage = (
-        np.broadcast_to(np.nan if part is None else part, values.shape[1:]).ravel()
-        for part in (truth, coverage)
-    )
-    values, stderr = (part.reshape(len(kept), -1) for part in (values, stderr))
-    for i, name in enumerate(names):
-        yield Replicated(name, values[kept, i], stderr[kept, i], truth[i], coverage[i])
-
-
-def _summary(subject: str, rows: list[Replicated], study: Outcomes) -> Table:
-    figures = [figures_in(row, study) for row in rows]
+def _summary(subject: str, rows: list[Figures]) -> Table:
 
     def each(field: str) -> np.ndarray:
-        return np.array([getattr(own, field) for own in figures])
+        return np.array([getattr(row, field) for row in rows])
 
     def judged(field: str) -> np.ndarray:
         return np.ma.array(each(field), mask=np.isnan(each("truth")))
@@ -164,7 +161,7 @@ def _summary(subject: str, rows: list[Replicated], study: Outcomes) -> Table:
         Column("coverage_stderr", judged("coverage_stderr"), form=".2%", heading="+/-"),
         Counts("undetermined", each("undetermined"), heading="not determined"),
     ]
-    return Table(subject, [row.name for row in rows], columns)
+    return Table(subject, [row.parameter for row in rows], columns)
 
 
 def failure_alerts(statuses: np.ndarray) -> list[str]:

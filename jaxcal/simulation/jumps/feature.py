@@ -32,7 +32,7 @@ class JumpFeature(Feature):
         smooth = super().elements(problem, solution, pull)
         if not isinstance(self.quantity.code, Quantile):
             return smooth
-        setting = self.scenario.setting(problem, solution)
+        setting = self.setting(problem, solution)
         pilot, m = setting.pilot(), setting.simulation.draws.m
 
         def with_errors(summary: Summary) -> tuple[Array, Array]:

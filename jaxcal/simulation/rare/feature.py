@@ -112,7 +112,7 @@ class RareFeature(NamedTuple):
 
     def measure(self, problem: Any, solution: Solution) -> tuple[Array, Array]:
         plain = self.feature.elements(problem, solution)
-        setting = self.feature.scenario.setting(problem, solution)
+        setting = self.feature.setting(problem, solution)
         model, m = setting.simulation.model, setting.simulation.draws.m
         wanted = wants_search(self.feature.quantity.code, model, plain, m)
         measured = self.search.refine(setting, plain, wanted & jnp.isfinite(solution.theta).all())

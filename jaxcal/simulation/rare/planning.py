@@ -81,7 +81,7 @@ def for_study(
     elif first_sample is not None:
         tail = _least_tail(quantity, first_sample)
     else:
-        plain = Simulation(simulation.model, simulation.draws, None, feature.scenario.overrides)
+        plain = Simulation(simulation.model, simulation.draws, None, feature.overrides)
         tail = _least_tail(quantity, simulate(plain, inputs, vector, _TRIAL_DRAWS, seed=0))
     search = plan_search(feature, simulation, inputs, None) if is_rare(tail, m) else None
     return feature if search is None else RareFeature(feature, search)

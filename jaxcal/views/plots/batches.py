@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from jaxcal.views.plots import canvas
 from jaxcal.views.plots.canvas import ALERT, MODEL, keyed, literal
 from jaxcal.views.plots.distributions import histogram
-from jaxcal.views.studies import Outcomes, Replicated, tally
+from jaxcal.views.studies import Figures, Outcomes, tally
 
 
 def draw_estimates(title: str, estimates: Sequence[tuple[str, np.ndarray]]) -> Figure:
@@ -43,11 +43,11 @@ def _estimates(axes: Axes, name: str, values: np.ndarray, *marks: np.ndarray) ->
         canvas.remark(axes, "no estimates")
 
 
-def _against_normal(axes: Axes, row: Replicated) -> None:
+def _against_normal(axes: Axes, row: Figures) -> None:
     """The law that the median error claims, centred on the truth so that a bias shows."""
     judged = np.isfinite(row.truth)
     marks = [np.array([row.truth])] if judged else []
-    _estimates(axes, row.name, row.values, *marks)
+    _estimates(axes, row.parameter, row.values, *marks)
     if judged:
         axes.axvline(row.truth, color=ALERT, linewidth=1, **keyed("truth"))
         axes.set_title(f"coverage {row.coverage:.1%}", size="medium")
