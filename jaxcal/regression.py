@@ -22,15 +22,18 @@ from jaxcal.fitting.build import build_fit
 from jaxcal.fitting.options import FitOptions
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.numerics import trees
+from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.simulation.build import (
     CalibrateOptions,
     bind_simulator,
     pin_optimizer,
     simulate_under,
+    ungrouped_problem,
 )
 from jaxcal.simulation.contrasts.protocol import Caps
 from jaxcal.simulation.draws.blocks import Draws
 from jaxcal.simulation.draws.inputs import Inputs, read_inputs, with_source
+from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.resolution import given_steps
 from jaxcal.simulation.sampling.design import Sampling, kish_size, representative_rows
 from jaxcal.simulation.sampling.read import OF_OBSERVATIONS, one_each, read_sampling, read_weights
@@ -53,6 +56,15 @@ class RegressionProblem(LeastSquares, kw_only=True):
     def least_squares(self) -> LeastSquares:
         """Without the simulation, so that one compiled solve serves any `inputs` and `m`."""
         return LeastSquares.from_fields(self)
+
+    def unpaired(self, vector: np.ndarray) -> ContrastProblem:
+        """The complete observations without their inputs, to compare with outputs at `vector`."""
+        y = self.y.reshape(len(self.y), -1)
+        stand_in = KeyedCode(Mean(), Mean())
+        problem = ungrouped_problem(
+            self.simulation, stand_in, y[np.isfinite(y).all(axis=1)], vector
+        )
+        return dataclasses.replace(problem, sampling=self.sampling)
 
     def resample(self, solution: Solution, key: Array) -> Self:
         """The draws too, since their noise is part of a prediction's error."""

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxcal.api.fit import solve_least_squares
@@ -24,14 +23,14 @@ from jaxcal.runtime import devices
 from jaxcal.runtime.programs import run
 from jaxcal.runtime.progress import clock
 from jaxcal.simulation.build import CalibrateOptions, build_calibration, read_contrast
-from jaxcal.simulation.check import FitCheck, check_fit
+from jaxcal.simulation.check import FitCheck
 from jaxcal.simulation.contrasts.density import Density
 from jaxcal.simulation.contrasts.protocol import raise_first
-from jaxcal.simulation.misfit import is_clear_misfit, solve_and_check
+from jaxcal.simulation.misfit import check_problem, is_clear_misfit, solve_and_check
 from jaxcal.simulation.planning import with_draws
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.resolution import read_steps
-from jaxcal.simulation.sampling.design import Records, Sampling, weighted_on_host
+from jaxcal.simulation.sampling.design import Sampling
 from jaxcal.simulation.sampling.read import read_sample
 from jaxcal.simulation.simulation import Simulation
 from jaxcal.solve.starts import extra_starts
@@ -191,12 +190,8 @@ def _by_regression(
     problem = dataclasses.replace(problem, simulation=simulation)
     solution = solve_least_squares(problem.least_squares, options)
     vector = problem.model.parameters.widen(solution.theta, problem.start)
-    data = problem.y.reshape(len(problem.y), -1)
-    data = data[np.isfinite(data).all(axis=1)]
     probe = run(Simulation.probe_outputs, options.dtype, simulation, vector)
-    records = Records(data, np.zeros(len(data), np.int32))
-    caps = weighted_on_host(problem.sampling, records, options.dtype).caps
-    check = check_fit(data, records.group, probe, sampling=problem.sampling, caps=caps)
+    check = check_problem(problem.unpaired(vector), probe)
     return RegressionCalibration(
         problem, solution, options.step_limit, options.contrast, check, inputs
     )

@@ -14,14 +14,14 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcal.contrasts import LogDensity, Regression
-from jaxcal.core.arrays import as_tree, one_row
+from jaxcal.core.arrays import as_tree, is_traced, one_row
 from jaxcal.core.labels import check_row_labels
 from jaxcal.core.options import options_among
 from jaxcal.core.parameters import read_traced
 from jaxcal.fitting.build import check_output
 from jaxcal.numerics.settings import in_users_trace
 from jaxcal.regression import regression_risk
-from jaxcal.runtime.binding import bind_traced
+from jaxcal.runtime.binding import bind
 from jaxcal.runtime.devices import on_new_thread
 from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.runtime.indices import nan_if_out_of_range
@@ -72,7 +72,7 @@ def objective(
         given_steps(resolution, chosen, math.prod(np.shape(y)[1:]))
         return _by_regression(simulator, y, chosen.x, options)
     data: Any
-    if _is_traced(y, weights, left_censored, right_censored):
+    if is_traced(y, weights, left_censored, right_censored):
         data, sampling = read_traced_sampling(y, options)
         table = data.reshape(len(data), -1)
         steps = given_steps(resolution, chosen, table.shape[1])
@@ -84,7 +84,7 @@ def objective(
         chosen.check(table)
     law = read_inputs(inputs, draws)
     size = law.count(m, len(table), chosen.least_default_m)
-    if m is None and not law.ready and not _is_traced(left_censored, right_censored):
+    if m is None and not law.ready and not is_traced(left_censored, right_censored):
         size *= sampling.draws_per_exact_value()
     law.check_size(size)
     if law.sampler is not None:
@@ -98,7 +98,7 @@ def objective(
             law.draw(1, (0,)) if law.sampler is None else sample(law.sampler, jax.random.key(0), 1)
         )
         example = jax.tree.map(lambda leaf: jnp.array(leaf)[0], example)
-        model = bind_traced(simulator, parameters, example, vector, True, data.shape[1:])
+        model = bind(simulator, parameters, example, vector, None, True, data.shape[1:])
         check_output(model, data.shape[1:], is_complex=False)
         plan = plan_draws(model, law, size, len(table), chosen, cached=False)
         key = plan, model.dtype
@@ -117,7 +117,9 @@ def objective(
             problem = dataclasses.replace(problem, resolution=jnp.array(steps, vector.dtype))
         # The data stand in for the simulator in setting widths, which must not depend on theta.
         problem = problem.weighed()
-        matcher = capping.match(chosen, problem.sample_with(problem.weighted.counted_y[None]))
+        matcher = capping.match(
+            problem.contrast, problem.sample_with(problem.weighted.counted_y[None])
+        )
         totals = differentiable_totals(problem, matcher)
         value = matcher.minimised(totals.summaries) + totals.failed
         if not sampling.is_weighted:
@@ -125,10 +127,6 @@ def objective(
         return jnp.where(jnp.array([found for found, _ in problem.faults()]).any(), jnp.nan, value)
 
     return risk
-
-
-def _is_traced(*values: object) -> bool:
-    return any(isinstance(value, jax.core.Tracer) for value in values)
 
 
 def _by_regression(
@@ -149,7 +147,7 @@ def _by_regression(
     def risk(theta: Any) -> Array:
         parameters, vector = read_traced(theta, simulator, "theta")
         row = jax.tree.map(jnp.array, example)
-        model = bind_traced(simulator, parameters, row, vector, True, y.shape[1:])
+        model = bind(simulator, parameters, row, vector, None, True, y.shape[1:])
         check_output(model, y.shape[1:], is_complex=False)
         vector = nan_if_out_of_range(model, x, vector)
         return regression_risk(

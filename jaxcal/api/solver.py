@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcal.core.arrays import as_tree, has_mask, inexact
+from jaxcal.core.arrays import as_tree, has_mask, inexact, is_traced
 from jaxcal.core.bounds import constrain
 from jaxcal.core.observations import filled, on_y
 from jaxcal.core.options import read_options
@@ -21,8 +21,9 @@ from jaxcal.fitting.implicit import solve_implicitly
 from jaxcal.fitting.options import FitOptions
 from jaxcal.fitting.read_family import Data
 from jaxcal.fitting.read_input_noise import couples_points
+from jaxcal.numerics.namespace import on_host
 from jaxcal.numerics.settings import in_users_trace
-from jaxcal.runtime.binding import bind_traced, own_precision
+from jaxcal.runtime.binding import bind, own_precision
 from jaxcal.runtime.indices import nan_if_out_of_range
 from jaxcal.solve.starts import extra_starts
 
@@ -52,7 +53,7 @@ def solver(
         raise TypeError("solver takes no dtype: it runs in the precision that JAX is set to.")
     settings = read_options(FitOptions, options, "solver")
     first: Any
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(start)):
+    if is_traced(start):
         parameters, first = read_traced(start, model, "start")
         known = np.full(first.shape, np.nan)
     else:
@@ -70,9 +71,9 @@ def solver(
         check_labels(x, y, settings)
         omit = settings.nan_policy == "omit" or any(map(has_mask, jax.tree.leaves((x, y))))
         vector = jnp.array(first, float)
-        x = jax.tree.map(inexact, x if _is_traced(x) else as_tree(x, "x"))
-        y = inexact(y if _is_traced(y) else as_tree(y, "y"))
-        bound = bind_traced(model, parameters, x, vector, wanted=y.shape)
+        x = jax.tree.map(inexact, as_tree(x, "x") if on_host(x) else x)
+        y = inexact(as_tree(y, "y") if on_host(y) else y)
+        bound = bind(model, parameters, x, vector, None, wanted=y.shape)
         check_output(bound, y.shape, jnp.iscomplexobj(y))
         if omit:
             x, y = _omit_inputs(x, y, bound.traits.reads)
@@ -99,7 +100,3 @@ def _omit_inputs(x: Any, y: Array, reads: tuple[bool, ...]) -> tuple[Any, Array]
         if lost is not None:
             leaves[i], y = filled(leaves[i], gaps), jnp.where(lost, jnp.nan, y)
     return jax.tree.unflatten(structure, leaves), y
-
-
-def _is_traced(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tree))

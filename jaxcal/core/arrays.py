@@ -129,6 +129,11 @@ def on_device(value: object) -> bool:
     return getattr(value.dtype, "kind", "V") in "biufc"
 
 
+def is_traced(*values: Any) -> bool:
+    """Whether the user's own `jit`, `vmap` or `grad` is tracing any part of them."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+
+
 def read_only(array: ArrayLike) -> np.ndarray:
     view = np.asarray(array).view()
     view.flags.writeable = False

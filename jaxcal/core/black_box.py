@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcal.core import callers
-from jaxcal.core.arrays import as_count
+from jaxcal.core.arrays import as_count, is_traced
 from jaxcal.core.bounds import Box
 from jaxcal.core.differences import Differences, Map, Smoothness, axes_of, still_serve
 from jaxcal.core.parameters import Parameters
@@ -53,7 +53,7 @@ class BlackBox:
         self._jobs: dict[int, _Job] = {}  # by the number of their caller
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        if any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves((arguments, keywords))):
+        if is_traced(arguments, keywords):
             raise TypeError(
                 "A black_box must be the whole model, not a part of one. Wrap the outer function "
                 "instead."

@@ -32,7 +32,7 @@ from jaxcal.fitting.families.robust import LOSSES, Robust
 from jaxcal.fitting.options import FitOptions
 from jaxcal.fitting.weights import Covariance, Weights, factored
 from jaxcal.numerics.namespace import AnyArray
-from jaxcal.runtime.fingerprint import KeyedCode, fingerprint
+from jaxcal.runtime.fingerprint import fingerprint
 from jaxcal.runtime.tracing import precision
 
 MAX_COVARIANCE = 20_000
@@ -185,8 +185,6 @@ def _read_weights(options: FitOptions, data: Data) -> Weights:
     if values is None:
         return Weights()
     if callable(values):
-        if data.dtype is None:
-            return Weights(function=KeyedCode(values, id(values)))
         return Weights(function=fingerprint(values, values, (y,), data.dtype))
 
     per_fit = name in data.per_fit

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcal.core.arrays import as_array, as_tree, broadcasts, check_each, squeezed
+from jaxcal.core.arrays import as_array, as_tree, broadcasts, check_each, is_traced, squeezed
 from jaxcal.core.model import Model
 from jaxcal.fitting.adequacy import relative_rounding
 from jaxcal.fitting.input_noise import InputNoise, Placement
@@ -85,10 +85,9 @@ def couples_points(
 def _for_each_array(sigma_x: Any, model: Model, x: PyTree, per_fit: bool) -> tuple[AnyArray, ...]:
     """The noise of each array of `x`, or None for one that is exact or unused."""
     leaves = jax.tree.leaves_with_path(x)
-    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(sigma_x))
     if isinstance(x, tuple | list) and isinstance(sigma_x, tuple | list) and len(sigma_x) == len(x):
         sigma_x = dict(enumerate(sigma_x))
-    elif not is_traced:
+    elif not is_traced(sigma_x):
         sigma_x = as_tree(sigma_x, "sigma_x")
     keys = [
         getattr(path[0], "key", getattr(path[0], "idx", None)) if path else None

@@ -14,7 +14,7 @@ from jaxcal.core.arrays import float_copy
 from jaxcal.fitting.whitening import Whitener
 from jaxcal.numerics.namespace import AnyArray, namespace
 from jaxcal.numerics.trees import Struct, static
-from jaxcal.runtime.fingerprint import KeyedCode, fingerprint
+from jaxcal.runtime.fingerprint import KeyedCode, absent, fingerprint
 
 
 class Weights(Struct):
@@ -78,10 +78,7 @@ class Weights(Struct):
             return self
         code = self.function.code
         if code is None:
-            raise ValueError(
-                "This needs the weights function, which a saved result does not hold. Load it with "
-                "jc.load(path, model=..., weights=...)."
-            )
+            raise absent("the weights function", "weights")
         return dataclasses.replace(self, function=fingerprint(code, code, (y,), dtype))
 
 

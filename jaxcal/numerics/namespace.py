@@ -54,6 +54,15 @@ def with_rows(array: AnyArray, rows: AnyArray, values: AnyArray) -> AnyArray:
     return copy
 
 
+def segment_sum(values: AnyArray, segments: AnyArray, count: int) -> AnyArray:
+    """For each of `count` segments, the sum of the rows of `values` that have its number."""
+    if namespace(values, segments) is jnp:
+        return jax.ops.segment_sum(values, segments, count)
+    sums = np.zeros((count, *values.shape[1:]), values.dtype)
+    np.add.at(sums, segments, values)
+    return sums
+
+
 def cond(condition: AnyArray, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
     if on_host(condition):
         return if_true() if condition else if_false()

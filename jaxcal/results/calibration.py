@@ -31,6 +31,7 @@ from jaxcal.results.sampling import (
 )
 from jaxcal.results.unchanged import CHANGED, check_outputs, may_differ, remembering, same_values
 from jaxcal.runtime.binding import bind
+from jaxcal.runtime.fingerprint import absent
 from jaxcal.runtime.programs import run
 from jaxcal.simulation import outputs
 from jaxcal.simulation.build import bind_simulator, pin_contrast, read_contrast
@@ -303,10 +304,7 @@ class Calibration(Estimate):
     def _rebound_problem(self) -> Any:
         problem, solution = self._problem, self._solution
         if problem.contrast.code is None:
-            raise ValueError(
-                "This needs the contrast's own code, which a saved result does not hold. Load it "
-                "with jc.load(path, model=..., contrast=...)."
-            )
+            raise absent("the contrast's own code", "contrast")
         simulation = self._rebound_simulation()
         model = simulation.model
         contrast = pin_contrast(problem.contrast.code, model.traits.shape, model.dtype)

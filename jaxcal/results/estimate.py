@@ -21,6 +21,7 @@ from jaxcal.inference.profile import profile_curves, profile_interval
 from jaxcal.inference.wald import check_level, covariance, critical_value, inside, wald_interval
 from jaxcal.results.prediction import Prediction, prediction
 from jaxcal.results.presentation import Presentable
+from jaxcal.runtime.fingerprint import absent
 from jaxcal.runtime.programs import run
 from jaxcal.solve.problem import Problem, Target
 from jaxcal.storage.code import own_start
@@ -122,10 +123,7 @@ class Solved(Presentable):
         self._attach_pickled_code()
         function = self._problem.model.function
         if function is None:
-            raise ValueError(
-                "This needs the model, which a saved result does not hold. Load it with "
-                "jc.load(path, model=...)."
-            )
+            raise absent("the model")
         return function
 
     def _in_use(self) -> contextlib.AbstractContextManager[None]:

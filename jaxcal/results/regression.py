@@ -8,12 +8,11 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxcal.contrasts import Mean, Regression
+from jaxcal.contrasts import Regression
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.regression import RegressionProblem
 from jaxcal.results.calibration import Calibration
 from jaxcal.results.unchanged import bind_and_check
-from jaxcal.simulation.build import pin_contrast, ungrouped_problem
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Simulation
 from jaxcal.storage import problems
@@ -49,10 +48,7 @@ class RegressionCalibration(Calibration):
         return bind_and_check(self._problem, function, self._solution, self._theta)
 
     def _contrast_problem(self) -> ContrastProblem:
-        model = self._simulation.model
-        stand_in = pin_contrast(Mean(), model.traits.shape, model.dtype)
-        problem = ungrouped_problem(self._simulation, stand_in, self._y, self._theta)
-        return dataclasses.replace(problem, sampling=self._problem.sampling)
+        return self._problem.unpaired(self._theta)
 
     def _residuals(self) -> np.ndarray:
         y = self._problem.y.reshape(len(self._problem.y), -1)

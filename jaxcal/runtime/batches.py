@@ -178,7 +178,7 @@ class _Runner:
     def solve(self, loaded: tuple[Span, PyTree]) -> Segment:
         span, part = loaded
         call = self.first_call(part)
-        if self.sends and self.size > self.site.width and call.memory() > self.memory:
+        if self.sends and self.size > self.site.width and call.program().memory > self.memory:
             raise _OverBudget
         solved = call.launch()
         tally = devices.on_host(solved.tally).sum(axis=0)

@@ -22,7 +22,7 @@ from jaxcal.core.parameters import Parameters
 from jaxcal.numerics import derivatives
 from jaxcal.numerics.jaxprs import LOOPS, Program, largest_array, operations
 from jaxcal.numerics.lookups import unchecked_lookups
-from jaxcal.numerics.namespace import PyTree
+from jaxcal.numerics.namespace import AnyArray, PyTree
 from jaxcal.runtime.fingerprint import fingerprint
 from jaxcal.runtime.signatures import NOT_JAX, resolve_signature
 from jaxcal.runtime.tracing import unmixed, with_trace
@@ -34,17 +34,21 @@ def bind(
     function: Callable[..., Any],
     parameters: Parameters,
     x: PyTree,
-    vector: np.ndarray,
-    dtype: str,
+    vector: AnyArray,
+    dtype: str | None,
     each_draw: bool = False,
     wanted: tuple[int, ...] | None = None,
 ) -> Model:
     """Identify and check `function`, on inputs like `x`: one draw, if `each_draw`.
 
     `wanted` is the shape that its output should have, which may settle how it is called.
+    Without a `dtype` this is the user's own trace, where nothing is cached.
     """
+    if dtype is None and isinstance(function, BlackBox):
+        raise TypeError("A black_box is not pure JAX. Use jc.fit or jc.calibrate with it.")
     parameters = resolve_signature(function, parameters, x, vector, dtype, wanted)
     if isinstance(function, BlackBox):
+        assert dtype is not None
         inputs = jax.tree.map(lambda leaf: np.asarray(leaf)[None], x) if each_draw else x
         try:
             output = function.calls(parameters, each_draw).output(inputs, vector)
@@ -62,32 +66,17 @@ def bind(
     leaves, structure = jax.tree.flatten(x)
     with _explained(x):
         key = fingerprint(function, call, (x, vector), dtype).key
-        cache_key = (key, parameters, dtype, structure, *[(a.shape, a.dtype) for a in leaves])
-        traits = _TRAITS.get(cache_key, lambda: _trace_traits(call, x, vector, dtype))
-    return Model(function, key, parameters, dtype, traits, each_draw)
-
-
-def bind_traced(
-    function: Callable[..., Any],
-    parameters: Parameters,
-    x: PyTree,
-    vector: Array,
-    each_draw: bool = False,
-    wanted: tuple[int, ...] | None = None,
-) -> Model:
-    """As `bind`, inside the user's own trace, where nothing is cached."""
-    if isinstance(function, BlackBox):
-        raise TypeError("A black_box is not pure JAX. Use jc.fit or jc.calibrate with it.")
-    parameters = resolve_signature(function, parameters, x, vector, None, wanted)
-    call = functools.partial(evaluate, function, parameters)
-    with _explained(x):
-        traced = jax.make_jaxpr(call)(x, vector)
-        traits = _with_structure(_traits(call, x, vector), traced, x)
-    return Model(function, id(function), parameters, str(vector.dtype), traits, each_draw)
+        if dtype is None:
+            program = jax.make_jaxpr(call)(x, vector)
+            traits = _with_structure(_traits(call, x, vector), program, x)
+        else:
+            known = (key, parameters, dtype, structure, *[(a.shape, a.dtype) for a in leaves])
+            traits = _TRAITS.get(known, lambda: _trace_traits(call, x, vector, dtype))
+    return Model(function, key, parameters, dtype or str(vector.dtype), traits, each_draw)
 
 
 def own_precision(function: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
-    """A context for `bind_traced` and the model's use, if it may have run in another precision."""
+    """A context for a model in the user's own trace, if it may have run in another precision."""
     dtype = str(jax.dtypes.canonicalize_dtype(float))
     fingerprint(function, None, None, dtype)  # notes the arrays that it reads
     return unmixed(dtype)

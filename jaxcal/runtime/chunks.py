@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
 
 from jaxcal.core.status import Status
 from jaxcal.numerics.namespace import PyTree
@@ -38,11 +39,16 @@ class Solved(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class OnEachDevice:
+    """Runs `program` on each device's part, and joins the results."""
+
     program: Callable[[PyTree, PyTree], PyTree]
     mesh: Mesh | None
 
     def __call__(self, shared: PyTree, part: PyTree) -> PyTree:
-        return devices.spread(self.program, self.mesh)(shared, part)
+        if self.mesh is None:
+            return self.program(shared, part)
+        specs: Any = {"in_specs": (P(), P(devices.AXIS)), "out_specs": P(devices.AXIS)}
+        return jax.shard_map(self.program, mesh=self.mesh, check_vma=False, **specs)(shared, part)
 
 
 @dataclasses.dataclass(frozen=True)

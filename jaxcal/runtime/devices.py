@@ -192,15 +192,6 @@ def from_first(content: bytes) -> bytes:
         return multihost_utils.broadcast_one_to_all(padded).astype(np.uint8).tobytes()[:size]
 
 
-def spread(function: Callable[..., PyTree], mesh: Mesh | None) -> Callable[..., PyTree]:
-    """Run `function(shared, part)` on each device's part, and join the results."""
-    if mesh is None:
-        return function
-    return jax.shard_map(
-        function, mesh=mesh, in_specs=(P(), P(AXIS)), out_specs=P(AXIS), check_vma=False
-    )
-
-
 def placement(leaf: AnyArray) -> jax.sharding.Sharding | None:
     """How an array lies on the devices, or None if it is on the host."""
     return getattr(leaf, "sharding", None)

@@ -54,10 +54,24 @@ class KeyedCode:
 ABSENT = KeyedCode(None, "absent")  # in a result that was loaded without its code
 
 
+def absent(subject: str, argument: str | None = None) -> ValueError:
+    """The error for code that is `ABSENT`. `load` takes it as `argument`, beside the model."""
+    also = f", {argument}=..." if argument else ""
+    return ValueError(
+        f"This needs {subject}, which a saved result does not hold. Load it with "
+        f"jc.load(path, model=...{also})."
+    )
+
+
 def fingerprint(
-    code: Any, probe: Callable[..., Any] | None, arguments: PyTree, dtype: str
+    code: Any, probe: Callable[..., Any] | None, arguments: PyTree, dtype: str | None
 ) -> KeyedCode:
-    """Key `code` by what it is made of or, failing that, by the program `probe(*arguments)`."""
+    """Key `code` by what it is made of or, failing that, by the program `probe(*arguments)`.
+
+    Without a `dtype` this is the user's own trace, where nothing is cached.
+    """
+    if dtype is None:
+        return KeyedCode(code, id(code))
     try:
         return KeyedCode(code, _walk(code, []))
     except _Opaque:

@@ -179,7 +179,7 @@ class Call:
         self.key = (function, dtype, self.structure, where, *kinds)
 
     def launch(self) -> PyTree:
-        program = self._program()
+        program = self.program()
         with precision(self.dtype), devices.memory_errors():
             try:
                 results = program.launch(self.leaves)
@@ -188,12 +188,6 @@ class Call:
                 raise
             outputs = program.unpack(results) if self.site is None else results
         return jax.tree.unflatten(program.structure, outputs)
-
-    def calls_back(self) -> bool:
-        return self._program().calls_back
-
-    def memory(self) -> int:
-        return self._program().memory
 
     def is_compiled(self) -> bool:
         return self.key in _programs
@@ -210,7 +204,8 @@ class Call:
     def _site(self) -> Site:
         return self.site or devices.site_of(self.arguments)
 
-    def _program(self) -> _Program:
+    def program(self) -> _Program:
+        """Compiled now, if it is not in the cache."""
         program = self._cached()
         if program is None:
             with tracing_lock():

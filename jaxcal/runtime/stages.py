@@ -54,7 +54,7 @@ def run_on_cores(function: Callable[..., T], dtype: str, each: list[tuple[PyTree
     """`run_stage` on each of these sets of arguments, which have equal shapes, all at once."""
     calls = [_call(function, dtype, arguments) for arguments in each]
     # This compiles on the caller's thread, whose device and layout the others do not share.
-    may_overlap = not calls[0].calls_back()  # since the user's Python may not be safe in threads
+    may_overlap = not calls[0].program().calls_back  # the user's Python may not be thread-safe
     threads = len(calls) if may_overlap and len(calls) > 1 else 0
     return [result.tree for result in map_ahead(Call.launch, calls, threads)]
 

@@ -16,7 +16,7 @@ from jaxcal.numerics.namespace import AnyArray, with_rows
 from jaxcal.numerics.trees import Struct, static
 from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.runtime.stages import Mixed
-from jaxcal.simulation.contrasts import capping
+from jaxcal.simulation.contrasts.capping import match
 from jaxcal.simulation.contrasts.protocol import Caps, Fault, Matcher, Sample, Summary
 from jaxcal.simulation.influence import Cotangents, Pull, cotangents_of, exact_response
 from jaxcal.simulation.sampling.design import SIMPLE, Records, Sampling, Weighted, weighted_on_host
@@ -161,7 +161,3 @@ class ContrastData(Struct):
             return min(plan.probe, max(least, plan.m // 8))
         wanted = min(max(self.pilot_draws, plan.m // 256), 2**15 // self.simulation.groups)
         return min(plan.probe, max(128, wanted))
-
-
-def match(contrast: KeyedCode, sample: Sample) -> Matcher:
-    return capping.match(contrast.code, sample)

@@ -16,8 +16,9 @@ from jaxcal.core.status import Status
 from jaxcal.numerics import trees
 from jaxcal.numerics.lanes import any_lane
 from jaxcal.numerics.namespace import AnyArray, PyTree, cond, namespace
+from jaxcal.simulation.contrasts.capping import match
 from jaxcal.simulation.contrasts.protocol import Matcher, Sample, Summary
-from jaxcal.simulation.data import ContrastData, match
+from jaxcal.simulation.data import ContrastData
 from jaxcal.simulation.draws.sources import INDEPENDENT
 from jaxcal.simulation.influence import all_influences, influences_of_data, sum_influences
 from jaxcal.simulation.pilot import quantile_pilot

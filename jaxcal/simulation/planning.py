@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxcal.core.model import Model
 from jaxcal.runtime import devices
-from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.simulation.contrasts.moments import feature_shape
 from jaxcal.simulation.contrasts.protocol import Builtin
 from jaxcal.simulation.draws.blocks import RUN, Draws, Plan, make_draws
@@ -49,9 +48,7 @@ def plan_draws(
     unit = max(shards, RUN) if inputs.sampler or site.layout.block else shards
     block = unit * math.ceil(m / (math.ceil(m / size) * unit))  # even, of whole runs and shards
     probe = min(m, 512 if model.is_black_box else max(256, min(2**14, 2**20 // groups)))
-    sampler = pin_sampler(inputs.sampler, model.dtype) if cached else None
-    if inputs.sampler and not cached:
-        sampler = KeyedCode(inputs.sampler, id(inputs.sampler))
+    sampler = pin_sampler(inputs.sampler, model.dtype if cached else None)
     return Plan(m, block, probe, sampler, None, model.traits.input_size, shards, inputs.source)
 
 

@@ -95,7 +95,7 @@ class ContrastProblem(ContrastData):
 
         def features() -> Array:
             sample = self.sample(solution.theta)
-            matcher = capping.match(self.contrast.code, sample)
+            matcher = capping.match(self.contrast, sample)
             summaries = matcher.summary.of_pilot(sample.pilot)
             return matcher.rows(summaries, summaries, expected=True)
 

@@ -23,9 +23,9 @@ from jaxcal.runtime import devices
 from jaxcal.runtime.programs import run
 from jaxcal.runtime.single import solve_one
 from jaxcal.runtime.stages import run_on_cores, run_stage
+from jaxcal.simulation.contrasts.capping import match
 from jaxcal.simulation.contrasts.log_at_points import without_fallbacks
 from jaxcal.simulation.contrasts.protocol import Matcher, Sample, Summary, with_code
-from jaxcal.simulation.data import match
 from jaxcal.simulation.host_search import HostSearch
 from jaxcal.simulation.influence import Pull, influences_of_data
 from jaxcal.simulation.objective import ContrastObjective

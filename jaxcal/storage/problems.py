@@ -4,22 +4,30 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import numpy as np
 
-from jaxcal import contrasts
+from jaxcal import contrasts, families
 from jaxcal.core.model import Model, Traits
 from jaxcal.core.new_inputs import InputLabels
 from jaxcal.core.solution import Components, Solution
+from jaxcal.fitting.censoring import Censoring
+from jaxcal.fitting.families.autoregressive import Autoregressive
+from jaxcal.fitting.families.base import Family
+from jaxcal.fitting.families.custom import Custom
+from jaxcal.fitting.families.law import Law
 from jaxcal.fitting.input_noise import InputNoise, Placement
 from jaxcal.fitting.linear import linear_model
 from jaxcal.fitting.prior import Prior
 from jaxcal.fitting.problem import LeastSquares
+from jaxcal.fitting.read_family import family_kind
 from jaxcal.fitting.terms import Curve, FitDetails, Weighting
-from jaxcal.inference.errors import read as errors
+from jaxcal.fitting.weights import Covariance, Weights
+from jaxcal.inference.errors.read import KINDS
 from jaxcal.runtime.devices import on_host
-from jaxcal.runtime.fingerprint import ABSENT, KeyedCode, fingerprint
+from jaxcal.runtime.fingerprint import ABSENT, KeyedCode, absent, fingerprint
 from jaxcal.simulation.build import read_contrast as as_builtin
 from jaxcal.simulation.contrasts.density import Density
 from jaxcal.simulation.contrasts.protocol import Builtin, Sample
@@ -31,9 +39,13 @@ from jaxcal.simulation.sampling.design import Sampling
 from jaxcal.simulation.sampling.strata import Strata
 from jaxcal.simulation.simulation import Simulation
 from jaxcal.storage.archive import Record
-from jaxcal.storage.families import read_family, write_family
 from jaxcal.storage.fields import Codec, fields
 from jaxcal.storage.values import PARAMETERS, TREE
+
+
+def _of_kind(kinds: Mapping[Any, Any], record: Record) -> Any:
+    """An object of the class that the record's `kind` names, with the other parts as arguments."""
+    return kinds[record["kind"]](**{name: part for name, part in record.items() if name != "kind"})
 
 
 def _solution(details: Codec) -> Codec:
@@ -68,7 +80,10 @@ _CONTRAST_DETAILS = functools.partial(ContrastDetails, extremes=None, probe=None
 CONTRAST_SOLUTION = _solution(
     fields(_CONTRAST_DETAILS, "anchor", "data_basis", "inverse_hessian", "failed")
 )
-_ERRORS = Codec(errors.write_record, errors.read_record)
+_ERRORS = Codec(
+    lambda errors: {"kind": errors.name, **dataclasses.asdict(errors)},
+    functools.partial(_of_kind, KINDS),
+)
 _STRATA = Codec(lambda strata: list(map(int, strata)), lambda pair: Strata(*map(np.int32, pair)))
 SAMPLING = fields(
     Sampling,
@@ -90,10 +105,7 @@ class AbsentContrast(Builtin):
         return self.label
 
     def match(self, sample: Sample) -> NoReturn:
-        raise ValueError(
-            f"This needs the code of {self.label}, which a saved result does not hold. Load it "
-            "with jc.load(path, model=..., contrast=...)."
-        )
+        raise absent(f"the code of {self.label}", "contrast")
 
 
 def write_contrast(contrast: Any) -> Record:
@@ -104,8 +116,7 @@ def read_contrast(record: Record) -> Builtin:
     if record["kind"] == "code":
         return AbsentContrast(record["label"])
     exported = (getattr(contrasts, name) for name in contrasts.__all__)
-    kinds = {vars(own).get("kind"): own for own in exported}
-    return kinds[record["kind"]](**{name: record[name] for name in record if name != "kind"})
+    return _of_kind({vars(own).get("kind"): own for own in exported}, record)
 
 
 def write_contrast_problem(problem: ContrastProblem) -> Record:
@@ -203,6 +214,42 @@ def _read_model(record: Record) -> Model:
     )
 
 
+def _write_family(family: Family) -> Record:
+    weights = family.weights
+    return {
+        "known": weights.known,
+        "matrix": isinstance(weights, Covariance),
+        "function": weights.function is not None,
+        "loss": family.loss,
+        "values": weights.given,
+        "group_count": family.group_count,
+        "groups": family.groups,
+        "law": family.law and _write_law(family.law),
+        "censoring": family.censoring and family.censoring._asdict(),
+        "correlation": "ar1" if isinstance(family, Autoregressive) else None,
+    }
+
+
+def _read_family(record: Record, has_prior: bool) -> Family:
+    censoring = record["censoring"] and Censoring(**record["censoring"])
+    weights = (Covariance if record["matrix"] else Weights)(
+        record["values"], record["known"], ABSENT if record["function"] else None
+    )
+    groups, loss = (record["groups"], record["group_count"]), record["loss"]
+    law = record["law"] and _read_law(record["law"])
+    kind = family_kind(loss, censoring, record["correlation"])
+    return kind(weights, *groups, loss, has_prior, law, censoring)
+
+
+def _write_law(law: Law) -> Record:
+    return {"kind": "code", "label": law.name} if law.code else {"kind": law.name, **law.arrays()}
+
+
+def _read_law(record: Record) -> Law:
+    exported = {name: getattr(families, name) for name in families.__all__}
+    return _of_kind({"code": Custom, **exported}, record)
+
+
 def _input_noise(
     sigma_x: tuple[Any, ...], of_x: tuple[Any, ...], of_y: tuple[int, bool]
 ) -> InputNoise:
@@ -214,7 +261,7 @@ def _input_noise(
 def _least_squares(family: Record, prior: Prior | None, **parts: Any) -> LeastSquares:
     """The family is read last, since it depends on whether there is a prior."""
     return LeastSquares(
-        family=read_family(family, prior is not None), prior=prior, detailed=True, **parts
+        family=_read_family(family, prior is not None), prior=prior, detailed=True, **parts
     )
 
 
@@ -226,7 +273,7 @@ LEAST_SQUARES = fields(
     start="start",
     bounds="bounds",
     omit=Codec(bool, bool),
-    noise=("family", Codec(write_family, dict)),
+    noise=("family", Codec(_write_family, dict)),
     prior=fields(Prior, "mean", "weight"),
     errors=_ERRORS,
     input_noise=fields(_input_noise, "sigma_x", "of_x", "of_y"),

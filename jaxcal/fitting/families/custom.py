@@ -15,7 +15,7 @@ from jaxcal.fitting.families.law import Fault, Law, Pointwise
 from jaxcal.numerics.namespace import AnyArray
 from jaxcal.numerics.newton import elementwise_slope
 from jaxcal.numerics.trees import static
-from jaxcal.runtime.fingerprint import ABSENT, KeyedCode, fingerprint
+from jaxcal.runtime.fingerprint import ABSENT, KeyedCode, absent, fingerprint
 from jaxcal.runtime.programs import run
 
 _DRAWS = 4000  # of each new observation, from which its quantiles and variance are found
@@ -35,11 +35,6 @@ class Custom(Law):
 
     @classmethod
     def of(cls, family: Any, y: AnyArray, dtype: str | None) -> Custom:
-        """Without a `dtype`, this is the user's own trace, where nothing is cached."""
-        label = type(family).__name__
-        if dtype is None:
-            return cls(KeyedCode(family, id(family)), label)
-
         def probe(y: Array, fitted: Array) -> list[Array]:
             names = [name for name in ("logpdf", "logcdf", "logsf") if hasattr(family, name)]
             values = [getattr(family, name)(y, fitted) for name in names]
@@ -47,7 +42,7 @@ class Custom(Law):
                 values.append(family.sample(jax.random.key(0), fitted))
             return values
 
-        return cls(fingerprint(family, probe, (y, y), dtype), label)
+        return cls(fingerprint(family, probe, (y, y), dtype), type(family).__name__)
 
     @property
     def name(self) -> str:
@@ -99,10 +94,7 @@ class Custom(Law):
 
     def _method(self, name: str, user: str) -> Callable[..., Array]:
         if self.code.code is None:
-            raise ValueError(
-                f"This needs the family {self.label}, which a saved result does not hold. Load it "
-                "with jc.load(path, model=..., family=...)."
-            )
+            raise absent(f"the family {self.label}", "family")
         if not hasattr(self.code.code, name):
             arguments = "key, fitted" if name == "sample" else "y, fitted"
             raise TypeError(f"{user} needs the family {self.label} to have {name}({arguments}).")

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxcal.inference.errors.base import Errors, Scores, Variance, multiplicities
-from jaxcal.numerics.namespace import AnyArray, namespace
+from jaxcal.numerics.namespace import AnyArray, namespace, segment_sum
 from jaxcal.numerics.trees import static
 
 
@@ -35,18 +35,12 @@ class Clustered(Errors):
 
     def variance(self, scores: Scores) -> Variance:
         xp, dtype = namespace(scores.values), scores.values.dtype
-        sums = self._sums(scores.values.T)
-        clusters = (self._sums(scores.used.astype(dtype)) > 0).sum().astype(dtype)
+        sums = segment_sum(scores.values.T, self.numbers, self.count)
+        sizes = segment_sum(scores.used.astype(dtype), self.numbers, self.count)
+        clusters = (sizes > 0).sum().astype(dtype)
         n = scores.used.sum().astype(dtype)
         correction = clusters * (n - 1) / xp.maximum((clusters - 1) * (n - scores.rank), 1)
         return Variance(correction * sums.T @ sums, clusters - 1)
 
     def resample(self, key: Array, n: int) -> tuple[Array, Errors]:
         return multiplicities(key, self.count)[self.numbers], self
-
-    def _sums(self, values: AnyArray) -> AnyArray:
-        if isinstance(values, jax.Array):
-            return jax.ops.segment_sum(values, self.numbers, self.count)
-        sums = np.zeros((self.count, *values.shape[1:]))
-        np.add.at(sums, self.numbers, values)
-        return sums

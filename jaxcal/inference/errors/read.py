@@ -1,8 +1,7 @@
-"""From the options `errors` and `clusters` to a kind of error, and to and from saved files."""
+"""From the options `errors` and `clusters` to a kind of error."""
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 import numpy as np
@@ -35,15 +34,3 @@ def read_errors(errors: str | None, clusters: np.ndarray | None, used: Any = Tru
             'Give several (30 or more serve best), or for one series, pass errors="serial".'
         )
     return Clustered(clusters.ravel(), int(clusters.max()) + 1)
-
-
-def write_record(errors: Errors | None) -> dict[str, Any] | None:
-    if errors is None:
-        return None
-    return {"kind": errors.name, **dataclasses.asdict(errors)}
-
-
-def read_record(record: dict[str, Any] | None) -> Errors | None:
-    if record is None:
-        return None
-    return KINDS[record["kind"]](**{name: part for name, part in record.items() if name != "kind"})

@@ -6,13 +6,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcal.numerics.namespace import PyTree, vmap
+from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.simulation.contrasts import rounding
 from jaxcal.simulation.contrasts.density import Density
-from jaxcal.simulation.contrasts.protocol import Builtin, Caps, Matcher, Sample, Summary
+from jaxcal.simulation.contrasts.protocol import Caps, Matcher, Sample, Summary
 
 
-def match(contrast: Builtin, sample: Sample) -> Matcher:
+def match(keyed: KeyedCode, sample: Sample) -> Matcher:
     """The contrast's matcher, which allows for any censoring and rounding of the sample."""
+    contrast = keyed.code
     if sample.caps is None or not contrast.reads_tails:
         return rounding.match(contrast, sample)
     if not isinstance(contrast, Density):  # whose warps need a spread, even in a censored group

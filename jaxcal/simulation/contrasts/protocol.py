@@ -20,7 +20,7 @@ from jax import Array, lax
 
 from jaxcal.core.units import check_unitless
 from jaxcal.numerics import grid
-from jaxcal.numerics.namespace import AnyArray, PyTree, namespace, on_host, vmap
+from jaxcal.numerics.namespace import AnyArray, PyTree, namespace, segment_sum, vmap
 from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.simulation.contrasts.scales import evenly_weighted, for_each_output
 
@@ -61,11 +61,7 @@ class Sample(NamedTuple):
     caps: Caps | None = None  # (groups, d), which y is within but the pilot is not
 
     def by_group(self, values: Array) -> AnyArray:
-        if not on_host((values, self.group)):
-            return jax.ops.segment_sum(values, self.group, len(self.pilot))
-        sums = np.zeros((len(self.pilot), *values.shape[1:]), values.dtype)
-        np.add.at(sums, self.group, values)
-        return sums
+        return segment_sum(values, self.group, len(self.pilot))
 
     @property
     def counts(self) -> Array:

@@ -37,7 +37,7 @@ def from_seed(sampler: Sampler, seed: jax.Array, size: int = RUN) -> PyTree:
     return sample(sampler, jax.random.key(seed), size)
 
 
-def pin_sampler(sampler: Sampler | None, dtype: str) -> KeyedCode | None:
+def pin_sampler(sampler: Sampler | None, dtype: str | None) -> KeyedCode | None:
     if sampler is None:
         return None
     return fingerprint(sampler, functools.partial(from_seed, sampler), (_SEED,), dtype)
