@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcal.core.arrays import as_array, as_tree, has_mask, masked, on_device, with_mask
+from jaxcal.core.arrays import as_array, as_tree, has_mask, masked, on_device, squeezed, with_mask
 from jaxcal.core.bounds import constrain
 from jaxcal.core.labels import check_batch
 from jaxcal.core.new_inputs import input_labels
@@ -21,7 +23,6 @@ from jaxcal.fitting.build import build_problem, check_output
 from jaxcal.fitting.options import FitOptions
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.fitting.read_family import Data
-from jaxcal.fitting.stacks import flattened, leading_shape
 from jaxcal.numerics.namespace import namespace
 from jaxcal.runtime.binding import bind
 from jaxcal.runtime.columns import Span
@@ -130,11 +131,11 @@ def build_rows(
     given = {name: with_automatic_axes(part) for name, part in given.items()}
     labelled, ys = ys, _read_ys(with_automatic_axes(ys))
     per_fit = _read_per_fit(per_fit, given, ys.shape)
-    lead = leading_shape(function, given["x"], ys.shape, given["start"], per_fit, options.dtype)
+    lead = _leading_shape(function, given["x"], ys.shape, given["start"], per_fit, options.dtype)
     common = {name: part for name, part in given.items() if name not in per_fit | {"start"}}
     check_batch(labelled, common, {name: given[name] for name in per_fit if len(lead) == 1})
-    ys = flattened(ys, lead, "ys")
-    given |= {name: flattened(given[name], lead, name) for name in per_fit}
+    ys = _flattened(ys, lead, "ys")
+    given |= {name: _flattened(given[name], lead, name) for name in per_fit}
     x, start = given.pop("x"), given.pop("start")
     options = options.with_given(given)
 
@@ -244,3 +245,59 @@ def _extremes(starts: Any) -> np.ndarray:
         return starts
     with precision("float64"):
         return np.array([jnp.nanmin(starts, axis=0), jnp.nanmax(starts, axis=0)], float)
+
+
+def _leading_shape(
+    function: Callable[..., Any],
+    x: Any,
+    shape: tuple[int, ...],
+    start: Any,
+    per_fit: set[str],
+    dtype: str,
+) -> tuple[int, ...]:
+    """The axes of `ys` on which the fits lie: several, as for the pixels of an image stack, or one.
+
+    They are the fewest after which the model's output follows, and else the first alone.
+    """
+    for count in range(1, len(shape) if len(shape) > 2 else 0):
+        lead, rest = shape[:count], shape[count:]
+        # A model that fails under every count says why when the first is used.
+        with contextlib.suppress(ValueError, TypeError, LookupError), precision("float64"):
+            inputs = _first(x, lead, "x") if "x" in per_fit else as_tree(x, "x")
+            own = _first(start, lead, "start") if "start" in per_fit else start
+            parameters, vector = read_start(own, function)
+            output = bind(function, parameters, inputs, vector, dtype, wanted=rest).traits.shape
+            if output == () or squeezed(output) == squeezed(rest):
+                return lead
+    return shape[:1]
+
+
+def _flattened(value: Any, lead: tuple[int, ...], name: str) -> Any:
+    """Each array of `value`, with the `lead` axes as one."""
+    if len(lead) == 1:
+        return value
+
+    def flat(array: Any) -> Any:
+        array = array if isinstance(array, np.ndarray) or on_device(array) else np.asarray(array)
+        if array.shape[: len(lead)] != lead:
+            raise ValueError(
+                f"{name} is in per_fit, so it needs the fits' axes {lead} first, but it has shape "
+                f"{array.shape}."
+            )
+        with precision("float64"):
+            return array.reshape(math.prod(lead), *array.shape[len(lead) :])
+
+    return _map(flat, value)
+
+
+def _first(value: Any, lead: tuple[int, ...], name: str) -> Any:
+    return as_tree(
+        _map(lambda array: np.asarray(array[(0,) * len(lead)]), as_tree(value, name)), name
+    )
+
+
+def _map(function: Callable[[Any], Any], value: Any) -> Any:
+    """As `jax.tree.map`, but a dict keeps its order, and nested lists are one array."""
+    if isinstance(value, dict):
+        return {key: _map(function, part) for key, part in value.items()}
+    return jax.tree.map(function, value, is_leaf=lambda part: isinstance(part, list))

@@ -34,13 +34,12 @@ from jaxcal.runtime.binding import bind
 from jaxcal.runtime.fingerprint import absent
 from jaxcal.runtime.programs import run
 from jaxcal.simulation import outputs
-from jaxcal.simulation.build import bind_simulator, pin_contrast, read_contrast
+from jaxcal.simulation.build import bind_simulator, check_simulator, pin_contrast, read_contrast
 from jaxcal.simulation.check import FitCheck, effective_size
 from jaxcal.simulation.contrasts.density import Density
 from jaxcal.simulation.contrasts.protocol import raise_first
 from jaxcal.simulation.draws.inputs import Inputs, read_inputs
 from jaxcal.simulation.features import from_logits, gradient_from_logits, recorded_in_turn
-from jaxcal.simulation.indices import check_simulator
 from jaxcal.simulation.jumps.detection import allowing_for_jumps
 from jaxcal.simulation.jumps.probing import near_estimate
 from jaxcal.simulation.planning import repin_sampler, with_draws
@@ -53,8 +52,7 @@ from jaxcal.storage.archive import Record
 from jaxcal.storage.code import Code, model_with, reproducing
 from jaxcal.storage.fields import fields
 from jaxcal.storage.problems import AbsentContrast, write_contrast
-from jaxcal.views.estimates import strong_correlations
-from jaxcal.views.tables import Column, Report
+from jaxcal.views.tables import Column, Report, strong_correlations
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -25,8 +25,7 @@ from jaxcal.runtime.fingerprint import absent
 from jaxcal.runtime.programs import run
 from jaxcal.solve.problem import Problem, Target
 from jaxcal.storage.code import own_start
-from jaxcal.views.estimates import LEVEL, notes_column
-from jaxcal.views.tables import Column, Table, measured
+from jaxcal.views.tables import LEVEL, Column, Table, measured, notes_column
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -42,9 +42,8 @@ from jaxcal.runtime.indices import check_indices
 from jaxcal.runtime.programs import run
 from jaxcal.storage.code import Code, least_squares_with, reproducing
 from jaxcal.storage.fields import fields
-from jaxcal.views.estimates import LEVEL, strong_correlations
 from jaxcal.views.plots.layout import Layout, layout_of
-from jaxcal.views.tables import Report
+from jaxcal.views.tables import LEVEL, Report, strong_correlations
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

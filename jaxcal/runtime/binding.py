@@ -1,4 +1,4 @@
-"""Checking the user's model or simulator once, by tracing it."""
+"""Checking the user's model or simulator once, by tracing it, and finding how it is called."""
 
 from __future__ import annotations
 
@@ -14,20 +14,31 @@ import numpy as np
 from jax import Array
 from jax.stages import Traced
 
-from jaxcal.core.arrays import CODE_LABELS
+from jaxcal.core.arrays import CODE_LABELS, squeezed
 from jaxcal.core.black_box import BlackBox
 from jaxcal.core.caching import BoundedCache
 from jaxcal.core.model import BlackBoxModel, Model, Traits, evaluate
-from jaxcal.core.parameters import Parameters
+from jaxcal.core.parameters import VECTOR_NAMES, Parameters
 from jaxcal.numerics import derivatives
 from jaxcal.numerics.jaxprs import LOOPS, Program, largest_array, operations
 from jaxcal.numerics.lookups import unchecked_lookups
 from jaxcal.numerics.namespace import AnyArray, PyTree
 from jaxcal.runtime.fingerprint import fingerprint
-from jaxcal.runtime.signatures import NOT_JAX, resolve_signature
 from jaxcal.runtime.tracing import unmixed, with_trace
 
 _TRAITS: BoundedCache[Traits] = BoundedCache(1024)
+Shape = tuple[int, ...]
+# The shape of the output for these parameters and this vector, or what the model raised.
+Probe = Callable[[Parameters, AnyArray], Shape | Exception]
+
+_NOT_JAX = (
+    jax.errors.TracerArrayConversionError,
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.NonConcreteBooleanIndexError,
+)
+_MANY_AXES = 8
+_SPREADS: BoundedCache[bool] = BoundedCache()
 
 
 def bind(
@@ -46,7 +57,7 @@ def bind(
     """
     if dtype is None and isinstance(function, BlackBox):
         raise TypeError("A black_box is not pure JAX. Use jc.fit or jc.calibrate with it.")
-    parameters = resolve_signature(function, parameters, x, vector, dtype, wanted)
+    parameters = _resolve_signature(function, parameters, x, vector, dtype, wanted)
     if isinstance(function, BlackBox):
         assert dtype is not None
         inputs = jax.tree.map(lambda leaf: np.asarray(leaf)[None], x) if each_draw else x
@@ -177,7 +188,7 @@ def _explain_lookup(error: Exception, x: PyTree) -> None:
 def explain(error: Exception, subject: str = "model") -> None:
     """Raise a clearer error, where the cause is code that is not written for JAX."""
     cause: BaseException | None = error
-    while cause is not None and not isinstance(cause, NOT_JAX):
+    while cause is not None and not isinstance(cause, _NOT_JAX):
         cause = cause.__cause__ or cause.__context__
     if cause is not None or "item assignment" in str(error):
         advice = (
@@ -192,3 +203,63 @@ def explain(error: Exception, subject: str = "model") -> None:
         raise TypeError(
             "The model indexes with its inputs, which arrive as floats. Use x.astype(int) there."
         ) from error
+
+
+def _resolve_signature(
+    function: Callable[..., Any],
+    parameters: Parameters,
+    x: PyTree,
+    vector: AnyArray,
+    dtype: str | None,
+    wanted: Shape | None,
+) -> Parameters:
+    """`parameters` with one way to call `function`. The arguments are those of `bind`.
+
+    It tells `f(x, a, k=1.0)` from `f(x, theta, scale=1.0)`, by what each does with a vector.
+    """
+    if not parameters.arguments:
+        return parameters
+    probe = functools.partial(_output_shape, function, x, dtype)
+    if dtype is None or isinstance(function, BlackBox):
+        return parameters.called(_spreads(probe, parameters, vector, wanted))
+    leaves, structure = jax.tree.flatten(x)
+    shapes = [leaf.shape for leaf in leaves]
+    key = (fingerprint(function, None, None, dtype).key, parameters, wanted, structure, *shapes)
+    return parameters.called(_SPREADS.get(key, lambda: _spreads(probe, parameters, vector, wanted)))
+
+
+def _spreads(probe: Probe, parameters: Parameters, vector: AnyArray, wanted: Shape | None) -> bool:
+    """Whether the model takes one value for each argument, as in `curve_fit`."""
+    spread = probe(parameters.called(spread=True), vector)
+    if isinstance(spread, Exception):
+        return isinstance(spread, _NOT_JAX)  # so that this is the error that the user sees
+    whole = probe(parameters, vector)
+    if isinstance(whole, Exception):
+        return True
+    if wanted is not None:
+        spread_fits, whole_fits = (squeezed(own) == squeezed(wanted) for own in (spread, whole))
+        if spread_fits != whole_fits:
+            return spread_fits
+    if parameters.arguments[0] in VECTOR_NAMES:
+        return False
+    # Extra axes come out again only if the vector is merely broadcast, and not indexed or summed.
+    padded = probe(parameters, vector.reshape(*[1] * (_MANY_AXES - 1), -1))
+    return not isinstance(padded, Exception) and len(padded) == _MANY_AXES
+
+
+def _output_shape(
+    function: Callable[..., Any],
+    x: PyTree,
+    dtype: str | None,
+    parameters: Parameters,
+    vector: AnyArray,
+) -> Shape | Exception:
+    call = functools.partial(evaluate, function, parameters)
+    try:
+        if isinstance(function, BlackBox):
+            return np.shape(parameters.apply(function, jax.tree.map(np.array, x), vector.copy()))
+        if dtype is None:
+            return jax.eval_shape(call, x, vector).shape
+        return with_trace(call, (x, vector), dtype, lambda traced: traced.out_info.shape)
+    except Exception as error:  # called in the wrong way, the model may raise anything
+        return error

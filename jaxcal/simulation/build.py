@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from numpy.typing import ArrayLike
 
 from jaxcal.core.arrays import squeezed
@@ -21,6 +22,8 @@ from jaxcal.numerics.namespace import PyTree, namespace
 from jaxcal.numerics.sizes import ceil_div, power_of_two_below
 from jaxcal.runtime.binding import bind, explain
 from jaxcal.runtime.fingerprint import KeyedCode, fingerprint
+from jaxcal.runtime.indices import check_indices
+from jaxcal.runtime.programs import run
 from jaxcal.simulation.contrasts.custom import Contrast, Custom
 from jaxcal.simulation.contrasts.density import LogDensity
 from jaxcal.simulation.contrasts.moments import feature_shape
@@ -28,8 +31,7 @@ from jaxcal.simulation.contrasts.protocol import Builtin
 from jaxcal.simulation.contrasts.regression import Regression
 from jaxcal.simulation.draws.blocks import unmade_draws
 from jaxcal.simulation.draws.inputs import Inputs, read_inputs
-from jaxcal.simulation.draws.randomness import sampler_example
-from jaxcal.simulation.indices import check_simulator
+from jaxcal.simulation.draws.randomness import from_seed, pin_sampler, sampler_example
 from jaxcal.simulation.planning import plan_draws
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.sampling.design import Sampling
@@ -41,6 +43,8 @@ DEFAULT_STEPS = 500
 OPTIMIZER_STEPS = 10_000
 MAX_CONDITIONS = 100_000
 _LEAST_SHARD = 2048  # the fewest draws that a condition gets, where m allows
+_CHECKED_DRAWS = 2**14
+_MOST_NUMBERS = 2**24  # in the simulator's largest array, over all draws
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -215,3 +219,29 @@ def simulate_under(
     inputs.check_size(m)
     plan = plan_draws(model, inputs, m, n, contrast, groups, shards)
     return Simulation(model, unmade_draws(inputs, plan, seed), conditions), group
+
+
+def check_simulator(model: Model, vector: np.ndarray, inputs: Inputs, recorded: PyTree) -> None:
+    """Raise if the output depends on an index that is out of range, for a sample of the draws.
+
+    They take the rows of the `recorded` conditions in turn.
+    """
+    if not model.traits.has_lookups:
+        return
+    if inputs.sampler is None:
+        most = max(2, _MOST_NUMBERS // model.traits.width)
+        size = min(inputs.ready or _CHECKED_DRAWS, most)
+        # Ready arrays may be sorted, so the rows are spread over all of them.
+        rows = np.linspace(0, inputs.ready - 1, size).astype(int) if inputs.ready else None
+        draws = inputs.draw(size, (0,), rows)
+    else:
+        draws = run(_sampled, model.dtype, pin_sampler(inputs.sampler, model.dtype), np.uint32(0))
+    if recorded:
+        draws = {**draws, **recorded}
+        numbers = np.arange(max(map(len, jax.tree.leaves(draws))))
+        draws = jax.tree.map(lambda leaf: np.asarray(leaf)[numbers % len(leaf)], draws)
+    check_indices(model, draws, vector)
+
+
+def _sampled(sampler: KeyedCode, seed: Array) -> PyTree:
+    return from_seed(sampler.code, seed, _CHECKED_DRAWS)

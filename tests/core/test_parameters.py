@@ -13,8 +13,8 @@ from numpy.testing import assert_allclose
 
 import jaxcal as jc
 from jaxcal.core.bounds import constrain
-from jaxcal.core.derived import as_model
 from jaxcal.core.parameters import read_start, read_traced
+from jaxcal.inference.targets import as_model
 from jaxcal.runtime.binding import bind
 from tests.base_fit import START, STDERR, THETA, X, Y, assert_base, assert_same, decay, wiggle
 

@@ -11,10 +11,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from jaxcal.views.digits import percent
-from jaxcal.views.estimates import LEVEL
 from jaxcal.views.plots import canvas
 from jaxcal.views.plots.canvas import ALERT, DATA, GUIDE, MODEL, keyed, literal
 from jaxcal.views.plots.layout import Layout
+from jaxcal.views.tables import LEVEL
 
 _SMOOTH = 100  # with this many distinct inputs, the fitted values make a smooth curve themselves
 Part = Callable[[np.ndarray], np.ndarray]

@@ -9,9 +9,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from jaxcal.views.digits import percent
-from jaxcal.views.estimates import LEVEL
 from jaxcal.views.plots import canvas
 from jaxcal.views.plots.canvas import ALERT, GUIDE, MODEL, keyed, literal
+from jaxcal.views.tables import LEVEL
 
 
 class Profile(NamedTuple):
