@@ -228,7 +228,7 @@ def test_small_work_runs_on_the_cpu_unless_the_user_placed_it():
 
 def test_a_chunk_that_needs_more_than_the_budget_is_made_smaller(monkeypatch, traffic):
     wanted = fit_many(YS)
-    needed = traffic["launch"][0].memory()
+    needed = traffic["launch"][0].program().memory
     traffic.clear()
     monkeypatch.setattr("jaxcal.runtime.chunking._LIVE_COPIES", 1e-3)  # a guess that is far too low
     found = fit_many(YS, dataclasses.replace(SMALL_CARD, memory=needed // 2))
