@@ -47,7 +47,8 @@ class FitObjective(Objective):
         self.observed = data.observed._replace(pool=pool or Pool())
         self.bounds = data.bounds
         self.max_steps = effort.max_steps
-        self.accuracy = data.accuracy._replace(with_fallbacks=effort.with_fallbacks)
+        polish = data.accuracy.polish and effort.polish
+        self.accuracy = data.accuracy._replace(with_fallbacks=effort.with_fallbacks, polish=polish)
         self.optimizer = data.optimizer
         self.start = data.model.free_part(data.start)
 

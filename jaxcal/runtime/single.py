@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -10,13 +12,13 @@ from jax import Array
 
 from jaxcal.core.parameters import first_names
 from jaxcal.core.solution import Solution
-from jaxcal.core.status import ConvergenceWarning, warn
+from jaxcal.core.status import ConvergenceWarning, Status, warn
 from jaxcal.numerics.namespace import PyTree
 from jaxcal.runtime.programs import run
 from jaxcal.solve import driver
 from jaxcal.solve.local import RETRY_WITH_FALLBACKS
-from jaxcal.solve.problem import Restartable, fast_path
-from jaxcal.solve.starts import is_doubtful, padded, search_starts, wants_retry
+from jaxcal.solve.problem import Effort, Restartable, fast_path
+from jaxcal.solve.starts import Attempt, attempt, is_doubtful, search_starts, wants_retry
 
 T = TypeVar("T")
 
@@ -26,7 +28,7 @@ def solve_one(
 ) -> Solution:
     """Solve on the fast path, and again with the fallbacks if it meets a case that needs them.
 
-    Each is one program, unless the problem's methods work `from_host`.
+    Unless the problem's methods work `from_host`, each solve is one program.
     """
 
     def call(function: Callable[..., T], *arguments: PyTree) -> T:
@@ -42,9 +44,12 @@ def solve_one(
         may_do_better = is_doubtful(solution) and call(wants_retry, solution)
         if not may_do_better and solution.status != RETRY_WITH_FALLBACKS:
             return solution
-    if cube is None:
-        cube = padded(np.empty((0, len(problem.model.parameters.free))))
-    found = call(search_starts, cube, steps)
+    if from_host or cube is not None:
+        found = call(search_starts, cube, steps)
+    else:
+        # Few solves need further starts, so the host chooses those, and less is compiled.
+        with np.errstate(all="ignore"), problem.model.in_use():
+            found = search_starts(problem, None, steps, _compiled_attempt)
     if found.rival_is_better:
         parameters = problem.model.parameters
         pairs = zip(parameters.free, found.rival, strict=True)
@@ -55,6 +60,13 @@ def solve_one(
             ConvergenceWarning,
         )
     return found.solution
+
+
+def _compiled_attempt(problem: Restartable, point: np.ndarray, effort: Effort) -> Attempt:
+    """Quasi-Newton steps hold another copy of the model, so they are compiled only after a stall."""
+    solve = functools.partial(run, attempt, problem.model.dtype, problem, point)
+    found = solve(dataclasses.replace(effort, polish=False))
+    return solve(effort) if found.solution.status == Status.STALLED else found
 
 
 def _solve_on_fast_path(problem: Restartable, max_steps: Array) -> Solution:

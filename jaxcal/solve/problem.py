@@ -29,6 +29,8 @@ class Effort(Struct):
 
     max_steps: AnyArray
     with_fallbacks: bool = static(default=True)
+    # Whether a fit's fallbacks include quasi-Newton steps. Without them, it may end as `STALLED`.
+    polish: bool = static(default=True)
 
 
 class Round(NamedTuple):

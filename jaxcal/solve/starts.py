@@ -48,17 +48,18 @@ class Found(NamedTuple):
     rival_is_better: Array  # clearly, than a solution that did converge
 
 
-class _Attempt(NamedTuple):
+class Attempt(NamedTuple):
     """What one start leads to."""
 
     solution: Solution
     score: Array
     misfits: Array
     wants_retry: Array
+    is_by_chance: Array  # from a start with equal terms, rounding alone has chosen the way
 
 
 class _Loop(NamedTuple):
-    best: PyTree  # an `_Attempt`. Before the first, one of zeros, or None on the host
+    best: PyTree  # an `Attempt`. Before the first, one of zeros, or None on the host
     rival: Array
     rival_score: Array
     begun: Array
@@ -71,13 +72,12 @@ class _Loop(NamedTuple):
 def extra_starts(starts: int, size: int, seed: int) -> np.ndarray | None:
     """`starts - 1` points of a Latin hypercube in the unit cube, or None for a single start."""
     extra = as_count(starts, "starts", most=MAX_STARTS) - 1
-    return padded(latin_hypercube(extra, size, int(seed))) if extra else None
-
-
-def padded(cube: np.ndarray) -> np.ndarray:
-    """With rows of NaN, which are not tried, so that one program serves many numbers of starts."""
-    rows = power_of_two_above(max(len(cube), _LEAST_ROWS))
-    return np.pad(cube, ((0, rows - len(cube)), (0, 0)), constant_values=np.nan)
+    if not extra:
+        return None
+    # Rows of NaN are not tried. With them, one program serves many numbers of starts.
+    padding = power_of_two_above(max(extra, _LEAST_ROWS)) - extra
+    cube = latin_hypercube(extra, size, int(seed))
+    return np.pad(cube, ((0, padding), (0, 0)), constant_values=np.nan)
 
 
 def solve_from_starts(problem: Restartable, cube: AnyArray, effort: Effort) -> Solution:
@@ -116,14 +116,33 @@ def _may_do_better(problem: Restartable, solution: Solution, misfits: Array) -> 
     return ~problem.is_exact(solution) & (~ran_off | misfits)
 
 
-def search_starts(problem: Restartable, cube: AnyArray, max_steps: Array) -> Found:
+def attempt(problem: Restartable, point: Array, effort: Effort) -> Attempt:
+    xp = namespace(point)
+    moved = dataclasses.replace(problem, start=problem.model.merged(problem.start, point))
+    solution = driver.solve(moved, effort)
+    score = problem.multistart_criterion(solution)
+    unsolved = xp.isnan(score) | (solution.status == Status.NOT_FINITE)
+    misfits = problem.misfits(solution)
+    may_do_better = functools.partial(_may_do_better, problem, solution, misfits)
+    retry = select_computed(is_doubtful(solution), may_do_better, xp.bool_(False))
+    suspect = misfits & (solution.status == Status.CONVERGED)
+    by_chance = replace_if(suspect, problem.is_singular_at_start, xp.bool_(False))
+    return Attempt(solution, xp.where(unsolved, xp.inf, score), misfits, retry, by_chance)
+
+
+def search_starts(
+    problem: Restartable,
+    cube: AnyArray,
+    max_steps: AnyArray,
+    attempt: Callable[..., Attempt] = attempt,
+) -> Found:
     """In compiled code or, if `max_steps` is NumPy's, from the host."""
     xp = namespace(max_steps)
     bounds, start = problem.bounds, xp.asarray(problem.model.free_part(problem.start))
     asked = 0 if cube is None else xp.isfinite(cube[:, 0]).sum()
     fixed = xp.asarray(latin_hypercube(_RESTARTS, len(start), 0), start.dtype)
     points = spread(fixed if cube is None else xp.concatenate([fixed, cube]), start, bounds)
-    attempt: Callable[..., _Attempt] = functools.partial(_attempt, problem)
+    attempt = functools.partial(attempt, problem)
 
     def advance(old: _Loop) -> _Loop:
         first = ~old.begun
@@ -140,7 +159,8 @@ def search_starts(problem: Restartable, cube: AnyArray, max_steps: Array) -> Fou
         share = xp.minimum(max_steps - old.steps, xp.maximum(max_steps // 5, _FEW_STEPS))
         limit = xp.where(probing | restarting, share, max_steps)
         # In a batch, a lane that has ended takes no steps while the others go on.
-        new = attempt(xp.where(first, start, point), xp.where(unfinished(old), limit, 0))
+        limit = xp.where(unfinished(old), limit, 0)
+        new = attempt(xp.where(first, start, point), Effort(limit))
 
         leader = old.best or new
         best, loser = select(first | _is_better(new, leader, unasked), (new, leader), (leader, new))
@@ -156,12 +176,8 @@ def search_starts(problem: Restartable, cube: AnyArray, max_steps: Array) -> Fou
         going_on = unasked & (steps < max_steps)
         gained = first | (best.score < leader.score - _SLIGHT)
         probes = xp.where(gained, _PROBES * best.wants_retry, old.probes - probing)
-        # From a start with equal terms, rounding alone has chosen the way.
-        suspect = first & best.misfits & (best.solution.status == Status.CONVERGED)
-        by_chance = replace_if(suspect, problem.is_singular_at_start, xp.bool_(False))
-        restarts = xp.where(
-            first, _RESTARTS * (best.wants_retry | by_chance), old.restarts - restarting
-        )
+        wants_restarts = best.wants_retry | best.is_by_chance
+        restarts = xp.where(first, _RESTARTS * wants_restarts, old.restarts - restarting)
         solution = best.solution._replace(steps=xp.where(unasked, steps, best.solution.steps))
         return _Loop(
             best=best._replace(solution=solution),
@@ -182,7 +198,7 @@ def search_starts(problem: Restartable, cube: AnyArray, max_steps: Array) -> Fou
     blank = None
     if xp is jnp:
         attempt = jax.jit(attempt)  # so that it is traced once
-        blank = zeros_like_result(attempt, start, max_steps)
+        blank = zeros_like_result(attempt, start, Effort(max_steps))
     beginning = _Loop(blank, start, infinity, xp.bool_(False), zero, zero, zero, zero)
     end = while_loop(unfinished, advance, beginning)
     solution = end.best.solution
@@ -190,19 +206,7 @@ def search_starts(problem: Restartable, cube: AnyArray, max_steps: Array) -> Fou
     return Found(solution, end.rival, outdone)
 
 
-def _attempt(problem: Restartable, point: Array, max_steps: Array) -> _Attempt:
-    xp = namespace(point)
-    moved = dataclasses.replace(problem, start=problem.model.merged(problem.start, point))
-    solution = driver.solve(moved, Effort(max_steps))
-    score = problem.multistart_criterion(solution)
-    unsolved = xp.isnan(score) | (solution.status == Status.NOT_FINITE)
-    misfits = problem.misfits(solution)
-    may_do_better = functools.partial(_may_do_better, problem, solution, misfits)
-    retry = select_computed(is_doubtful(solution), may_do_better, xp.bool_(False))
-    return _Attempt(solution, xp.where(unsolved, xp.inf, score), misfits, retry)
-
-
-def _is_better(new: _Attempt, old: _Attempt, unasked: Array) -> Array:
+def _is_better(new: Attempt, old: Attempt, unasked: Array) -> Array:
     """Among the starts that were asked for, any minimum beats a point that is not one.
 
     Those that follow unasked must not hide a failure behind a minimum that is clearly worse.
