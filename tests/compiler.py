@@ -8,15 +8,15 @@ import jax
 
 from jaxcal.runtime import cpu_tuning
 
-# These passes only move work out of loops, and take a fifth of the time to compile.
-LOOP_PASSES = "while-loop-invariant-code-motion,simplify-while-loops"
+# These passes only move operations, as out of loops, and take a fifth of the time to compile.
+MOVING_PASSES = "while-loop-invariant-code-motion,simplify-while-loops,reshape-mover"
 _as_released = cpu_tuning.options
 _UNTIL_EXIT = contextlib.ExitStack()
 
 
 @contextlib.contextmanager
 def optimiser(on):
-    """Without LLVM's optimiser and XLA's passes over loops, unless `on`."""
+    """Without LLVM's optimiser and those passes, unless `on`."""
 
     def options(largest_output):
         chosen = _as_released(largest_output)
@@ -25,7 +25,7 @@ def optimiser(on):
         passes = chosen.setdefault("xla_disable_hlo_passes", "")
         if not on:
             chosen["xla_backend_optimization_level"] = 0
-            chosen["xla_disable_hlo_passes"] = f"{LOOP_PASSES},{passes}"
+            chosen["xla_disable_hlo_passes"] = f"{MOVING_PASSES},{passes}"
         return chosen
 
     before = jax.config.read("jax_disable_most_optimizations")

@@ -9,7 +9,7 @@ import jax
 import pytest
 
 from jaxcal.numerics import layout
-from tests.compiler import LOOP_PASSES, collect_garbage_rarely, optimiser
+from tests.compiler import MOVING_PASSES, collect_garbage_rarely, optimiser
 from tests.nist import DATA
 
 
@@ -17,7 +17,7 @@ def pytest_configure():
     collect_garbage_rarely()
     jax.config.update("jax_traceback_in_locations_limit", 0)
     # For the tests' own `jax.jit`. jaxcal's programs name their options.
-    flags = [os.environ.get("XLA_FLAGS", ""), f"--xla_disable_hlo_passes={LOOP_PASSES}"]
+    flags = [os.environ.get("XLA_FLAGS", ""), f"--xla_disable_hlo_passes={MOVING_PASSES}"]
     if jax.__version_info__ < (0, 11):
         flags.append("--xla_cpu_use_fusion_emitters=false")
     os.environ["XLA_FLAGS"] = " ".join(flags).strip()

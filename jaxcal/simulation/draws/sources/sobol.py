@@ -43,10 +43,11 @@ class Sobol(Source):
         if group.any():
             order = _shuffled(index, _seeds(~stream, group, scramble)[0])
             index = jnp.where(group == 0, index, order)
-        point = jnp.uint32(0)
-        for bit, direction in enumerate(_reversed_directions()[:, own]):
-            point ^= direction * ((index >> bit) & 1)
-        words = _reversed(_nested_scramble(point, *_seeds(stream, dimensions, scramble)))
+        directions = enumerate(_reversed_directions()[:, own])
+        terms = [direction * ((index >> bit) & 1) for bit, direction in directions]
+        while len(terms) > 1:  # in pairs, since XLA would simplify a chain one link at a time
+            terms = [*terms[2:], terms[0] ^ terms[1]]
+        words = _reversed(_nested_scramble(terms[0], *_seeds(stream, dimensions, scramble)))
         return lax.optimization_barrier(words)  # or XLA works them out again at each use
 
     def ranks(self, numbers: Array, m: Array, shards: int) -> Array:
