@@ -15,7 +15,7 @@ from jaxcal.contrasts import Mean
 from jaxcal.core.arrays import as_array, masked
 from jaxcal.core.labels import check_row_labels
 from jaxcal.core.model import Model
-from jaxcal.core.observations import any_in_row
+from jaxcal.core.observations import any_in_row, complete_rows
 from jaxcal.core.options import CommonOptions, option_names
 from jaxcal.core.solution import Solution
 from jaxcal.fitting.build import build_fit
@@ -61,9 +61,7 @@ class RegressionProblem(LeastSquares, kw_only=True):
         """The complete observations without their inputs, to compare with outputs at `vector`."""
         y = self.y.reshape(len(self.y), -1)
         stand_in = KeyedCode(Mean(), Mean())
-        problem = ungrouped_problem(
-            self.simulation, stand_in, y[np.isfinite(y).all(axis=1)], vector
-        )
+        problem = ungrouped_problem(self.simulation, stand_in, y[complete_rows(y)], vector)
         return dataclasses.replace(problem, sampling=self.sampling)
 
     def resample(self, solution: Solution, key: Array) -> Self:
@@ -99,7 +97,7 @@ def build_regression(
         y[weights == 0] = np.ma.masked
     settings = _fit_options(options, weights, data)
     problem, _, lost = build_fit(simulator, x, y, start, settings, True, is_observed)
-    complete = np.isfinite(problem.y).reshape(len(data), -1).all(axis=1)
+    complete = complete_rows(problem.y)
     sampling = read_sampling(options, weights, data, complete)
     optimizer = pin_optimizer(options.optimizer, options.dtype)
     given_steps(options.resolution, options.contrast, problem.y[0].size)

@@ -25,6 +25,7 @@ from jaxcal.api.replications import (
 from jaxcal.contrasts import Exceedance, Regression
 from jaxcal.core.arrays import as_array, as_count
 from jaxcal.core.model import in_use
+from jaxcal.core.observations import complete_rows
 from jaxcal.core.options import read_options
 from jaxcal.core.parameters import read_start
 from jaxcal.numerics import trees
@@ -146,7 +147,7 @@ def _by_regression(study: StudyArguments, predict: Any) -> Prepared:
             "With weights, a study of Regression cannot predict from the recorded inputs. Give "
             "inputs=, their law in the population."
         )
-    complete = np.isfinite(problem.y).reshape(len(made.y), -1).all(axis=1)
+    complete = complete_rows(problem.y)
     rows = Inputs(None, np.flatnonzero(complete))
     problem = problem.with_draws(make_draws(rows, problem.simulation.draws.plan, options.seed))
     return study.prepared(recorded_replication, problem, targets, predictions)

@@ -65,7 +65,7 @@ class StudyArguments(Generic[Options]):
         if self.generate is not None:
             self.code, self.stand_in = _read_generate(self.generate, self.options.dtype)
         if self.stand_in.x is not None:
-            # A model may number by its inputs, which only real ones can check.
+            # A model may index by its inputs, which only real ones can check.
             x = jax.tree.map(lambda leaf: np.where(np.isfinite(leaf), leaf, True), self.first.x)
             self.stand_in = self.stand_in._replace(x=x)
         _check_fixed_options(self.options, self.stand_in)

@@ -142,9 +142,7 @@ class Calls(NamedTuple):
     box: BlackBox
     job: _Job
     parameters: Parameters
-    draws: (
-        bool  # whether `x` has a simulator's draws on its first axis, or is a model's whole input
-    )
+    draws: bool  # whether the first axis of `x` is a simulator's draws
 
     def output(self, x: PyTree, theta: np.ndarray) -> np.ndarray:
         job, point = self.job, (theta + 0.0).tobytes()  # the sum makes one number of 0 and -0

@@ -69,6 +69,10 @@ def any_in_row(flags: AnyArray) -> AnyArray:
     return flags.reshape(len(flags), -1).any(axis=1)
 
 
+def complete_rows(y: np.ndarray) -> np.ndarray:
+    return ~any_in_row(~np.isfinite(y))
+
+
 def filled(array: AnyArray, gaps: AnyArray) -> AnyArray:
     """`array` with a neighbour in each gap: no NaN enters a derivative, and times stay in order."""
     xp = namespace(array)

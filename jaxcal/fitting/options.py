@@ -25,9 +25,11 @@ class FitOptions(CommonOptions):
         """Those that may have a value for each observation."""
         names = "sigma", "weights", "noise_groups", "left_censored", "right_censored", "clusters"
         given = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
-        if isinstance(self.family, Law):
-            given |= self.family.arrays()
-        return given
+        return given | self.of_family
+
+    @property
+    def of_family(self) -> dict[str, Any]:
+        return self.family.arrays() if isinstance(self.family, Law) else {}
 
     def with_given(self, given: dict[str, Any]) -> FitOptions:
         """With other values for some of `of_observations`, or of the options themselves."""

@@ -164,7 +164,9 @@ def _checked(family: Family, data: Data) -> Family:
     used = np.ones(data.y.shape, bool) if data.present is None else data.present
     if family.law is not None:
         y = np.where(used, data.y if data.is_observed else 0.0, np.nan)
-        family.law.check("y is", y, family.law.faults(y))
+        # Before there are data, only the law's own arrays can be at fault.
+        faults = family.law.faults(y if data.is_observed else np.full_like(y, np.nan))
+        family.law.check("y is", y, faults)
     if family.censoring is not None and data.is_observed:
         family.censoring.check(used)
     return family

@@ -31,7 +31,7 @@ from jaxcal.runtime.indices import check_indices
 from jaxcal.runtime.tracing import precision
 
 _CHECKED_AT_ONCE = 2**20  # numbers in the model's largest array, over a chunk of fits
-_LIKE_YS = ("left_censored", "right_censored", "clusters", "trials")
+_LIKE_YS = ("left_censored", "right_censored", "clusters")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +130,7 @@ def build_rows(
     given = {"x": x, "start": start, "sigma_x": options.sigma_x, **options.of_observations}
     given = {name: with_automatic_axes(part) for name, part in given.items()}
     labelled, ys = ys, _read_ys(with_automatic_axes(ys))
-    per_fit = _read_per_fit(per_fit, given, ys.shape)
+    per_fit = _read_per_fit(per_fit, given, list(options.of_family), ys.shape)
     lead = _leading_shape(function, given["x"], ys.shape, given["start"], per_fit, options.dtype)
     common = {name: part for name, part in given.items() if name not in per_fit | {"start"}}
     check_batch(labelled, common, {name: given[name] for name in per_fit if len(lead) == 1})
@@ -188,17 +188,21 @@ def _read_ys(ys: Any) -> Any:
     return ys
 
 
-def _read_per_fit(per_fit: Any, given: dict[str, Any], shape: tuple[int, ...]) -> set[str]:
-    """With those of `_LIKE_YS` that have the shape of `ys`, which can mean nothing else."""
+def _read_per_fit(
+    per_fit: Any, given: dict[str, Any], of_family: list[str], shape: tuple[int, ...]
+) -> set[str]:
+    """With any mask, label or family's array that is shaped like `ys`: it can mean nothing else."""
     names = {per_fit} if isinstance(per_fit, str) else set(per_fit)
-    names = {"trials" if name == "family" else name for name in names}
+    if "family" in names and of_family:
+        names = names - {"family"} | set(of_family)
+    like_ys = [*_LIKE_YS, *of_family]
     for name in names:
         if name == "noise_groups" or given.get(name) is None or callable(given[name]):
             raise ValueError(
                 f"per_fit names {name!r}. It takes x, start, sigma, weights, sigma_x, "
-                f"{', '.join(_LIKE_YS)}, where those are given as arrays."
+                f"{', '.join(like_ys)}, where those are given as arrays."
             )
-    return names | {name for name in _LIKE_YS if name in given and np.shape(given[name]) == shape}
+    return names | {name for name in like_ys if name in given and np.shape(given[name]) == shape}
 
 
 def _first_row(own: dict[str, Any], count: int) -> dict[str, Any]:

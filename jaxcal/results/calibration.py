@@ -15,6 +15,7 @@ import numpy as np
 from jaxcal.contrasts import Contrast, Exceedance, Regression
 from jaxcal.core.arrays import as_array, as_count, as_tree, one_row, read_only
 from jaxcal.core.model import BlackBoxModel, Model
+from jaxcal.core.observations import complete_rows
 from jaxcal.core.runs import Runs
 from jaxcal.core.solution import standard_errors
 from jaxcal.inference.bootstrap import Bootstrap, studentised_interval
@@ -236,7 +237,7 @@ class Calibration(Estimate):
     def _y(self) -> np.ndarray:
         """The observations (n, d), without those that were omitted."""
         y = self._problem.y.reshape(len(self._problem.y), -1)
-        return y[np.isfinite(y).all(axis=1)]
+        return y[complete_rows(y)]
 
     @cached_property
     def _weighted(self) -> Weighted:
@@ -333,7 +334,7 @@ class Calibration(Estimate):
         model = bind(self._function(), self._parameters, row, self._theta, dtype, each_draw=True)
         y, weights, caps = y.reshape(len(y), -1), None, None
         if self._problem.sampling.is_weighted:
-            x = trees.take(x, np.isfinite(y).all(axis=1))
+            x = trees.take(x, complete_rows(y))
             y, weights, caps = self._weighted
         return np.float64(run(regression_risk, dtype, model, x, y, self._theta, weights, caps))
 

@@ -47,7 +47,7 @@ def noise_facts(
 
 def option_facts(problem: LeastSquares) -> Iterator[tuple[str, str]]:
     if problem.family.censoring is not None:
-        sides = problem.family.censoring.sides(problem.y.shape)[np.isfinite(problem.y).ravel()]
+        sides = problem.family.censoring.sides(problem.y.shape)[np.isfinite(problem.y)]
         yield "censored", f"{np.sum(sides < 0):,} on the left, {np.sum(sides > 0):,} on the right"
     if problem.input_noise is not None:
         yield "noise in x", "known"
@@ -65,9 +65,9 @@ def option_facts(problem: LeastSquares) -> Iterator[tuple[str, str]]:
 def residual_notes(problem: LeastSquares, details: FitDetails) -> Iterator[str]:
     """Only of what the fit's options do not allow for."""
     family, observed, law = problem.family, problem.observed, problem.family.law
-    errors = problem.errors and problem.errors.name
+    errors = problem.errors
     is_tested = family.censoring is None and (law is None or law.is_count)
-    if details.curve is None or not is_tested or errors not in (None, "sandwich"):
+    if details.curve is None or not is_tested or (errors and errors.allows_dependence):
         return
     white, fitted = problem.whitener(details.weighting), details.curve.fitted
     residuals = white(observed.y - fitted)[: fitted.size]

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from jaxcal.core.arrays import read_only
 from jaxcal.fitting.families.base import Family
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.fitting.terms import FitDetails
@@ -83,7 +84,8 @@ class Fitted(Solved, Generic[Value]):
 
     def _criterion(self, penalty: Any) -> Value:
         count = self._details.rank + self._family.estimated_count
-        return self._figure(penalty * count) - 2 * self.loglik
+        criterion: Any = read_only(self._figure(penalty * count) - 2 * self.loglik)
+        return criterion[()]
 
     def _figure(self, values: Any) -> Any:
         return None if values is None else self._shaped(values)[()]

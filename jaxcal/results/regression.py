@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxcal.contrasts import Regression
+from jaxcal.core.observations import complete_rows
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.regression import RegressionProblem
 from jaxcal.results.calibration import Calibration
@@ -53,7 +54,7 @@ class RegressionCalibration(Calibration):
     def _residuals(self) -> np.ndarray:
         y = self._problem.y.reshape(len(self._problem.y), -1)
         residuals = y - self._solution.details.curve.fitted.reshape(y.shape)
-        residuals = residuals[np.isfinite(y).all(axis=1)]
+        residuals = residuals[complete_rows(y)]
         # Those of a limit, or of an exact fit, show the model's trend and not the noise.
         rounding = _EXACT * np.finfo(self._problem.model.dtype).eps * np.abs(self._y).max()
         is_noise = self._problem.sampling.is_exact(self._y) & (np.abs(residuals) > rounding)

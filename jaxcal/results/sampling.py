@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from jaxcal.fitting.diagnostics import lag_correlation
-from jaxcal.inference.errors.sandwich import Sandwich
 from jaxcal.simulation.contrasts.protocol import Caps
 from jaxcal.simulation.contrasts.scales import evenly_weighted
 from jaxcal.simulation.sampling.design import Sampling, Weighted, kish_size
@@ -29,7 +28,7 @@ def sampling_facts(sampling: Sampling, caps: Caps | None, dof: float) -> list[tu
 
 def dependence_notes(sampling: Sampling, residuals: np.ndarray) -> list[str]:
     """From residuals or ranks (n, d), in the order of observation. NaN marks a gap."""
-    if sampling.errors is not None and not isinstance(sampling.errors, Sandwich):
+    if sampling.errors is not None and sampling.errors.allows_dependence:
         return []
     found = [lag_correlation(column) for column in residuals.T if not _is_sorted(column)]
     correlation = max(filter(None, found), default=None)

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcal.core.model import Model, evaluate
+from jaxcal.core.observations import any_in_row
 from jaxcal.numerics.namespace import AnyArray, PyTree, namespace
 from jaxcal.numerics.out_of_range import EVERY_LOOKUP, OutOfRange, track_out_of_range
 from jaxcal.runtime.programs import run
@@ -44,7 +45,7 @@ def check_indices(
                 continue
             where = ""
             if function is _trial_of_rows:
-                row = int(np.argmax(affected.reshape(len(affected), -1).any(axis=1)))
+                row = int(np.argmax(any_in_row(affected)))
                 found = OutOfRange(*(part[row] for part in trial(point, lookup, 1)[1]))
                 where = "" if first_row is None else f" in fit {first_row + row}"
             raise _out_of_range(found, lookup, where)

@@ -109,3 +109,10 @@ def test_intervals_cover_where_a_third_is_below_the_limit():
 def test_bad_masks_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         jc.fit(line, X, Y, [1.0, 1.0], **options)
+
+
+def test_the_report_counts_the_limits_in_a_table_of_observations():
+    limits = {name: mask.reshape(20, 2) for name, mask in LIMITS.items()}
+    fit = jc.fit(line, X.reshape(20, 2), Y.reshape(20, 2), [1.0, 1.0], **limits)
+    left, right = map(np.sum, LIMITS.values())
+    assert f"{left} on the left, {right} on the right" in repr(fit)

@@ -10,6 +10,7 @@ from scipy import stats
 
 import jaxcal as jc
 from jaxcal.families import Binomial, NegativeBinomial, Poisson
+from jaxcal.fitting.families.law import Law, Pointwise
 from tests.direct import maximise
 
 X = np.linspace(0, 4, 40)
@@ -216,3 +217,37 @@ def test_the_negative_binomial_density_equals_scipys_at_any_dispersion():
     with jax.enable_x64():
         found = jax.jit(NegativeBinomial().logpdf)(y, 5.0, dispersion)
     assert_allclose(found, stats.nbinom.logpmf(y, 1 / dispersion, 1 / (1 + 5 * dispersion)), 1e-10)
+
+
+class Gamma(Law):
+    """A new family, as the manual says to write one."""
+
+    order: np.ndarray
+
+    def logpdf(self, y, fitted, dispersion=None):
+        return jax.scipy.stats.gamma.logpdf(y, self.order, scale=fitted / self.order)
+
+    def pointwise(self, y, fitted, dispersion):
+        parts = y / fitted - 1 - jnp.log(y / fitted), (fitted - y) / fitted**2, 1 / fitted**2
+        return Pointwise(*(self.order * part for part in parts))
+
+    def variance(self, fitted, dispersion):
+        return fitted**2 / self.order
+
+    def faults(self, observations):
+        return [(observations <= 0, "a time is positive")]
+
+    sample = quantile = log_tail = None  # which a fit does not need
+
+
+def test_a_new_law_fits_a_batch_with_each_rows_own_array_in_any_units():
+    orders = np.array([TRIALS, TRIALS[::-1]])
+    units = np.array([[1], [1e-3]])
+    ys = units * np.random.default_rng(1).gamma(orders, np.exp(1 - X) / orders)
+    fits = jc.fit_many(growth, X, ys, START, family=Gamma(orders))
+    family = sm.families.Gamma(sm.families.links.Log())
+    for y, order, theta, stderr in zip(ys, orders, fits.theta, fits.stderr, strict=True):
+        model = sm.GLM(y, DESIGN, family, var_weights=order)
+        assert_allclose(theta, model.fit(tol=1e-13).params, rtol=1e-6)
+        information = -model.hessian(theta, scale=1, observed=True)
+        assert_allclose(stderr, np.sqrt(np.diag(np.linalg.inv(information))), rtol=1e-6)

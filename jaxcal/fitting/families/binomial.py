@@ -9,11 +9,11 @@ import scipy
 from jax import Array
 from jax.scipy import special
 
-from jaxcal.fitting.families.law import Fault, Law, Pointwise, count_terms
+from jaxcal.fitting.families.law import CountLaw, Fault, Pointwise, count_terms
 from jaxcal.numerics.namespace import AnyArray, namespace
 
 
-class Binomial(Law):
+class Binomial(CountLaw):
     """`y` counts the successes in `trials`, and the model gives the probability of one.
 
     Args:

@@ -31,8 +31,6 @@ class Custom(Law):
     code: KeyedCode = ABSENT  # type: ignore[misc]
     label: str = static(default="")
 
-    is_count = False
-
     @classmethod
     def of(cls, family: Any, y: AnyArray, dtype: str | None) -> Custom:
         def probe(y: Array, fitted: Array) -> list[Array]:
@@ -77,9 +75,6 @@ class Custom(Law):
         at_most = self._method("logcdf", "left_censored or right_censored")
         at_least = self._method("logsf", "left_censored or right_censored")
         return jnp.where(above, at_least(y, fitted), at_most(y, fitted))
-
-    def faults(self, observations: AnyArray) -> list[Fault]:
-        return []
 
     def start_faults(self, y: np.ndarray, fitted: np.ndarray) -> list[Fault]:
         logs = run(Custom.logpdf, "float64", self, y, fitted)

@@ -39,7 +39,7 @@ class Law(Struct, abc.ABC):
     """
 
     has_dispersion: ClassVar[bool] = False
-    is_count: ClassVar[bool] = True
+    is_count: ClassVar[bool] = False
     code: ClassVar[KeyedCode | None] = None  # the user's, if it is their own
 
     @property
@@ -87,18 +87,11 @@ class Law(Struct, abc.ABC):
 
     def faults(self, observations: AnyArray) -> list[Fault]:
         """What the observations, on their own scale, must not be."""
-        xp = namespace(observations)
-        return [
-            (observations < 0, "a count cannot be negative"),
-            (xp.abs(observations - xp.round(observations)) > _WHOLE, "a count is a whole number"),
-        ]
+        return []
 
     def start_faults(self, y: np.ndarray, fitted: np.ndarray) -> list[Fault]:
         """What the model's output at the start must not be."""
-        return [
-            (fitted < 0, "a mean cannot be negative"),
-            ((fitted == 0) & (y > 0), "a mean of zero cannot give the count there"),
-        ]
+        return []
 
     def check(
         self, subject: str, values: np.ndarray, faults: list[Fault], advice: str = ""
@@ -118,6 +111,25 @@ class Law(Struct, abc.ABC):
     def arrays(self) -> dict[str, AnyArray]:
         """Those that have a value for each observation."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+
+class CountLaw(Law):
+    """A law of whole numbers, whose errors come from the expected information."""
+
+    is_count = True
+
+    def faults(self, observations: AnyArray) -> list[Fault]:
+        xp = namespace(observations)
+        return [
+            (observations < 0, "a count cannot be negative"),
+            (xp.abs(observations - xp.round(observations)) > _WHOLE, "a count is a whole number"),
+        ]
+
+    def start_faults(self, y: np.ndarray, fitted: np.ndarray) -> list[Fault]:
+        return [
+            (fitted < 0, "a mean cannot be negative"),
+            ((fitted == 0) & (y > 0), "a mean of zero cannot give the count there"),
+        ]
 
 
 def count_terms(count: Array, mean: Array) -> Pointwise:

@@ -12,14 +12,14 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.scipy import special
 
-from jaxcal.fitting.families.law import Law, Pointwise, count_terms
+from jaxcal.fitting.families.law import CountLaw, Pointwise, count_terms
 from jaxcal.fitting.families.poisson import poisson_counts
 from jaxcal.numerics.namespace import AnyArray
 
 _SHIFT = 12  # the argument from which five terms of Stirling's series are exact
 
 
-class NegativeBinomial(Law):
+class NegativeBinomial(CountLaw):
     """Counts whose mean `μ` the model gives, with the variance `μ + dispersion · μ²`.
 
     The dispersion is estimated by maximum likelihood, and is the fit's `dispersion`.

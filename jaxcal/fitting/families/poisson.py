@@ -9,13 +9,13 @@ import scipy
 from jax import Array
 from jax.scipy import special
 
-from jaxcal.fitting.families.law import Law, Pointwise, count_terms
+from jaxcal.fitting.families.law import CountLaw, Pointwise, count_terms
 from jaxcal.numerics.namespace import AnyArray
 
 _NEARLY_NORMAL = 1e3
 
 
-class Poisson(Law):
+class Poisson(CountLaw):
     """Counts whose mean `μ` the model gives. Their variance is `μ` too.
 
     Examples:

@@ -34,6 +34,7 @@ class Errors(Struct, abc.ABC):
     """A way to estimate the middle of a sandwich covariance."""
 
     name: ClassVar[str]  # in reports and saved files
+    allows_dependence: ClassVar[bool] = False  # between observations
 
     def observations_in(self, shape: tuple[int, ...]) -> int:
         """How many observations a fit's `y` of this shape holds."""

@@ -22,6 +22,7 @@ class Clustered(Errors):
     count: int = static()  # at least the number of clusters
 
     name = "clustered"
+    allows_dependence = True
 
     @classmethod
     def of_labels(cls, labels: AnyArray) -> Clustered:

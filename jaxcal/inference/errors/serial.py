@@ -26,6 +26,7 @@ class Serial(Errors):
     """
 
     name = "serial"
+    allows_dependence = True
 
     def observations_in(self, shape: tuple[int, ...]) -> int:
         return next((size for size in shape if size > 1), 1)

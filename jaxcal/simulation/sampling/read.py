@@ -12,7 +12,13 @@ from numpy.typing import ArrayLike
 
 from jaxcal.core.arrays import as_array, as_tree, first_position, inexact, one_row
 from jaxcal.core.labels import check_row_labels
-from jaxcal.core.observations import missing_inputs, missing_values, numbered, read_mask
+from jaxcal.core.observations import (
+    any_in_row,
+    missing_inputs,
+    missing_values,
+    numbered,
+    read_mask,
+)
 from jaxcal.core.options import CommonOptions
 from jaxcal.inference.errors.clustered import Clustered
 from jaxcal.inference.errors.read import read_errors
@@ -49,7 +55,7 @@ def read_sample(y: ArrayLike, options: SampleOptions) -> Observations:
     data[~kept] = 0  # an observation without weight may be missing
     gaps = missing_values(data, y, "y", nan_policy)
     if gaps is not None:
-        kept &= ~gaps.reshape(len(data), -1).any(axis=1)
+        kept &= ~any_in_row(gaps)
     recorded = read_conditions(conditions, len(data))
     if recorded is not None:
         reads = [True] * len(jax.tree.leaves(recorded))
