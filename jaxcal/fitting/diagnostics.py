@@ -11,6 +11,7 @@ _OVERDISPERSED = 1.3
 _OUTLYING = 3  # standard deviations, at which residuals are cut off
 
 
+@np.errstate(invalid="ignore")  # equal residuals have no correlation
 def lag_correlation(residuals: np.ndarray) -> float | None:
     """That of neighbours along the first axis, if it is clear. NaN marks a gap."""
     if np.isfinite(residuals).sum() < _FEWEST:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Self, TypeVar
+from typing import ClassVar, Self, TypeVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -23,6 +23,8 @@ _MOST_IN_CACHE = 128
 
 
 class LeastSquares(FitData):
+    defers_polish: ClassVar[bool] = True
+
     @property
     def work(self) -> int:
         if self.model.is_black_box:

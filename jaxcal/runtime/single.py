@@ -66,7 +66,9 @@ def _compiled_attempt(problem: Restartable, point: np.ndarray, effort: Effort) -
     """Quasi-Newton steps hold another copy of the model, so they are compiled only after a stall."""
     solve = functools.partial(run, attempt, problem.model.dtype, problem, point)
     found = solve(dataclasses.replace(effort, polish=False))
-    return solve(effort) if found.solution.status == Status.STALLED else found
+    if found.solution.status == Status.STALLED and problem.defers_polish:
+        return solve(effort)
+    return found
 
 
 def _solve_on_fast_path(problem: Restartable, max_steps: Array) -> Solution:

@@ -211,9 +211,8 @@ def simulate_under(
                 "them, so that more observations share one."
             )
         if not model.is_black_box:
-            shards = power_of_two_below(
-                min(groups // 6, m // _LEAST_SHARD)
-            )  # like a sampler's runs
+            # A power of two, like a sampler's runs.
+            shards = power_of_two_below(min(groups // 6, m // _LEAST_SHARD))
         # Groups without observations fill the last round of shards.
         conditions = trees.take(recorded, np.resize(first, ceil_div(groups, shards) * shards))
     inputs.check_size(m)

@@ -12,9 +12,9 @@ from jax import Array
 
 from jaxcal.core.solution import Solution
 from jaxcal.core.status import Status
-from jaxcal.numerics.namespace import AnyArray
+from jaxcal.numerics.namespace import AnyArray, namespace
 from jaxcal.simulation.contrasts import capping
-from jaxcal.simulation.contrasts.density import Density
+from jaxcal.simulation.contrasts.density import Density, LogDensity
 from jaxcal.simulation.data import ContrastData
 from jaxcal.simulation.draws.blocks import Draws
 from jaxcal.simulation.objective import MIRROR_MARGIN, ContrastObjective
@@ -25,6 +25,7 @@ class ContrastProblem(ContrastData):
     in_cache: ClassVar[int] = 1  # a block of draws fills it
     takes_rounds: ClassVar[bool] = True
     depends_on_path: ClassVar[bool] = False
+    defers_polish: ClassVar[bool] = False
 
     @property
     def work(self) -> int:
@@ -74,14 +75,19 @@ class ContrastProblem(ContrastData):
 
     def multistart_criterion(self, solution: Solution) -> Array:
         """The draws' noise must not choose between mirror images, so the start's signs are favoured."""
-        changed_signs = (solution.theta * self.model.free_part(self.start) < 0).sum(
-            dtype=solution.theta.dtype
-        )
-        return self.comparable_risk(solution) + MIRROR_MARGIN * changed_signs
-
-    def comparable_risk(self, solution: Solution) -> Array:
+        xp, n = namespace(solution.theta), len(self.y)
+        crossed = solution.theta * self.model.free_part(self.start) < 0
+        margin = MIRROR_MARGIN * crossed.sum(dtype=solution.theta.dtype)
         if not self.simulation.conditions:
-            return solution.value
+            return solution.value + margin
+        # Each solution sets the conditions' scales anew, so only risks in the data's units compare.
+        risk = self.mean_risk(solution)
+        if isinstance(self.contrast.code, LogDensity):
+            return n * risk + margin
+        # A signed logarithm removes those units. It gives no χ², by which a margin could be set.
+        return n / 2 * xp.arcsinh(risk / xp.finfo(risk.dtype).tiny ** 0.5)
+
+    def mean_risk(self, solution: Solution) -> Array:
         matcher = self.matcher(solution.details.anchor)
         totals = self.simulation.summarise(
             matcher.summary, self.vector(solution.theta), derivatives=False

@@ -71,10 +71,8 @@ class _HostProblem(ContrastProblem):
     def objective(self, effort: Effort) -> _Stepwise:
         return _Stepwise(self, effort.max_steps)
 
-    def comparable_risk(self, solution: Solution) -> Array:
-        if not self.simulation.conditions:
-            return solution.value
-        return self._run(ContrastProblem.comparable_risk, solution)
+    def mean_risk(self, solution: Solution) -> Array:
+        return self._run(ContrastProblem.mean_risk, solution)
 
     def is_exact(self, solution: Solution) -> Array:
         return self._run(ContrastProblem.is_exact, solution)

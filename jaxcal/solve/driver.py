@@ -5,7 +5,7 @@ from __future__ import annotations
 from jaxcal.core.solution import Solution
 from jaxcal.numerics.namespace import while_loop
 from jaxcal.solve.local import Outcome
-from jaxcal.solve.problem import Effort, Objective, Problem, Round, Rounds
+from jaxcal.solve.problem import Effort, Problem, Round, Rounds
 
 # A profile wants the least value, whose error is the square of the point's.
 _PROFILE_TOLERANCE = 1e-3
@@ -14,15 +14,11 @@ _PROFILE_TOLERANCE = 1e-3
 def solve(problem: Problem, effort: Effort, tolerance: float = 0.0) -> Solution:
     """The estimate from the problem's own start, and its uncertainty.
 
-    A `tolerance`, in standard errors, holds where it is wider than the problem's own.
+    A `tolerance`, in standard errors, holds where it is wider than the problem's own. It runs in
+    compiled code or, for an objective that holds NumPy's arrays, from the host.
     """
     objective = problem.objective(effort)
     objective.relax(tolerance)
-    return conduct(objective)
-
-
-def conduct(objective: Objective) -> Solution:
-    """In compiled code or, for an objective that holds NumPy's arrays, from the host."""
     first = objective.begin()
     if isinstance(first, Round):
         return objective.conclude(first.nuisance, objective.minimise(first))

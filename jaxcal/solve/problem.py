@@ -148,6 +148,8 @@ class Problem(Protocol):
 class Restartable(Problem, Protocol):
     """A problem that can judge solutions from several starts."""
 
+    defers_polish: ClassVar[bool]  # whether it heeds `Effort.polish`
+
     def multistart_criterion(self, solution: Solution) -> Array:
         """A number by which solutions from different starts compare: the least is best.
 

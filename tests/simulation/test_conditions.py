@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, stats
 
 import jaxcal as jc
-from jaxcal.contrasts import Mean, Quantile
+from jaxcal.contrasts import LogDensity, Mean, Quantile
 from tests.simulation.base import N, calibrate
 
 
@@ -88,3 +88,19 @@ def test_a_point_mass_that_differs_by_condition_gives_the_likelihood_estimate():
     assert (np.abs(cal.theta - best) < errors).all()
     assert_allclose(cal.stderr, errors, rtol=0.25)
     assert cal.check.passed
+
+
+def wave(x, theta):
+    return theta[0] * jnp.sin(theta[1] * x["load"]) + theta[2] * x["z"]
+
+
+@pytest.mark.filterwarnings("ignore::jaxcal.MisfitWarning")
+@pytest.mark.parametrize(("contrast", "unit"), [(LogDensity(), 1), (Mean(), 1), (Mean(), 1e-4)])
+def test_more_starts_find_the_best_optimum_across_zero_in_any_units(contrast, unit):
+    load = np.resize(np.linspace(0, 3, 12), 400)
+    y = unit * (np.random.default_rng(0).normal(size=400) - np.sin(2 * load))
+    options = {"inputs": {"z": stats.norm()}, "conditions": {"load": load}, "m": 2048}
+    options |= {"contrast": contrast, "bounds": {"theta[1]": (0.5, 6)}, "fixed": ["theta[2]"]}
+    assert jc.calibrate(wave, y, [0.2 * unit, 5.5, unit], **options).theta[1] > 3
+    cal = jc.calibrate(wave, y, [0.2 * unit, 5.5, unit], starts=8, **options)
+    assert (np.abs(cal.theta - [-unit, 2, unit]) <= 4 * cal.stderr).all()

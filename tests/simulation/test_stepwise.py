@@ -85,12 +85,26 @@ def test_a_sample_of_another_size_compiles_nothing(large):
 
 
 @pytest.mark.parametrize("high", [0.6, 0.7])  # which float32 rounds up, and down
-def test_a_bound_holds_in_single_precision_without_further_starts(high, monkeypatch):
+def test_a_bound_holds_in_single_precision_without_the_fallbacks(high, monkeypatch):
+    monkeypatch.delattr("jaxcal.solve.gauss_newton.polish")
     monkeypatch.delattr("jaxcal.runtime.single.search_starts")
     options = {"inputs": MANY[:5000], "bounds": (-1, high)}
     single = jc.calibrate(lognormal, Y, [0.0, 0.5], dtype="float32", **options)
     assert single.theta[1] == pytest.approx(high, rel=1e-7)
     assert_alike(single, jc.calibrate(lognormal, Y, [0.0, 0.5], **options), 0.02, 0.01)
+
+
+def test_a_root_of_zero_gives_the_calibration_of_its_plain_form():
+    def rooted(x, t):
+        return t[0] * x + jnp.sqrt(t[1] * jnp.maximum(x, 0))
+
+    def plain(x, t):
+        return t[0] * x + jnp.sqrt(t[1]) * jnp.sqrt(jnp.maximum(x, 0))
+
+    z = MANY[-400:]
+    y, options = z + np.sqrt(3 * np.maximum(z, 0)), {"inputs": MANY[:5000]}
+    found, expected = (jc.calibrate(f, y, [2.0, 1.0], **options) for f in (rooted, plain))
+    assert_alike(found, expected, shift=1e-3, rtol=1e-4)
 
 
 def test_the_draws_are_freed_with_the_result(large):

@@ -44,7 +44,7 @@ def without_fallbacks(summary: Summary) -> Summary:
 
 
 class LogAtPoints(Matcher):
-    """The mean of minus that log."""
+    """Minus the log of the draws' kernel density, summed over the observations."""
 
     sees_whole_law = True
 
