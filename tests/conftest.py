@@ -1,5 +1,4 @@
 import dataclasses
-import gc
 import os
 import subprocess
 import sys
@@ -16,6 +15,9 @@ from tests.nist import DATA
 def pytest_configure():
     collect_garbage_rarely()
     jax.config.update("jax_traceback_in_locations_limit", 0)
+    # Workers that keep freed memory need not map and clear it again for each program (mallopt(3)).
+    os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**25))
+    os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(2**29))
     # For the tests' own `jax.jit`. jaxcal's programs name their options.
     flags = [os.environ.get("XLA_FLAGS", ""), f"--xla_disable_hlo_passes={MOVING_PASSES}"]
     if jax.__version_info__ < (0, 11):
@@ -53,7 +55,6 @@ def unoptimised():
 
 @pytest.fixture(scope="module", autouse=True)
 def survivors_set_aside():
-    gc.collect()
     collect_garbage_rarely()
 
 

@@ -1,6 +1,5 @@
 """Work that the tests run in other processes: `python -m tests.runtime.jobs JOB FOLDER ...`."""
 
-import gc
 import os
 import signal
 import sys
@@ -12,9 +11,9 @@ import numpy as np
 from scipy import stats
 
 import jaxcal as jc
-from jaxcal.runtime import cpu_tuning
 from jaxcal.storage.archive import read_archive, write_archive
 from jaxcal.storage.checkpoint import Checkpoint
+from tests.compiler import collect_garbage_rarely, compile_quickly
 
 X = np.linspace(0, 4, 25)
 TRUTH = {"a": 2.5, "k": 1.3}
@@ -134,11 +133,10 @@ def killed(folder):
 
 
 if __name__ == "__main__":
-    gc.set_threshold(100_000)  # as in the tests' own process: tracing makes little garbage
+    collect_garbage_rarely()
     job, folder, *cluster = sys.argv[1:]
     if job in ("each_kind", "everything"):  # these run little, so compiling is all their cost
-        jax.config.update("jax_disable_most_optimizations", True)
-        cpu_tuning.OPTIONS["xla_backend_optimization_level"] = 0
+        compile_quickly()
     if cluster:
         address = f"127.0.0.1:{cluster[0]}"
         jax.distributed.initialize(

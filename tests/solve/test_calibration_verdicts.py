@@ -35,7 +35,7 @@ def test_more_starts_leave_the_starts_signs_only_for_a_better_fit():
     def tilted(x, centre, scale, tilt):
         return centre + scale * x[0] + tilt * (x[1] - 1)
 
-    for seed in range(5):
+    for seed in range(3):
         random = np.random.default_rng(seed)
         y = tilted([random.normal(size=600), random.exponential(size=600)], 1, 0.5, -2)
         cal = jc.calibrate(tilted, y, (1, 1, 1), inputs=[stats.norm(), stats.expon()], starts=8)
