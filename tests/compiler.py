@@ -8,8 +8,11 @@ import jax
 
 from jaxcal.runtime import cpu_tuning
 
-# These passes only move operations, as out of loops, and take a fifth of the time to compile.
-MOVING_PASSES = "while-loop-invariant-code-motion,simplify-while-loops,reshape-mover"
+# These passes only move operations or simplify them once more, and take a quarter of the time.
+MINOR_PASSES = (
+    "while-loop-invariant-code-motion,simplify-while-loops,while-loop-trip-count-annotator,"
+    "reshape-mover,post_scatter_expansion_simplification,simplification after layout assignment"
+)
 _as_released = cpu_tuning.options
 _UNTIL_EXIT = contextlib.ExitStack()
 
@@ -25,7 +28,7 @@ def optimiser(on):
         passes = chosen.setdefault("xla_disable_hlo_passes", "")
         if not on:
             chosen["xla_backend_optimization_level"] = 0
-            chosen["xla_disable_hlo_passes"] = f"{MOVING_PASSES},{passes}"
+            chosen["xla_disable_hlo_passes"] = f"{MINOR_PASSES},{passes}"
         return chosen
 
     before = jax.config.read("jax_disable_most_optimizations")
@@ -40,7 +43,19 @@ def optimiser(on):
 def collect_garbage_rarely():
     """Tracing makes many objects that live on, which Python would otherwise scan again and again."""
     gc.freeze()
-    gc.set_threshold(1_000_000)
+    gc.set_threshold(100_000)
+
+
+def on_large_stack(function):
+    """CPython maps and unmaps a block of frames whenever calls cross its end, as tracing's do all
+    the time. It rounds a large frame's block up to a power of two, which leaves room for them all.
+    """
+
+    def call():
+        return function()
+
+    call.__code__ = call.__code__.replace(co_stacksize=2**17)
+    return call()
 
 
 def compile_quickly():

@@ -8,18 +8,21 @@ import jax
 import pytest
 
 from jaxcal.numerics import layout
-from tests.compiler import MOVING_PASSES, collect_garbage_rarely, optimiser
+from tests.compiler import MINOR_PASSES, collect_garbage_rarely, on_large_stack, optimiser
 from tests.nist import DATA
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    rest = config.pluginmanager.subset_hook_caller("pytest_cmdline_main", [sys.modules[__name__]])
+    return on_large_stack(lambda: rest(config=config))
 
 
 def pytest_configure():
     collect_garbage_rarely()
     jax.config.update("jax_traceback_in_locations_limit", 0)
-    # Workers that keep freed memory need not map and clear it again for each program (mallopt(3)).
-    os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**25))
-    os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(2**29))
     # For the tests' own `jax.jit`. jaxcal's programs name their options.
-    flags = [os.environ.get("XLA_FLAGS", ""), f"--xla_disable_hlo_passes={MOVING_PASSES}"]
+    flags = [os.environ.get("XLA_FLAGS", ""), f'--xla_disable_hlo_passes="{MINOR_PASSES}"']
     if jax.__version_info__ < (0, 11):
         flags.append("--xla_cpu_use_fusion_emitters=false")
     os.environ["XLA_FLAGS"] = " ".join(flags).strip()
