@@ -47,8 +47,9 @@ class FitObjective(Objective):
         self.observed = data.observed._replace(pool=pool or Pool())
         self.bounds = data.bounds
         self.max_steps = effort.max_steps
-        polish = data.accuracy.polish and effort.polish
-        self.accuracy = data.accuracy._replace(with_fallbacks=effort.with_fallbacks, polish=polish)
+        accuracy = data.accuracy
+        polish = accuracy.polish and effort.polish
+        self.accuracy = accuracy._replace(with_fallbacks=effort.with_fallbacks, polish=polish)
         self.optimizer = data.optimizer
         self.start = data.model.free_part(data.start)
 

@@ -99,11 +99,16 @@ def _cornish_fisher(u: Array, mean: Array, variance: Array, third: Array, fourth
     return jnp.ceil(mean + (sd * z + skew * (z**2 - 1) / 6 + second / sd - 0.5))
 
 
+def stirling_series(z: Array) -> Array:
+    """Five terms of `log Γ(z) − (z − ½) log z + z − ½ log 2π`, for a large `z`."""
+    return polynomial(1 / z**2, [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188]) / z
+
+
 def _log_poisson(k: Array, mean: Array) -> Array:
     """The log mass in its saddle-point form, in which large terms do not cancel (Loader, 2000)."""
     gap = k - mean
     deviance = k * jnp.log1p(gap / mean) - gap
-    series = polynomial(1 / k**2, [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188]) / k
+    series = stirling_series(k)
     exact = jnp.asarray(_STIRLING_ERRORS, k.dtype).at[k.astype(np.int32)].get(mode="clip")
     log_factor = jnp.where(k < _SERIES_FROM, exact, series + math.log(2 * math.pi) / 2)
     logs = -deviance - log_factor - jnp.log(k) / 2

@@ -125,7 +125,8 @@ def attempt(problem: Restartable, point: Array, effort: Effort) -> Attempt:
     misfits = problem.misfits(solution)
     may_do_better = functools.partial(_may_do_better, problem, solution, misfits)
     retry = select_computed(is_doubtful(solution), may_do_better, xp.bool_(False))
-    suspect = misfits & (solution.status == Status.CONVERGED)
+    is_first = (point == problem.model.free_part(problem.start)).all()
+    suspect = is_first & misfits & (solution.status == Status.CONVERGED)
     by_chance = replace_if(suspect, problem.is_singular_at_start, xp.bool_(False))
     return Attempt(solution, xp.where(unsolved, xp.inf, score), misfits, retry, by_chance)
 

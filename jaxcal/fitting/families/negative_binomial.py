@@ -14,6 +14,7 @@ from jax.scipy import special
 
 from jaxcal.fitting.families.law import CountLaw, Pointwise, count_terms
 from jaxcal.fitting.families.poisson import poisson_counts
+from jaxcal.numerics.counts import stirling_series
 from jaxcal.numerics.namespace import AnyArray
 
 _SHIFT = 12  # the argument from which five terms of Stirling's series are exact
@@ -61,13 +62,9 @@ def _log_rising(y: Array, size: Array) -> Array:
 
     Stirling's series gives it at a larger size, and `Γ(z + 1) = z Γ(z)` leads back from there.
     """
-
-    def series(z: Array) -> Array:
-        w = 1 / z**2
-        return (1 / 12 - w * (1 / 360 - w * (1 / 1260 - w * (1 / 1680 - w / 1188)))) / z
-
     large = size + _SHIFT
-    stirling = (y + large - 0.5) * jnp.log1p(y / large) - y + series(y + large) - series(large)
+    stirling = (y + large - 0.5) * jnp.log1p(y / large) - y
+    stirling = stirling + stirling_series(y + large) - stirling_series(large)
     steps = jnp.arange(_SHIFT, dtype=stirling.dtype).reshape(-1, *[1] * stirling.ndim)
     return stirling + y * jnp.log1p(_SHIFT / size) - jnp.log1p(y / (size + steps)).sum(axis=0)
 

@@ -95,7 +95,7 @@ class JumpObjective(ContrastObjective):
 
     def _better_start(self, matcher: Matcher, sample: Sample, piloted: Array) -> Array:
         """Also give back the start's sign to each parameter, such as a scale, that ignores it."""
-        pilot = self.fixed_pilot or Expectiles(sample)
+        pilot = self._pilot(sample)
         limit = pilot.misfit(sample.pilot) + PILOT_NOISE
 
         def restore(index: Array, theta: Array) -> Array:
@@ -113,9 +113,12 @@ class JumpObjective(ContrastObjective):
         restored = lax.fori_loop(0, len(piloted), restore, piloted)
         return super()._better_start(matcher, sample, restored)
 
+    def _pilot(self, sample: Sample) -> Expectiles:
+        return self.fixed_pilot or Expectiles(sample)
+
     def _rough_risk(self, matcher: Matcher, sample: Sample, outputs: Array) -> Array:
         # A few features may be nearly matched on a plateau, far from the data's law.
-        pilot = self.fixed_pilot or Expectiles(sample)
+        pilot = self._pilot(sample)
         return super()._rough_risk(matcher, sample, outputs) + pilot.misfit(outputs)
 
     def _verdict(self, status: Array) -> Array:
@@ -133,7 +136,7 @@ class JumpObjective(ContrastObjective):
     def _expansion(
         self, sample: Sample, matcher: Matcher, piloting: Array | None, blank: Totals
     ) -> Expand:
-        pilot = self.fixed_pilot or Expectiles(sample)
+        pilot = self._pilot(sample)
 
         def expand(theta: Array, steps: Array) -> tuple[Quadratic, Totals]:
             def of_pilot() -> tuple[Quadratic, Totals, Array]:
