@@ -29,9 +29,8 @@ def compare(*estimates: Fit | Calibration, **named: Fit | Calibration) -> Compar
         0.0008
     """
     every: list[Any] = [*estimates, *named.values()]
-    if len(every) < 2 or not any(
-        all(isinstance(e, kind) for e in every) for kind in (Fit, Calibration)
-    ):
+    are_alike = any(all(isinstance(e, kind) for e in every) for kind in (Fit, Calibration))
+    if len(every) < 2 or not are_alike:
         raise TypeError(
             "compare takes two or more fits, or two or more calibrations, as separate arguments."
         )
@@ -58,9 +57,8 @@ def _of_calibrations(
     ]
     risks = np.array([[row.risk(column.contrast) for column in every] for row in every])
     outputs = tuple(e.check.outputs for e in every)
-    return CalibrationComparison(
-        (*labels, *last_labels), contrasts, risks, every[0]._plotted(), outputs
-    )
+    y = every[0]._plotted()
+    return CalibrationComparison((*labels, *last_labels), contrasts, risks, y, outputs)
 
 
 def _of_fits(fits: list[Fit], labels: tuple[str, ...]) -> FitComparison:
@@ -70,14 +68,11 @@ def _of_fits(fits: list[Fit], labels: tuple[str, ...]) -> FitComparison:
         raise ValueError(
             "A robust loss is not a likelihood, so AIC and the F test do not apply to it."
         )
-    dof, rss, aic, bic = (
-        np.array([getattr(f, name) for f in fits], float) for name in ("dof", "rss", "aic", "bic")
-    )
+    dof, rss, aic, bic = np.array([(f.dof, f.rss, f.aic, f.bic) for f in fits], float).T
     statistic, pvalue = np.full((2, len(fits)), np.nan)
     for i, own in enumerate(evidence):
-        smaller = [
-            j for j, other in enumerate(evidence) if dof[j] > dof[i] > 0 and _same_noise(own, other)
-        ]
+        alike = [j for j, other in enumerate(evidence) if _same_noise(own, other)]
+        smaller = [j for j in alike if dof[j] > dof[i] > 0]
         if not smaller:
             continue
         j = min(smaller, key=lambda j: (dof[j], evidence[j].misfit))

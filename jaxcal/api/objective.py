@@ -117,9 +117,8 @@ def objective(
             problem = dataclasses.replace(problem, resolution=jnp.array(steps, vector.dtype))
         # The data stand in for the simulator in setting widths, which must not depend on theta.
         problem = problem.weighed()
-        matcher = capping.match(
-            problem.contrast, problem.sample_with(problem.weighted.counted_y[None])
-        )
+        pilot = problem.weighted.counted_y[None]
+        matcher = capping.match(problem.contrast, problem.sample_with(pilot))
         totals = differentiable_totals(problem, matcher)
         value = matcher.minimised(totals.summaries) + totals.failed
         if not sampling.is_weighted:
@@ -150,8 +149,7 @@ def _by_regression(
         model = bind(simulator, parameters, row, vector, None, True, y.shape[1:])
         check_output(model, y.shape[1:], is_complex=False)
         vector = nan_if_out_of_range(model, x, vector)
-        return regression_risk(
-            model, jax.tree.map(jnp.array, x), jnp.array(y), vector, sampling.weights
-        )
+        inputs, observed = jax.tree.map(jnp.array, (x, y))
+        return regression_risk(model, inputs, observed, vector, sampling.weights)
 
     return risk

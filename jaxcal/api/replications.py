@@ -92,9 +92,8 @@ class Own(NamedTuple):
 
     def draws(self, like: Draws, seed: np.uint32) -> Draws:
         stream = jnp.stack([seed, self.number + 1])
-        return dataclasses.replace(
-            like, stream=stream, stored=self.stored, stored_probe=self.stored_probe
-        )
+        stored, probe = self.stored, self.stored_probe
+        return dataclasses.replace(like, stream=stream, stored=stored, stored_probe=probe)
 
 
 def numbered(span: Span) -> Own:
@@ -160,11 +159,9 @@ def with_sample(problem: ContrastProblem, made: Generated) -> ContrastProblem:
     """With a replication's observations, and any conditions that it has made for their groups."""
     simulation = problem.simulation
     if made.x is not None and simulation.conditions:
-        conditions = jax.tree.map(
-            lambda rows, new: with_rows(rows, problem.group, new),
-            simulation.conditions,
-            {name: made.x[name] for name in simulation.conditions},
-        )
+        old = simulation.conditions
+        new = {name: made.x[name] for name in old}
+        conditions = jax.tree.map(lambda rows, own: with_rows(rows, problem.group, own), old, new)
         simulation = dataclasses.replace(simulation, conditions=conditions)
     return dataclasses.replace(problem, simulation=simulation, y=made.y.reshape(problem.y.shape))
 

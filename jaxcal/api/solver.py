@@ -81,9 +81,8 @@ def solver(
         problem = jax.tree.map(jnp.array, problem)
         vector = nan_if_out_of_range(bound, x, vector, problem.family.weights.kept(y))
         if problem.input_noise is not None:
-            vector = jnp.where(
-                couples_points(problem.input_noise, bound, x, vector), jnp.nan, vector
-            )
+            is_coupled = couples_points(problem.input_noise, bound, x, vector)
+            vector = jnp.where(is_coupled, jnp.nan, vector)
         problem = dataclasses.replace(problem, start=vector, omit=omit, detailed=False, errors=None)
         theta, status = solve_implicitly(problem, cube, settings.step_limit)
         return parameters.unpack(bound.merged(vector, theta)), status

@@ -99,9 +99,8 @@ def is_rectangular(sequence: Any, arrays: bool = False) -> bool:
         array = np.array(sequence)
     except ValueError:
         return False
-    return array.dtype.kind != "O" or all(
-        item is None or isinstance(item, numbers.Number) for item in array.flat
-    )
+    are_numbers = (item is None or isinstance(item, numbers.Number) for item in array.flat)
+    return array.dtype.kind != "O" or all(are_numbers)
 
 
 def inexact(value: Any, name: str = "An argument") -> jax.Array:

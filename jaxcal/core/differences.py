@@ -20,9 +20,8 @@ Map = Callable[[Callable[[int], Any], Sequence[int]], Iterable[Any]]
 EXACT = 1e-14  # the relative rounding of output that has all its digits
 _FORWARD = math.sqrt(EXACT)  # the relative change that balances that against curvature
 _CENTRAL = math.exp(-5)  # likewise for about seven digits. It is not a round number in any base.
-_STEP_RATIO = (
-    math.sqrt(5) - 1
-) / 2  # the second step over the first: no period or grid divides both
+# The second step over the first: no period or grid divides both.
+_STEP_RATIO = (math.sqrt(5) - 1) / 2
 _SATURATED = 0.3  # a curvature beyond this means only that the step is far too long
 _COARSE = 5e-5  # rounding over the output's spread, beyond which three points give a poor slope
 _SHORT_STEP = 0.05  # a step's effect over the outputs' spread, up to which derivatives may be kept
@@ -111,9 +110,8 @@ class Differences:
         if self.rounding == EXACT:
             good = list(itertools.compress(rows, self.each(self._forward, rows)))
             if last.smooth or self._predicts_joint_step(good):
-                remaining = [
-                    r for r in rows if r not in good and (thorough or self.columns[r].any())
-                ]
+                doubtful = (row for row in rows if row not in good)
+                remaining = [row for row in doubtful if thorough or self.columns[row].any()]
         self.smooth = not remaining and bool(self.value.any())
         self.coarse = bool(remaining) and thorough and self._noise > _COARSE * self._spread
         for row, (slope, step) in zip(remaining, self.each(self._careful, remaining), strict=True):
@@ -144,9 +142,8 @@ class Differences:
 
     def nearby(self) -> np.ndarray:
         """A point at which no free parameter is a round number."""
-        return self._moved(
-            {r: self._feasible(r, _CENTRAL * a.scale) for r, a in enumerate(self.axes)}
-        )
+        steps = [_CENTRAL * axis.scale for axis in self.axes]
+        return self._moved({row: self._feasible(row, step) for row, step in enumerate(steps)})
 
     def _at(self, steps: dict[int, float]) -> np.ndarray:
         return self.function(self._moved(steps))
@@ -258,11 +255,8 @@ class Differences:
                 past_the_best = last.curvature < min(probes[-1].curvature, _SATURATED)
                 last = probes[-1]
                 # A long step may land near a whole period, and look straight by chance.
-                if (
-                    past_the_best
-                    and not is_acceptable(last)
-                    and (longer or last.change < 0.03 * spread)
-                ):
+                is_telling = longer or last.change < 0.03 * spread
+                if past_the_best and is_telling and not is_acceptable(last):
                     break
         moved = [probe for probe in probes if 0 < probe.change < np.inf]
         if not moved:

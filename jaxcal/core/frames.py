@@ -63,9 +63,8 @@ def numeric_columns(value: Any, name: str) -> dict[Hashable, Any] | None:
     frame = _as_frame(value, name)
     if frame is None:
         return None
-    return {
-        column.name: column.to_native() for column in frame.iter_columns() if _is_numeric(column)
-    }
+    numeric = filter(_is_numeric, frame.iter_columns())
+    return {column.name: column.to_native() for column in numeric}
 
 
 def by_name(value: Any, name: str) -> Any:

@@ -136,9 +136,8 @@ def _check_coordinates(parts: list[tuple[str, Any]]) -> None:
                 continue
             labels = coordinate.variable
             other, first = coordinates.setdefault((key, len(labels)), (name, labels))
-            if not labels.equals(first) and (
-                other != name or _is_permuted(first.data, labels.data)
-            ):
+            differ = not labels.equals(first)
+            if differ and (other != name or _is_permuted(first.data, labels.data)):
                 raise ValueError(
                     f"The coordinates {key!r} of {other} and {name} differ, or are in different "
                     "orders, so their values do not match. Align them (xarray.align), "

@@ -23,11 +23,8 @@ NO_LABELS = InputLabels()
 
 def input_labels(x: Any, columns: Sequence[Any] = ()) -> InputLabels:
     units = ((name, noted_unit(part)) for name, part in _parts(x).items())
-    return InputLabels(
-        tuple(map(str, columns)),
-        tuple(_dimensions(x).items()),
-        tuple((name, unit) for name, unit in units if unit is not None),
-    )
+    noted = tuple((name, unit) for name, unit in units if unit is not None)
+    return InputLabels(tuple(map(str, columns)), tuple(_dimensions(x).items()), noted)
 
 
 def check_like_fitted(x: Any, labels: InputLabels) -> None:
@@ -45,9 +42,8 @@ def check_like_fitted(x: Any, labels: InputLabels) -> None:
     if labels.columns:  # those of a design matrix are matched by name
         return
     for dimension in fitted.keys() & given.keys():
-        if fitted[dimension] != given[dimension] and set(fitted[dimension]) == set(
-            given[dimension]
-        ):
+        then, now = fitted[dimension], given[dimension]
+        if then != now and set(then) == set(now):
             raise ValueError(
                 f"x lists {dimension!r} in another order than the fit's did. Reorder it with "
                 f".sel({dimension}={list(fitted[dimension])}), or pass .to_numpy() to go by position."
@@ -70,11 +66,9 @@ def _dimensions(x: Any) -> dict[str, tuple[str, ...]]:
     if not is_xarray(x) or isinstance(x, Mapping):
         return {}
     # Numbers along a dimension are positions, which a prediction is free to choose.
+    indexes = {str(dimension): x.indexes.get(dimension, ()) for dimension in x.dims}
     return {
-        str(dimension): tuple(
-            name for name in x.indexes.get(dimension, ()) if isinstance(name, str)
-        )
-        for dimension in x.dims
+        key: tuple(name for name in own if isinstance(name, str)) for key, own in indexes.items()
     }
 
 

@@ -94,9 +94,8 @@ def _read_errors(options: FitOptions, data: Data) -> Errors | None:
         return read_errors(options.errors, None)
     per_fit = "clusters" in data.per_fit
     is_traced = isinstance(options.clusters, jax.core.Tracer)
-    labels = like_y(
-        options.clusters if is_traced else np.asarray(options.clusters), "clusters", data
-    )
+    labels = options.clusters if is_traced else np.asarray(options.clusters)
+    labels = like_y(labels, "clusters", data)
     if is_traced:
         return Clustered.of_labels(jnp.broadcast_to(labels, data.y.shape))
     if per_fit and labels.ndim <= data.y.ndim:

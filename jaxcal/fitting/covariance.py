@@ -81,9 +81,8 @@ def _with_sandwich(
     is_known = xp.isfinite(of_data).all() & (solution.dof > 0)
     if data.prior is not None and solution.components is None and not data.family.group_count:
         # The prior's part of a variance is known, so only the data's part calls for Student's t.
-        parts = [
-            basis @ xp.linalg.solve(information, square_root(own)) for own in (of_data, of_prior)
-        ]
+        roots = square_root(of_data), square_root(of_prior)
+        parts = [basis @ xp.linalg.solve(information, own) for own in roots]
         dofs = xp.stack([solution.dof, xp.full_like(solution.dof, np.inf)])
         most = xp.where(is_known, np.inf, solution.dof)
         solution = solution._replace(components=Components(xp.stack(parts), dofs), dof=most)

@@ -140,13 +140,11 @@ class FitData(Struct):
     ) -> FitDetails:
         """`details` with what the host needs, from the curve that the objective saw."""
         if self.family.law is not None:
-            weighting = self.family.weights_at(
-                self.observed, weighting or Weighting(), curve.fitted
-            )
+            estimates = weighting or Weighting()
+            weighting = self.family.weights_at(self.observed, estimates, curve.fitted)
         if self.input_noise is not None:
-            weighting = (weighting or Weighting())._replace(
-                weights=self.input_noise.weights(nearest)
-            )
+            weights = self.input_noise.weights(nearest)
+            weighting = (weighting or Weighting())._replace(weights=weights)
             curve = self.curve(theta)
         return details._replace(weighting=weighting, curve=curve)
 

@@ -157,6 +157,5 @@ def _as_vector(weighting: Weighting) -> tuple[Array, Callable[[Array], Weighting
 def _differentiable_root(columns: Array) -> Root:
     triangle = jnp.linalg.qr(columns.T, mode="r")
     identity = jnp.eye(len(triangle), dtype=triangle.dtype)
-    return Root(
-        jax.scipy.linalg.solve_triangular(triangle, identity), jnp.ones(len(triangle), bool)
-    )
+    basis = jax.scipy.linalg.solve_triangular(triangle, identity)
+    return Root(basis, jnp.ones(len(triangle), bool))

@@ -179,9 +179,8 @@ def _search(linearised: Callable[[Array], tuple[Array, Array]], start: Array) ->
         return (search.steps == 0) | (moving & (search.steps < _MOST_STEPS))
 
     ones = jnp.ones_like(start[0])
-    return lax.while_loop(
-        goes_on, advance, _Search(start, jnp.inf * ones, start, ones, jnp.int32(0))
-    ).shifts
+    first = _Search(start, jnp.inf * ones, start, ones, jnp.int32(0))
+    return lax.while_loop(goes_on, advance, first).shifts
 
 
 def _solve_each(apply: Callable[[Array], Array], sides: Array) -> Array:

@@ -53,9 +53,9 @@ def build_linear(
     matrix, lost = missing_inputs(matrix, given, (True,), (n,), options.nan_policy, "X")
     parameters = Parameters(Node("array", (p,)), names, "theta", tuple(range(p)))
     key = fingerprint(linear_model, None, None, "float64").key
-    model = Model(
-        linear_model, key, parameters, "float64", Traits((n,), False, forward_columns, (True,))
-    ).labelled(input_labels(design, columns or ()))
+    traits = Traits((n,), False, forward_columns, (True,))
+    labels = input_labels(design, columns or ())
+    model = Model(linear_model, key, parameters, "float64", traits, labels=labels)
     observations = without_gaps(data, gaps, lost, "float64")
     problem, _ = build_problem(model, matrix, observations, np.zeros(p), None, options)
     return problem, None if lost is None else lost.reshape(data.shape)

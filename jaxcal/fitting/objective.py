@@ -197,9 +197,8 @@ class FitObjective(Objective):
             dof += pool.total(jnp.trace(data.prior.precision_in(root.factor)))
         squares = 2 * value if terms is None else pool.total(terms.residuals @ terms.residuals)
         model_curvature = functools.partial(data.model_curvature, theta)
-        minimum = Minimum(
-            curve, weighting, root, jnp.sqrt(squares), count, dof, terms, model_curvature
-        )
+        length = jnp.sqrt(squares)
+        minimum = Minimum(curve, weighting, root, length, count, dof, terms, model_curvature)
         solution = solution_at(data, observed, minimum, theta, curvature.scale, value)
         details, nearest = solution.details, data.nearest(theta)
         if data.input_noise is not None:

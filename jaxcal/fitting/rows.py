@@ -295,9 +295,8 @@ def _flattened(value: Any, lead: tuple[int, ...], name: str) -> Any:
 
 
 def _first(value: Any, lead: tuple[int, ...], name: str) -> Any:
-    return as_tree(
-        _map(lambda array: np.asarray(array[(0,) * len(lead)]), as_tree(value, name)), name
-    )
+    firsts = _map(lambda array: np.asarray(array[(0,) * len(lead)]), as_tree(value, name))
+    return as_tree(firsts, name)
 
 
 def _map(function: Callable[[Any], Any], value: Any) -> Any:

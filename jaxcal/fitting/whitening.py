@@ -34,9 +34,8 @@ class Lags(NamedTuple):
         return cls(xp.maximum(previous, 0), xp.where(is_tied, rho**steps, 0), width)
 
     def innovations(self, values: AnyArray) -> AnyArray:
-        return (values - self.correlation * values[..., self.previous]) * (
-            1 - self.correlation**2
-        ) ** -0.5
+        unexplained = values - self.correlation * values[..., self.previous]
+        return unexplained * (1 - self.correlation**2) ** -0.5
 
     def series(self, innovations: Array, used: AnyArray) -> Array:
         """The inverse of `innovations`, for one vector."""
@@ -91,9 +90,8 @@ class Whitener(NamedTuple):
         xp = namespace(*self)
         if self.lags is not None:
             rho = self.lags.correlation
-            return (
-                self._replace(lags=None).log_det(size) - namespace(rho).log1p(-(rho**2)).sum() / 2
-            )
+            of_lags = namespace(rho).log1p(-(rho**2)).sum() / 2
+            return self._replace(lags=None).log_det(size) - of_lags
         if self.lower is not None:
             return -xp.log(xp.diag(self.lower)).sum()
         if self.weights is None:

@@ -97,13 +97,11 @@ def widen_at_bounds(
     """
     if bounds is None:
         return limits
-    on_low, on_high = (
-        np.isclose(values, side, 1e-7, 0).mean(axis=0) > (1 - level) / 2 for side in bounds
-    )
-    return (
-        np.where(on_high, np.minimum(limits[0], wald[0]), limits[0]),
-        np.where(on_low, np.maximum(limits[1], wald[1]), limits[1]),
-    )
+    tail = (1 - level) / 2
+    on_low, on_high = (np.isclose(values, side, 1e-7, 0).mean(axis=0) > tail for side in bounds)
+    low = np.where(on_high, np.minimum(limits[0], wald[0]), limits[0])
+    high = np.where(on_low, np.maximum(limits[1], wald[1]), limits[1])
+    return low, high
 
 
 def _resampled(problem: Problem, shared: tuple[Solution, Array], index: Array) -> Problem:

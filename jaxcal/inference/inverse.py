@@ -54,13 +54,8 @@ def invert(
         slope = (band_at(after).value - band_at(before).value) / (after - before)
         mirrored = Band(*np.flip(band, axis=1))
         low = -_limit(lambda x: band_at(-x), -grid[::-1], mirrored, y, -x)
-        parts[:, found] = (
-            x,
-            band_at(x).stderr / np.abs(slope),
-            low,
-            _limit(band_at, grid, band, y, x),
-            slope,
-        )
+        high = _limit(band_at, grid, band, y, x)
+        parts[:, found] = x, band_at(x).stderr / np.abs(slope), low, high, slope
     finite = band.value[np.isfinite(band.value)]
     return Inverse(*parts, solutions, (finite.min(initial=np.inf), finite.max(initial=-np.inf)))  # type: ignore[call-arg]
 
@@ -114,9 +109,8 @@ def _limit(
         band = band_at(points)
         return np.where(is_below, band.low, band.high)
 
-    limits[crossed] = _root(
-        edge, y, np.maximum(grid[outside - 1], x[crossed]), grid[outside], is_below
-    )
+    last_inside = np.maximum(grid[outside - 1], x[crossed])
+    limits[crossed] = _root(edge, y, last_inside, grid[outside], is_below)
     return limits
 
 

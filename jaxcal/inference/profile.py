@@ -123,9 +123,8 @@ def profile_interval(
         distance = np.where(active, np.minimum(proposal, walk.room), 0)
     if (doubtful | active).any():
         parameters = problem.model.parameters
-        names = sorted(
-            {parameters.names[parameters.free[i]] for i in walk.index[doubtful | active]}
-        )
+        unsure = walk.index[doubtful | active]
+        names = sorted({parameters.names[parameters.free[i]] for i in unsure})
         warn(
             f"The profile of {', '.join(names)} did not converge at a limit, which may be inexact.",
             ConvergenceWarning,

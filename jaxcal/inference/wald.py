@@ -24,9 +24,8 @@ def critical_value(level: float, dof: AnyArray) -> AnyArray:
     """The two-sided quantile of Student's t: the normal one where `dof` is infinite."""
     tail = (1 + check_level(level)) / 2
     distinct, index = np.unique(dof, return_inverse=True)
-    values = np.where(
-        np.isinf(distinct), scipy.special.ndtri(tail), scipy.special.stdtrit(distinct, tail)
-    )
+    student = scipy.special.stdtrit(distinct, tail)
+    values = np.where(np.isinf(distinct), scipy.special.ndtri(tail), student)
     return np.where(distinct > 0, values, np.inf)[index].reshape(np.shape(dof))[()]
 
 

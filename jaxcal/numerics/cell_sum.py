@@ -149,9 +149,8 @@ def _quadrature(gaps: Array, moments: Array, width: Array, bandwidth: Array) -> 
     This is two-point Gaussian quadrature. Unlike the series, it stays positive at any distance.
     """
     mass = moments[..., 0]
-    mean, second, third = jnp.unstack(
-        moments[..., 1:4] / jnp.where(mass > 0, mass, 1)[..., None], axis=-1
-    )
+    shares = moments[..., 1:4] / jnp.where(mass > 0, mass, 1)[..., None]
+    mean, second, third = jnp.unstack(shares, axis=-1)
     variance = second - mean**2
     spread = variance > jnp.finfo(mass.dtype).eps ** 0.5  # less may be rounding error
     variance = jnp.where(spread, variance, 1)

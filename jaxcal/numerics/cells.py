@@ -72,10 +72,8 @@ class Grid(NamedTuple):
         occupied = moments[:, 0] > 0
         ranks = jnp.where(occupied, jnp.cumsum(occupied, dtype=jnp.int32) - 1, GRID)
         centres = (self.middle + (jnp.arange(GRID) - GRID // 2)) * self.width
-        return Cells(
-            jnp.full_like(centres, jnp.inf).at[ranks].set(centres, mode="drop"),
-            jnp.zeros_like(moments).at[ranks].add(moments, mode="drop"),
-        )
+        kept = jnp.full_like(centres, jnp.inf).at[ranks].set(centres, mode="drop")
+        return Cells(kept, jnp.zeros_like(moments).at[ranks].add(moments, mode="drop"))
 
 
 def accumulate(

@@ -34,9 +34,8 @@ def solve_linear(
     _, values, right = np.linalg.svd(_triangle(scaled) * (exact / scale))
     determined = values > cutoff * values[0]
     basis = right.T / np.where(determined, values, 1) * (exact / scale)[:, None]
-    theta, residuals = _refine(
-        scaled, y, basis[:, determined], values[0] / values[determined].min(initial=1)
-    )
+    condition = values[0] / values[determined].min(initial=1)
+    theta, residuals = _refine(scaled, y, basis[:, determined], condition)
     return theta / exact, residuals, Root(basis / exact[:, None], determined), scale
 
 

@@ -45,21 +45,15 @@ def unchecked_lookups(
         is_recurrence = in_loop and name == "scatter" and equation.invars[1].aval.ndim == 1
         if (name in READS or name in WRITES) and not is_recurrence:
             is_numeric = getattr(equation.invars[0].aval.dtype, "kind", "V") in "biufc"
-            is_unchecked = _has_no_chosen_mode(equation) or (
-                indexer and _has_usual_mode(equation, indexer)
-            )
-            if (
-                is_numeric
-                and is_unchecked
-                and not _is_surely_in_range(equation, constants, producers)
-            ):
+            is_in_indexer = indexer and _has_usual_mode(equation, indexer)
+            is_unchecked = is_numeric and (is_in_indexer or _has_no_chosen_mode(equation))
+            if is_unchecked and not _is_surely_in_range(equation, constants, producers):
                 yield equation
         called = equation.params["name"] if name == "jit" else ""
         is_indexer = called.startswith(_JITTED_INDEXERS) and _has_no_chosen_mode(equation)
         for inner in programs_of(equation):
-            yield from unchecked_lookups(
-                inner, called if is_indexer else "", in_loop or name in LOOPS
-            )
+            inner_indexer = called if is_indexer else ""
+            yield from unchecked_lookups(inner, inner_indexer, in_loop or name in LOOPS)
 
 
 def programs_of(equation: Equation) -> list[Program]:

@@ -85,9 +85,8 @@ def vmap(function: Callable[..., T], in_axes: int | tuple[int | None, ...] = 0) 
             return jax.vmap(function, in_axes)(*arguments)
         axes = (in_axes,) * len(arguments) if isinstance(in_axes, int) else in_axes
         pairs = list(zip(arguments, axes, strict=True))
-        size = next(
-            jax.tree.leaves(tree)[0].shape[axis] for tree, axis in pairs if axis is not None
-        )
+        mapped_tree, mapped_axis = next(pair for pair in pairs if pair[1] is not None)
+        size = jax.tree.leaves(mapped_tree)[0].shape[mapped_axis]
         results = [function(*(_part(tree, i, axis) for tree, axis in pairs)) for i in range(size)]
         return jax.tree.map(lambda *parts: namespace(*parts).stack(parts), *results)
 

@@ -11,7 +11,9 @@ import numpy as np
 from jax import Array, lax
 from jax.extend import core
 
+from jaxcal.numerics import trees
 from jaxcal.numerics.jaxprs import Equation, Program, operations
+from jaxcal.numerics.lanes import select
 from jaxcal.numerics.lookups import programs_of, starts_and_limits, unchecked_lookups
 from jaxcal.numerics.namespace import AnyArray, PyTree
 
@@ -43,9 +45,8 @@ def track_out_of_range(
     program = jax.make_jaxpr(function)(*arguments)
     numbers = {key: i for i, key in enumerate(dict.fromkeys(map(id, unchecked_lookups(program))))}
     none = OutOfRange(*jnp.full((3, max(len(numbers), 1)), np.inf, factor.dtype))
-    (output,), found = _Interpreter(numbers, lookup, factor).program(
-        program, jax.tree.leaves(arguments), none
-    )
+    interpreter = _Interpreter(numbers, lookup, factor)
+    (output,), found = interpreter.program(program, jax.tree.leaves(arguments), none)
     return output, found
 
 
@@ -96,12 +97,9 @@ class _Interpreter(NamedTuple):
         # JAX has added the length to a negative index, and a window misses by its far end.
         index = jnp.where(start < 0, start - length, length - 1 + excess[nearest])
         is_nearer = excess[nearest] < found.excess[number]
-        found = OutOfRange(
-            *(
-                old.at[number].set(jnp.where(is_nearer, new, old[number]))
-                for old, new in zip(found, (excess[nearest], index, length), strict=True)
-            )
-        )
+        missed = OutOfRange(excess[nearest], index, length)
+        nearer = select(is_nearer, missed, trees.take(found, number))
+        found = jax.tree.map(lambda every, own: every.at[number].set(own), found, nearer)
         chosen = (self.lookup == number) | (self.lookup == EVERY_LOOKUP)
         affected = _affected(equation, operands, result, jnp.isfinite(excess[nearest]))
         disturbed = affected & chosen & (self.factor != 1)

@@ -349,10 +349,8 @@ class Calibration(Estimate):
         )
         reach = critical_value(level, self._solution.dof) * errors
         table = quantity.table(drawn.shape[1])
-        least, most = (
-            np.mean((drawn + side)[:, None] >= table, axis=0).reshape(np.shape(value))
-            for side in (-reach, reach)
-        )
+        reached = ((drawn + side)[:, None] >= table for side in (-reach, reach))
+        least, most = (own.mean(axis=0).reshape(np.shape(value)) for own in reached)
         low = np.where(value == 1, np.minimum(low, least), low)
         high = np.where(value == 0, np.maximum(high, most), high)
         return value, stderr, low, high
@@ -507,9 +505,8 @@ class Calibration(Estimate):
         inputs, draws = self._inputs, self._simulation.draws
         if code.inputs is not None:
             inputs = read_inputs(code.inputs)
-            inputs = dataclasses.replace(
-                inputs, allowed=self._inputs.tabulated, source=draws.plan.source
-            )
+            tabulated, source = self._inputs.tabulated, draws.plan.source
+            inputs = dataclasses.replace(inputs, allowed=tabulated, source=source)
             if (inputs.sampler is None) != (draws.plan.sampler is None):
                 had = "distributions or arrays" if inputs.sampler else "a sampler"
                 raise ValueError(

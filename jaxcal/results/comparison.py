@@ -87,10 +87,8 @@ class FitComparison(Comparison):
             ),
             Column("pvalue", np.ma.array(self.pvalue, mask=untested), form=".2g", heading="p"),
         ]
-        facts = [
-            (f"least {name}", self.labels[np.argmin(values)])
-            for name, values in (("AIC", self.aic), ("BIC", self.bic))
-        ]
+        criteria = {"AIC": self.aic, "BIC": self.bic}
+        facts = [(f"least {name}", self.labels[own.argmin()]) for name, own in criteria.items()]
         note = (
             "F tests each fit against the largest one with fewer parameters. It holds only if that "
             "one is a special case of it."

@@ -113,10 +113,8 @@ class Solved(Presentable):
 
     def _widened(self, limits: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """Limits for all parameters, inside the bounds, from those of the free ones."""
-        low, high = (
-            self._parameters.widen(a, self._start) for a in inside(self._problem.bounds, *limits)
-        )
-        return low, high
+        low, high = inside(self._problem.bounds, *limits)
+        return self._parameters.widen(low, self._start), self._parameters.widen(high, self._start)
 
     def _function(self) -> Callable[..., Any]:
         self._attach_pickled_code()
@@ -178,15 +176,13 @@ class Estimate(Solved):
             limits = self._wald(level)
         elif method == "profile":
             with self._in_use():
-                limits = profile_interval(
-                    self._problem_to_profile(), solution, self._max_steps, level
-                )
+                problem = self._problem_to_profile()
+                limits = profile_interval(problem, solution, self._max_steps, level)
         else:
             refits = self._replicate(None, Bootstrap(replications, seed, progress))
             limits = studentised_interval(solution.theta, standard_errors(solution), *refits, level)
-            limits = widen_at_bounds(
-                limits, self._wald(level), refits[0], self._problem.bounds, level
-            )
+            wald = self._wald(level)
+            limits = widen_at_bounds(limits, wald, refits[0], self._problem.bounds, level)
         low, high = self._widened(limits)
         return self._parameters.unpack(low), self._parameters.unpack(high)
 
@@ -196,9 +192,8 @@ class Estimate(Solved):
         The height is in standard errors: the profile interval ends where it reaches t.
         """
         with self._in_use():
-            curves = profile_curves(
-                self._problem_to_profile(), self._solution, self._max_steps, level
-            )
+            problem = self._problem_to_profile()
+            curves = profile_curves(problem, self._solution, self._max_steps, level)
         names = (self.names[i] for i in self._parameters.free)
         return dict(zip(names, zip(*curves, strict=True), strict=True))
 
@@ -226,13 +221,10 @@ class Estimate(Solved):
     ) -> Prediction:
         """The target's prediction; with `noise`, that of a new observation of it."""
         with target.model.in_use():
-            value, stderr, dof, gradient = run(
-                targets.Output.measure_with_dof,
-                target.model.dtype,
-                target,
-                targets.Start(self._start, self._problem.bounds),
-                self._solution._replace(details=None),
-            )
+            start = targets.Start(self._start, self._problem.bounds)
+            arguments = target, start, self._solution._replace(details=None)
+            measure = targets.Output.measure_with_dof
+            value, stderr, dof, gradient = run(measure, target.model.dtype, *arguments)
             stderr = np.hypot(stderr, noise)
             if bootstrap is None:
                 limits = wald_interval(value, stderr, level, dof)
@@ -284,12 +276,11 @@ class Estimate(Solved):
 
     def _parameter_table(self, *more: Column) -> Table:
         fixed = self._parameters.widen(np.zeros(len(self._solution.theta), bool), True)
-        notes = notes_column(
-            {"fixed": fixed, "on a bound": self._at_bound, "not determined": np.isinf(self._stderr)}
-        )
+        unknown = np.isinf(self._stderr)
+        marks = {"fixed": fixed, "on a bound": self._at_bound, "not determined": unknown}
         low, high = self._widened(self._wald(LEVEL))
         columns = measured("estimate", self._theta, self._stderr, low, high, LEVEL)
-        return Table("parameter", self.names, [*columns, *more, notes])
+        return Table("parameter", self.names, [*columns, *more, notes_column(marks)])
 
     def _ending(self) -> str:
         """How the solver ended, for a report's title."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import operator
 from collections.abc import Callable
 from functools import cached_property
@@ -103,9 +104,9 @@ class Fit(Fitted[np.float64], Estimate):
         The columns follow `names`, and those of fixed parameters are zero.
         """
         rows = self._parameters.widen(self._solution.details.curve.columns.T)
-        return read_only(
-            rows if self._lost is None else np.where(self._lost.reshape(-1, 1), np.nan, rows)
-        )
+        if self._lost is not None:
+            rows = np.where(self._lost.reshape(-1, 1), np.nan, rows)
+        return read_only(rows)
 
     @cached_property
     def leverage(self) -> np.ndarray:
@@ -287,9 +288,8 @@ class Fit(Fitted[np.float64], Estimate):
 
     def _new_law(self, noise: Any, shape: tuple[int, ...]) -> Law | None:
         """The law of new observations, unless their noise is normal or none."""
-        if self._family.law is None or not (
-            noise is True or noise is np.True_ or isinstance(noise, Law)
-        ):
+        is_of_law = noise is True or noise is np.True_ or isinstance(noise, Law)
+        if self._family.law is None or not is_of_law:
             return None
         return new_observations.new_law(self._rebound_family().law, noise, shape)
 
@@ -359,12 +359,8 @@ class Fit(Fitted[np.float64], Estimate):
 
     def _layout(self) -> Layout:
         model = self._problem.model
-        leaves = jax.tree.leaves_with_path(self._problem.x)
-        read = [
-            (jax.tree_util.keystr(path, simple=True, separator="."), leaf)
-            for (path, leaf), is_read in zip(leaves, model.traits.reads, strict=True)
-            if is_read
-        ]
+        leaves = itertools.compress(jax.tree.leaves_with_path(self._problem.x), model.traits.reads)
+        read = [(jax.tree_util.keystr(path, simple=True, separator="."), x) for path, x in leaves]
         has_named_columns = model.function is linear_model and self.names[0] != "theta[0]"
         return layout_of(self.fitted, read, self.names if has_named_columns else None)
 

@@ -31,10 +31,8 @@ def noise_facts(
     else:
         yield "loss", family.loss
         if groups:
-            yield (
-                "sigma",
-                first_names([f"{g}: {s:.4g}" for g, s in zip(groups, details.sigma, strict=True)]),
-            )
+            levels = zip(groups, details.sigma, strict=True)
+            yield "sigma", first_names([f"{group}: {level:.4g}" for group, level in levels])
         elif family.weights.known:
             yield "sigma", f"known; the residuals are {details.sigma:.4g} times as large"
         else:
@@ -54,10 +52,8 @@ def option_facts(problem: LeastSquares) -> Iterator[tuple[str, str]]:
     if problem.prior is not None:
         parameters, (means, weights) = problem.model.parameters, problem.prior
         own = zip(parameters.free, means, weights, strict=True)
-        yield (
-            "priors",
-            first_names([f"{parameters.names[i]} = {m:g} +/- {1 / w:g}" for i, m, w in own if w]),
-        )
+        priors = [f"{parameters.names[i]} = {m:g} +/- {1 / w:g}" for i, m, w in own if w]
+        yield "priors", first_names(priors)
     if problem.errors is not None:
         yield "errors", problem.errors.name
 
@@ -71,9 +67,8 @@ def residual_notes(problem: LeastSquares, details: FitDetails) -> Iterator[str]:
         return
     white, fitted = problem.whitener(details.weighting), details.curve.fitted
     residuals = white(observed.y - fitted)[: fitted.size]
-    if np.linalg.norm(residuals) <= _EXACT * np.finfo(problem.model.dtype).eps * np.linalg.norm(
-        white(fitted)
-    ):
+    rounding = np.finfo(problem.model.dtype).eps * np.linalg.norm(white(fitted))
+    if np.linalg.norm(residuals) <= _EXACT * rounding:
         return
     used = np.ones(fitted.size, bool) if white.used is None else white.used
     residuals = np.where(used, residuals, np.nan)

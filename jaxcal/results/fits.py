@@ -88,9 +88,8 @@ class Fits(Fitted[np.ndarray]):
         function = self._function()  # first, since an unpickled result takes up its code here
         solution = row_of(self._solution.fields, index)
         # The row may be a view of the user's `ys`, which they are free to change.
-        row, lost = jax.tree.map(
-            lambda leaf: np.array(np.asarray(leaf)[0]), self._rows.read(Span(index, index + 1, 1))
-        )
+        parts = self._rows.read(Span(index, index + 1, 1))
+        row, lost = jax.tree.map(lambda leaf: np.array(np.asarray(leaf)[0]), parts)
         problem = with_row(self._problem, row)
         converged = solution.status == Status.CONVERGED
         (estimate,) = inside(problem.bounds, solution.theta)
@@ -108,9 +107,8 @@ class Fits(Fitted[np.ndarray]):
             self._check_code()
         details = solution.details._replace(weighting=again.weighting, curve=again.curve)
         joint = functools.partial(self._joint, index) if self._shared else None
-        return Fit(
-            problem, solution._replace(details=details), self._max_steps, self.groups, lost, joint
-        )
+        solution = solution._replace(details=details)
+        return Fit(problem, solution, self._max_steps, self.groups, lost, joint)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -225,9 +223,8 @@ class Fits(Fitted[np.ndarray]):
 
     def _report(self) -> Report:
         kept, levels = self._converged, (0.5, 0.025, 0.975)
-        median, low, high = np.transpose(
-            [or_nan(np.quantile, t[kept], levels) for t in self._theta.T]
-        )
+        quantiles = [or_nan(np.quantile, values[kept], levels) for values in self._theta.T]
+        median, low, high = np.transpose(quantiles)
         stderr = np.array([or_nan(np.median, errors[kept]) for errors in self._stderr.T])
         summary = [
             tables.Column("median", median, stderr),
@@ -328,9 +325,8 @@ def _check_row(index: int, problem: LeastSquares, solution: Solution, rss: float
     """Raise unless the row's sum of squares is still that of its fit."""
     then, eps = solution.details, np.finfo(problem.model.dtype).eps
     # A shift of a tenth of an error adds a hundredth of the variance. Weights settle less exactly.
-    share = (
-        1e-3 if problem.family.reweights else np.clip(0.01 / max(then.dof, 1), 10 * eps**0.5, 1e-3)
-    )
+    of_variance = np.clip(0.01 / max(then.dof, 1), 10 * eps**0.5, 1e-3)
+    share = 1e-3 if problem.family.reweights else of_variance
     rounding = 1e3 * eps * np.linalg.norm(solution.scale * solution.theta)
     if not np.isclose(rss, then.rss, share, rounding**2):
         raise ValueError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -27,16 +28,12 @@ class ScalarInput:
         if self.is_design:
             self.leaves = list(problem.x.T)
         reads = (True,) * len(self.leaves) if self.is_design else problem.model.traits.reads
-        varying = [
-            i for i, leaf in enumerate(self.leaves) if reads[i] and (leaf != leaf.flat[0]).any()
-        ]
+        read = itertools.compress(enumerate(self.leaves), reads)
+        varying = [i for i, leaf in read if (leaf != leaf.flat[0]).any()]
         shape = squeezed(problem.y.shape)
         is_scalar = len(varying) == 1 and self.leaves[varying[0]].dtype.kind == "f"
-        if (
-            not is_scalar
-            or problem.y.dtype.kind == "c"
-            or squeezed(self.leaves[varying[0]].shape) != shape
-        ):
+        is_curve = is_scalar and squeezed(self.leaves[varying[0]].shape) == shape
+        if not is_curve or problem.y.dtype.kind == "c":
             raise ValueError(
                 "invert needs a curve of one real input and one real output, but this fit has x of "
                 f"shapes {[leaf.shape for leaf in jax.tree.leaves(problem.x)]}, in which "
@@ -54,11 +51,9 @@ class ScalarInput:
             for leaf in self.leaves
         ]
         leaves[self.position] = values
-        return (
-            np.column_stack(leaves)
-            if self.is_design
-            else jax.tree.unflatten(self.structure, leaves)
-        )
+        if self.is_design:
+            return np.column_stack(leaves)
+        return jax.tree.unflatten(self.structure, leaves)
 
 
 def in_blocks(

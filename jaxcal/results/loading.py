@@ -134,8 +134,6 @@ def _is_in_logits(values: np.ndarray, errors: np.ndarray, truth: np.ndarray | No
     if ((truth < 0) | (truth > 1)).any():
         return False
     centre, reach = np.median(values, axis=0), 3 * np.median(errors, axis=0)
-    as_logit, as_it_is = (
-        bool((np.abs(centre - target) <= reach).all())
-        for target in (scipy.special.logit(truth), truth)
-    )
+    as_logit = bool((np.abs(centre - scipy.special.logit(truth)) <= reach).all())
+    as_it_is = bool((np.abs(centre - truth) <= reach).all())
     return as_logit if as_logit != as_it_is else None

@@ -48,9 +48,8 @@ def new_law(fitted_law: Law, noise: Any, shape: tuple[int, ...]) -> Law:
     """The law of new observations: the fit's own if `noise` is true, or one with other trials."""
     if isinstance(noise, Law):
         arrays = {name: as_array(values, name) for name, values in noise.arrays().items()}
-        if type(noise) is not type(fitted_law) or not all(
-            broadcasts(a.shape, shape) for a in arrays.values()
-        ):
+        suits = all(broadcasts(values.shape, shape) for values in arrays.values())
+        if type(noise) is not type(fitted_law) or not suits:
             raise ValueError(
                 f"noise must be a {fitted_law.name} that suits the prediction's shape {shape}."
             )

@@ -94,7 +94,6 @@ class RegressionCalibration(Calibration):
         if code.model is not None:
             with reproducing("model"):
                 problem = bind_and_check(problem, code.model, self._solution, self._theta)
-        result = dataclasses.replace(
-            self, _problem=problem, contrast=Regression(problem.x), _inputs=inputs
-        )
+        contrast = Regression(problem.x)
+        result = dataclasses.replace(self, _problem=problem, contrast=contrast, _inputs=inputs)
         return result._with_simulator(code, divide=False)

@@ -203,10 +203,8 @@ class Setup(NamedTuple):
             predictions[name] = Prediction(value, stderr, low, high, self.level, truth)
         limits = wald_interval(rows["value"], rows["stderr"], self.level, dof)
         fixed = np.where(failed[:, None], np.nan, self.start)
-        theta, low, high = (
-            self.parameters.widen(part, fixed)
-            for part in inside(self.bounds, rows["value"], *limits)
-        )
+        parts = inside(self.bounds, rows["value"], *limits)
+        theta, low, high = (self.parameters.widen(part, fixed) for part in parts)
         return Study(
             _parameters=self.parameters,
             _theta=theta,

@@ -80,10 +80,8 @@ def _check_curve(problem: LeastSquares, solution: Solution, vector: np.ndarray) 
     # On a large offset or in a faint tail, a change that is small beside the largest value matters.
     white, finite = problem.whitener(details.weighting), np.isfinite(then)
     with np.errstate(all="ignore"):
-        change, residuals, size = (
-            np.linalg.norm(white(np.where(finite, values, 0)))
-            for values in (now - then, problem.observed.y - then, then)
-        )
+        parts = np.where(finite, [now - then, problem.observed.y - then, then], 0)
+        change, residuals, size = np.linalg.norm(white(parts), axis=1)
     terms = np.linalg.norm(solution.scale * solution.theta)
     rounding = 1e3 * np.finfo(model.dtype).eps * (size + terms)
     if np.isnan(change) or change > 0.1 * residuals / np.sqrt(then.size) + rounding:
@@ -100,9 +98,8 @@ def check_family(problem: LeastSquares, solution: Solution) -> None:
     else:
         weights, loglik = run(_of_own_family, dtype, problem, fitted)
         subject = "family"
-        same = details.joint_rank is not None or bool(
-            np.isclose(loglik, details.loglik, 1e-4, 1e-2)
-        )
+        is_joint = details.joint_rank is not None
+        same = is_joint or bool(np.isclose(loglik, details.loglik, 1e-4, 1e-2))
     # The stored weights are those of the last round, a little short of the fixed point.
     if not (same and np.allclose(weights[used], details.weighting.weights[used], 1e-2, 0)):
         raise ValueError(CHANGED.replace("model", subject))

@@ -93,11 +93,8 @@ def with_trace(
         epoch = _shared_epoch if shared else next(_epochs)
         with precision(dtype), _epoch(epoch), jax.default_matmul_precision("highest"):
             traced = jax.jit(lambda *leaves: function(*leaves)).trace(*arguments)
-            captured = [
-                array
-                for array in captured_arrays(traced.jaxpr)
-                if isinstance(array, np.ndarray) and (array.ndim or id(array.base) in _noted)
-            ]
+            arrays = (a for a in captured_arrays(traced.jaxpr) if isinstance(a, np.ndarray))
+            captured = [array for array in arrays if array.ndim or id(array.base) in _noted]
             if check_precision and any(_in_other_precision(array, dtype) for array in captured):
                 raise _OtherPrecision
             lasting = [weakref.ref(array) for array in captured if _may_outlast(array, dtype)]

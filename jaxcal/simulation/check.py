@@ -134,10 +134,9 @@ def _beyond_limits(
 ) -> _Spans:
     """Inside the caps, a limit is exact even where values are rounded, and is itself left out."""
     left, right = sampling.masks(y)
-    return spans._replace(
-        first=np.where(right & (y < caps.high), unrounded.end, spans.first),
-        end=np.where(left & (y > caps.low), unrounded.first, spans.end),
-    )
+    first = np.where(right & (y < caps.high), unrounded.end, spans.first)
+    end = np.where(left & (y > caps.low), unrounded.first, spans.end)
+    return spans._replace(first=first, end=end)
 
 
 def _ranks(spans: _Spans, groups: _Groups, random: np.random.Generator) -> np.ndarray:

@@ -75,16 +75,14 @@ class ContrastData(Struct):
     def on_host(self) -> Self:
         """For one solve, which then need not compile what the host has worked out."""
         # Rounded as in compiled code. Otherwise ties and bounds would be missed.
-        y, bounds = jax.tree.map(
-            lambda array: array.astype(self.model.dtype).astype(float), (self.y, self.bounds)
-        )
+        dtype = self.model.dtype
+        y, bounds = jax.tree.map(lambda a: a.astype(dtype).astype(float), (self.y, self.bounds))
         data = dataclasses.replace(self, y=y, bounds=bounds).weighed_on_host()
         if not (self.has_fixed_matcher and self.contrast.code.matches_in_numpy):
             return data
         with np.errstate(all="ignore"):
-            return dataclasses.replace(
-                data, known_matcher=Mixed(match(self.contrast, data.bare_sample))
-            )
+            matcher = match(self.contrast, data.bare_sample)
+            return dataclasses.replace(data, known_matcher=Mixed(matcher))
 
     @property
     def has_fixed_matcher(self) -> bool:

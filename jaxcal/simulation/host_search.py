@@ -46,9 +46,8 @@ class HostSearch:
             local = self._rounded(slopes).local(theta, frozen, self.accuracy.cutoff)
             return self._rounded(local), totals
 
-        search = search._replace(
-            start=self._rounded(search.start), bounds=self._rounded(search.bounds)
-        )
+        start, bounds = self._rounded((search.start, search.bounds))
+        search = search._replace(start=start, bounds=bounds)
         outcome = gauss_newton.minimise(linearise, search, self.accuracy)
         return outcome._replace(theta=outcome.theta.astype(float))
 

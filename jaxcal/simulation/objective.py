@@ -81,9 +81,8 @@ class ContrastObjective(Objective):
         self.problem = problem
         self.effort = effort
         self.bounds = problem.bounds
-        self.simulation = dataclasses.replace(
-            problem.bounded, patch_derivatives=effort.with_fallbacks
-        )
+        patches = effort.with_fallbacks
+        self.simulation = dataclasses.replace(problem.bounded, patch_derivatives=patches)
         self.start = problem.model.free_part(problem.start)
         self.xp = namespace(self.start)
         self.accuracy = self._accuracy()
@@ -118,16 +117,12 @@ class ContrastObjective(Objective):
         start, piloting = round_.start, None
         if number is not None and self.pilot_rounds:
             piloting = number < self.pilot_rounds
-            start = cond(
-                number == self.pilot_rounds,
-                lambda: self._better_start(matcher, sample, anchor),
-                lambda: anchor,
-            )
+            better_start = functools.partial(self._better_start, matcher, sample, anchor)
+            start = cond(number == self.pilot_rounds, better_start, lambda: anchor)
         setting = Setting(sample, matcher, piloting, totals)
         outcome = self._search(Round(start, round_.max_steps, setting))
-        return outcome._replace(
-            status=self._verdict(outcome.status), kept=(outcome.kept, sample.pilot)
-        )
+        status = self._verdict(outcome.status)
+        return outcome._replace(status=status, kept=(outcome.kept, sample.pilot))
 
     def refresh(self, rounds: Rounds, outcome: Outcome) -> Rounds:
         xp, number, last = self.xp, rounds.done, rounds.outcome
@@ -254,9 +249,8 @@ class ContrastObjective(Objective):
 
         `merge` could join its results for two spans of blocks.
         """
-        return function(
-            self.simulation.between(0, blocks) if blocks else self.simulation, *arguments
-        )
+        simulation = self.simulation.between(0, blocks) if blocks else self.simulation
+        return function(simulation, *arguments)
 
     def _survey(self, theta: Array) -> Survey:
         return self._over_draws(_survey, Survey.merged, self.problem.vector(theta))
@@ -305,9 +299,8 @@ class ContrastObjective(Objective):
             return minimise_with(optimizer.code, mean_risk, linearise, search, self.accuracy)
 
         def pilot() -> Outcome:
-            return Objective.minimise(
-                self, round_._replace(nuisance=setting._replace(piloting=True))
-            )
+            piloting = round_._replace(nuisance=setting._replace(piloting=True))
+            return Objective.minimise(self, piloting)
 
         if setting.piloting is None:
             return by_optimizer()
@@ -357,10 +350,8 @@ class ContrastObjective(Objective):
         return self._of_matcher(slopes_of_contrast, matcher, totals, sample)
 
     def _linearised_pilot(self, theta: Array) -> tuple[Array, Array]:
-        vector = self.problem.vector(theta)
-        return self._run(
-            Simulation.linearised_probe, self.simulation, vector, self.problem.pilot_size
-        )
+        vector, size = self.problem.vector(theta), self.problem.pilot_size
+        return self._run(Simulation.linearised_probe, self.simulation, vector, size)
 
 
 def _survey(simulation: Simulation, vector: Array) -> Survey:

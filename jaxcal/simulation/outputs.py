@@ -132,9 +132,8 @@ def density(
 def published_risk(problem: ContrastProblem) -> Array:
     sample = problem.sample(problem.model.free_part(problem.start))
     matcher = capped(problem.contrast.code.published_risk(sample), sample)
-    return matcher.mean_risk(
-        problem.simulation.summarise(matcher.summary, problem.start, False).summaries
-    )
+    totals = problem.simulation.summarise(matcher.summary, problem.start, derivatives=False)
+    return matcher.mean_risk(totals.summaries)
 
 
 def value_at(problem: ContrastProblem, solution: Solution) -> Array:
@@ -143,9 +142,8 @@ def value_at(problem: ContrastProblem, solution: Solution) -> Array:
 
 def with_errors(simulation: Simulation, start: Array, solution: Solution) -> tuple[Array, Array]:
     """Some outputs (draws, d), with the errors that the estimate's own give them."""
-    both = simulation.on_probe(
-        lambda x: Output(simulation.model, x).measure(Start(start, simulation.bounds), solution)
-    )
+    fixed = Start(start, simulation.bounds)
+    both = simulation.on_probe(lambda x: Output(simulation.model, x).measure(fixed, solution))
     return jax.tree.map(lambda part: part.reshape(part.shape[1], -1), both)
 
 

@@ -56,9 +56,8 @@ class ContrastProblem(ContrastData):
         for_data, for_draws = jax.random.split(key)
         stream = jax.random.bits(for_draws, (2,), jnp.uint32)
         draws = dataclasses.replace(self.simulation.draws, resampled=stream)
-        problem = dataclasses.replace(
-            self.with_draws(draws), start=self.vector(solution.theta), detailed=False
-        )
+        start = self.vector(solution.theta)
+        problem = dataclasses.replace(self.with_draws(draws), start=start, detailed=False)
         n = len(self.y)
         if self.sampling.errors is not None:
             repeats, errors = self.sampling.errors.resample(for_data, n)
@@ -89,9 +88,8 @@ class ContrastProblem(ContrastData):
 
     def mean_risk(self, solution: Solution) -> Array:
         matcher = self.matcher(solution.details.anchor)
-        totals = self.simulation.summarise(
-            matcher.summary, self.vector(solution.theta), derivatives=False
-        )
+        vector = self.vector(solution.theta)
+        totals = self.simulation.summarise(matcher.summary, vector, derivatives=False)
         return matcher.mean_risk(totals.summaries)
 
     def is_exact(self, solution: Solution) -> Array:

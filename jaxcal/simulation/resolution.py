@@ -50,9 +50,7 @@ def read_steps(
     group = np.zeros(len(y), int) if group is None else group
     columns = [column[rows] for column, rows in zip(y.T, exact.T, strict=True)]
     if resolution is None and isinstance(contrast, Density):
-        resolution = [
-            _step_of(own, group[rows]) for own, rows in zip(columns, exact.T, strict=True)
-        ]
+        resolution = list(map(_step_of, columns, (group[rows] for rows in exact.T)))
     steps = given_steps(resolution, contrast, y.shape[1])
     for column, step in zip(columns, () if steps is None else steps, strict=False):
         if step and len(column) and (misses := _misses(column, step)).max() > _MISS_IF_GIVEN:

@@ -122,12 +122,9 @@ class Simulation(Struct):
         """As `inputs`, for draws that take these rows of the overrides."""
         if not condition and not self.overrides:
             return x
-        recorded = jax.tree.map(
-            lambda value: jnp.broadcast_to(value, (len(rows), *value.shape)), condition or {}
-        )
-        overrides = jax.tree.map(
-            lambda leaf: jnp.asarray(leaf)[rows % len(leaf)], self.overrides or {}
-        )
+        count, condition, overrides = len(rows), condition or {}, self.overrides or {}
+        recorded = jax.tree.map(lambda value: lax.broadcast(value, (count,)), condition)
+        overrides = jax.tree.map(lambda leaf: jnp.asarray(leaf)[rows % len(leaf)], overrides)
         return {**x, **recorded, **overrides}
 
     def outputs(self, x: PyTree, vector: Array) -> Array:
@@ -137,9 +134,8 @@ class Simulation(Struct):
 
     def linearised(self, x: PyTree, vector: Array) -> tuple[Array, Array]:
         """The outputs (draws, d), and their derivatives (p, draws, d)."""
-        linearised = (
-            self.model.linearised_safely if self.patch_derivatives else self.model.linearised
-        )
+        model = self.model
+        linearised = model.linearised_safely if self.patch_derivatives else model.linearised
         outputs, columns = linearised(x, vector, self.bounds)
         return outputs.reshape(len(outputs), -1), columns.reshape(*columns.shape[:2], -1)
 

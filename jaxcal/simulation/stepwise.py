@@ -172,9 +172,8 @@ class _Stepwise(ContrastObjective):
         return host.minimise_by_part(of_part, of_all, search, matcher.is_smooth)
 
     def _totals(self, matcher: Matcher, blocks: int | None, theta: AnyArray) -> Totals:
-        return self.remembered.get(
-            (*theta, matcher, blocks), lambda: self._pass(theta, matcher, blocks)
-        )
+        key = *theta, matcher, blocks
+        return self.remembered.get(key, lambda: self._pass(theta, matcher, blocks))
 
     def _pass(self, theta: AnyArray, matcher: Matcher, blocks: int | None) -> Totals:
         summary, vector = self._summary(matcher), self.problem.vector(theta)

@@ -51,9 +51,8 @@ class Local(NamedTuple):
     def value_noise(self) -> Array:
         """The change in `value` that rounding alone can cause."""
         eps = float(np.finfo(self.value.dtype).eps)
-        return 100 * eps * abs(self.value) + 10 * namespace(self.value).sqrt(
-            self.noise_floor * self.decrement_at_one_se
-        )
+        of_residuals = namespace(self.value).sqrt(self.noise_floor * self.decrement_at_one_se)
+        return 100 * eps * abs(self.value) + 10 * of_residuals
 
 
 class Outcome(NamedTuple):

@@ -56,33 +56,24 @@ def minimise_with(
         theta = theta if search.bounds is None else jnp.clip(theta, *search.bounds)
         value, gradient = evaluate(theta)
         finite = jnp.isfinite(value + gradient.sum())
-        moved = _Walk(
-            theta,
-            state,
-            value,
-            _projected(gradient, theta, search),
-            jnp.minimum(2 * walk.stride, 1),
-        )
+        stride = jnp.minimum(2 * walk.stride, 1)
+        moved = _Walk(theta, state, value, _projected(gradient, theta, search), stride)
         return select(finite, moved, walk._replace(stride=walk.stride / 4))
 
     def judge(theta: Array, steps: Array, previous: Array) -> tuple[Outcome, Array]:
         local, kept = linearise(theta, jnp.zeros(len(theta), bool))
         room = search.bounds and (search.bounds[0] - theta, search.bounds[1] - theta)
         scale, radius = local.curvature.scale, jnp.full_like(local.value, jnp.inf)
-        decrement = trust_step(
-            local.gradient, local.curvature, scale, radius, room, accuracy.cutoff
-        ).decrement
-        distance = jnp.sqrt(
-            decrement / (local.decrement_at_one_se + local.noise_floor / _ARRIVED**2)
-        )
+        newton = trust_step(local.gradient, local.curvature, scale, radius, room, accuracy.cutoff)
+        unit = local.decrement_at_one_se + local.noise_floor / _ARRIVED**2
+        distance = jnp.sqrt(newton.decrement / unit)
         # A fixed learning rate hovers round the optimum, so near is enough once progress ends.
         near = (distance < _NEAR) & ((distance >= jnp.abs(previous)) | (steps >= search.max_steps))
         status = jnp.where((distance < _ARRIVED) | near, Status.CONVERGED, Status.MAX_STEPS)
         status = jnp.where(jnp.isfinite(local.value), status, Status.NOT_FINITE)
         if not accuracy.with_fallbacks:
-            status = jnp.where(
-                local.curvature.ill | jnp.isnan(distance), RETRY_WITH_FALLBACKS, status
-            )
+            is_doubtful = local.curvature.ill | jnp.isnan(distance)
+            status = jnp.where(is_doubtful, RETRY_WITH_FALLBACKS, status)
         return Outcome(theta, local, status.astype(jnp.int32), steps, kept), distance
 
     def advance(carry: tuple[_Walk, Outcome, Array]) -> tuple[_Walk, Outcome, Array]:
@@ -92,13 +83,8 @@ def minimise_with(
         return walk, *judge(walk.theta, outcome.steps + count, distance)
 
     value, gradient = evaluate(search.start)
-    walk = _Walk(
-        search.start,
-        optimizer.init(search.start),
-        value,
-        _projected(gradient, search.start, search),
-        jnp.ones_like(value),
-    )
+    gradient = _projected(gradient, search.start, search)
+    walk = _Walk(search.start, optimizer.init(search.start), value, gradient, jnp.ones_like(value))
     infinity = jnp.full_like(value, jnp.inf)
     blank = zeros_like_result(judge, search.start, jnp.int32(0), infinity)[0]
 
@@ -132,6 +118,5 @@ def _projected(gradient: Array, theta: Array, search: Search) -> Array:
     if search.bounds is None:
         return gradient
     low, high = search.bounds
-    return jnp.where(
-        ((theta <= low) & (gradient > 0)) | ((theta >= high) & (gradient < 0)), 0, gradient
-    )
+    is_blocked = ((theta <= low) & (gradient > 0)) | ((theta >= high) & (gradient < 0))
+    return jnp.where(is_blocked, 0, gradient)

@@ -86,10 +86,8 @@ def polish(
     root = damped_root(plain, _DAMPING * scale, held, accuracy.cutoff).basis
     limit = xp.minimum(search.max_steps, _BASE_STEPS + _STEPS_A_PARAMETER * len(start))
     tolerance = xp.where(enough > 0, max(accuracy.tolerance, _ROUGH), accuracy.tolerance)
-    noise, tolerated = (
-        local.value_noise,
-        tolerance**2 * local.decrement_at_one_se + local.noise_floor,
-    )
+    noise = local.value_noise
+    tolerated = tolerance**2 * local.decrement_at_one_se + local.noise_floor
 
     def evaluate(theta: Array) -> _Point:
         theta = theta.astype(start.dtype)
@@ -117,13 +115,9 @@ def polish(
         line = select(accept | first, _new_line(noise), _next_trial(old.line, falls))
         decrement = add_up(times(root.T, point.gradient) ** 2)
         steps_in_noise = xp.where(decrement < noise, old.steps_in_noise + accept, 0)
-        running = (
-            (decrement > tolerated)
-            & (steps_in_noise <= _STEPS_IN_NOISE)
-            & (line.trials < _TRIALS)
-            & (old.steps + 1 < limit)
-            & xp.logical_not(callers.has_left(old.steps))
-        )
+        goes_on = (decrement > tolerated) & (steps_in_noise <= _STEPS_IN_NOISE)
+        has_steps = (line.trials < _TRIALS) & (old.steps + 1 < limit)
+        running = goes_on & has_steps & xp.logical_not(callers.has_left(old.steps))
         new = _Loop(point, root, line, old.steps + 1, steps_in_noise, running)
         return select(old.running, new, old)
 

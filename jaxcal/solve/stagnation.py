@@ -109,20 +109,15 @@ class _Growth(NamedTuple):
         # On the way to a finite optimum, the rate would be the decrement or more.
         slight = rate < xp.minimum(_SLIGHT * local.decrement_at_one_se, decrement / 4)
         dying = rate < self.rate * xp.exp(-growth / 2)
-        diverging = (
-            slight
-            & dying
-            & blurs.any(where=change == growth)
-            & (self.value - local.value > local.value_noise)
-        )
+        gains = self.value - local.value > local.value_noise
+        diverging = slight & dying & gains & blurs.any(where=change == growth)
         if search.bounds is not None:
             ahead = xp.where(theta > self.theta, search.bounds[1], search.bounds[0])
             # A parameter that shrinks by a factor in each step never reaches a bound at zero.
             will_stop = xp.isfinite(ahead) & (ahead != 0) & (xp.abs(change) > growth / 3)
             diverging &= ~will_stop.any()
-        new = _Growth(
-            theta, scale, variance, local.value, rate, xp.where(diverging, self.signs + 1, 0)
-        )
+        signs = xp.where(diverging, self.signs + 1, 0)
+        new = _Growth(theta, scale, variance, local.value, rate, signs)
         # A parameter that turns back, or changes its sign, is measured afresh.
         turned = xp.any(~(theta / self.theta > 0.5) & (theta != self.theta))
         afresh = new._replace(rate=xp.full_like(rate, xp.nan), signs=xp.int32(0))

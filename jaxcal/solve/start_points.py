@@ -62,16 +62,11 @@ def spread(cube: Array, start: Array, bounds: Box | None) -> Array:
 
     # With no bounds, a fifth of the points try the other sign; from zero, half do.
     flipped = xp.where(start == 0, 0.5, 0.2)
-    unbounded = xp.where(
-        cube < flipped,
-        -around(start, cube / flipped),
-        around(start, (cube - flipped) / (1 - flipped)),
-    )
+    other_sign = -around(start, cube / flipped)
+    same_sign = around(start, (cube - flipped) / (1 - flipped))
+    unbounded = xp.where(cube < flipped, other_sign, same_sign)
     decades = (low > 0) & (high > 1e3 * low)
     inside = xp.where(decades, low * (high / low) ** cube, low + cube * (high - low))
     has_low, has_high = xp.isfinite(low), xp.isfinite(high)
-    return xp.select(
-        [has_low & has_high, has_low, has_high],
-        [inside, low + around(start - low, cube), high - around(high - start, cube)],
-        unbounded,
-    )
+    above, below = low + around(start - low, cube), high - around(high - start, cube)
+    return xp.select([has_low & has_high, has_low, has_high], [inside, above, below], unbounded)

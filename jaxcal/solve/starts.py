@@ -85,9 +85,8 @@ def solve_from_starts(problem: Restartable, cube: AnyArray, effort: Effort) -> S
     if effort.with_fallbacks:
         return search_starts(problem, cube, effort.max_steps).solution
     solution = driver.solve(problem, effort)
-    retry = replace_if(
-        is_doubtful(solution), lambda: wants_retry(problem, solution), jnp.bool_(False)
-    )
+    may_do_better = functools.partial(wants_retry, problem, solution)
+    retry = replace_if(is_doubtful(solution), may_do_better, jnp.bool_(False))
     return solution._replace(status=jnp.where(retry, RETRY_WITH_FALLBACKS, solution.status))
 
 
@@ -109,9 +108,8 @@ def _may_do_better(problem: Restartable, solution: Solution, misfits: Array) -> 
     ratio = xp.abs(solution.theta / problem.model.free_part(problem.start))
     far = (ratio > _FAR) | (ratio < 1 / _FAR)
     unknown = xp.isinf(standard_errors(solution))
-    lost_effect = (
-        (solution.status == Status.CONVERGED) & (unknown.sum() == 1) & (unknown & far).any()
-    )
+    one_ran_off = (unknown.sum() == 1) & (unknown & far).any()
+    lost_effect = (solution.status == Status.CONVERGED) & one_ran_off
     ran_off = lost_effect | (solution.status == Status.DIVERGED)
     return ~problem.is_exact(solution) & (~ran_off | misfits)
 
@@ -166,11 +164,9 @@ def search_starts(
         leader = old.best or new
         best, loser = select(first | _is_better(new, leader, unasked), (new, leader), (leader, new))
         has_failed = loser.solution.status != Status.CONVERGED
-        rival, rival_score = select(
-            ~unasked & has_failed & (loser.score < old.rival_score),
-            (loser.solution.theta, loser.score),
-            (old.rival, old.rival_score),
-        )
+        is_rival = ~unasked & has_failed & (loser.score < old.rival_score)
+        candidate = loser.solution.theta, loser.score
+        rival, rival_score = select(is_rival, candidate, (old.rival, old.rival_score))
 
         # A start that takes no step counts as one, so that the limit ends any run of them.
         steps = old.steps + xp.where(unasked, xp.maximum(new.solution.steps, ~first), 0)

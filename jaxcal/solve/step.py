@@ -99,10 +99,8 @@ class Iterate(NamedTuple):
     def restarted(self, condition: Array, theta: Array) -> Iterate:
         """Where `condition` holds, running again from `theta` in a new region."""
         xp = namespace(theta)
-        trial = self.trial._replace(
-            theta=xp.where(condition, theta, self.trial.theta),
-            is_start=self.trial.is_start | condition,
-        )
+        point = xp.where(condition, theta, self.trial.theta)
+        trial = self.trial._replace(theta=point, is_start=self.trial.is_start | condition)
         return self._replace(trial=trial, status=xp.where(condition, RUNNING, self.status))
 
     def ended(self, condition: Array, status: Array | int) -> Iterate:
@@ -162,9 +160,8 @@ def step(
             doubt = ill & (is_start | approach.near | ~xp.isfinite(decrement) | long)
         else:
             doubt = ill | long
-        endings.append(
-            (doubt | broken | (is_start & is_far) | (stuck & ~arrived), RETRY_WITH_FALLBACKS)
-        )
+        has_trouble = doubt | broken | (is_start & is_far) | (stuck & ~arrived)
+        endings.append((has_trouble, RETRY_WITH_FALLBACKS))
         endings.append((is_start & ~xp.isfinite(tried.value), Status.NOT_FINITE))
     status = xp.int32(RUNNING)
     for condition, ending in endings:  # the last that holds decides
@@ -193,9 +190,8 @@ def _gain_ratio(old: Iterate, tried: Local, finite: Array) -> Array:
     noise = local.value_noise
     # A difference of values is mostly rounding long before the gradient is, so small gains are
     # measured by the trapezoid rule on the gradient. This supplies the last digits.
-    small = (old.approach.near | (predicted < noise)) & (
-        gain > -noise - 10 * NEAR**2 * local.decrement_at_one_se
-    )
+    is_no_clear_loss = gain > -noise - 10 * NEAR**2 * local.decrement_at_one_se
+    small = (old.approach.near | (predicted < noise)) & is_no_clear_loss
     by_gradient = -add_up((local.gradient + tried.gradient) * (old.trial.theta - old.theta)) / 2
     gain = xp.where(small, by_gradient, gain)
     usable = finite & (predicted > 0)

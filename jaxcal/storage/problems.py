@@ -253,16 +253,14 @@ def _read_law(record: Record) -> Law:
 def _input_noise(
     sigma_x: tuple[Any, ...], of_x: tuple[Any, ...], of_y: tuple[int, bool]
 ) -> InputNoise:
-    return InputNoise(
-        sigma_x, tuple(place and Placement(*place) for place in of_x), Placement(*of_y)
-    )
+    places = tuple(place and Placement(*place) for place in of_x)
+    return InputNoise(sigma_x, places, Placement(*of_y))
 
 
 def _least_squares(family: Record, prior: Prior | None, **parts: Any) -> LeastSquares:
     """The family is read last, since it depends on whether there is a prior."""
-    return LeastSquares(
-        family=_read_family(family, prior is not None), prior=prior, detailed=True, **parts
-    )
+    noise = _read_family(family, has_prior=prior is not None)
+    return LeastSquares(family=noise, prior=prior, detailed=True, **parts)
 
 
 LEAST_SQUARES = fields(

@@ -29,11 +29,8 @@ class Binomial(CountLaw):
 
     def logpdf(self, y: Array, fitted: Array, dispersion: AnyArray = None) -> Array:
         successes, failures = self.trials * y, self.trials * (1 - y)
-        ways = (
-            special.gammaln(self.trials + 1)
-            - special.gammaln(successes + 1)
-            - special.gammaln(failures + 1)
-        )
+        log_orders = special.gammaln(self.trials + 1)
+        ways = log_orders - special.gammaln(successes + 1) - special.gammaln(failures + 1)
         of_successes = successes * jnp.log(jnp.where(y > 0, fitted, 1))
         return ways + of_successes + failures * jnp.log1p(-jnp.where(y < 1, fitted, 0))
 
@@ -63,13 +60,10 @@ class Binomial(CountLaw):
         return jnp.where(least > 0, jnp.log(tail), 0)
 
     def faults(self, observations: AnyArray) -> list[Fault]:
-        not_counts = super().faults(self.trials)
+        of_trials, of_successes = super().faults(self.trials), super().faults(observations)
         return [
-            *((found, "the number of trials there is not a count") for found, _ in not_counts),
-            *(
-                (found, f"{reason} (of successes, not a proportion)")
-                for found, reason in super().faults(observations)
-            ),
+            *((found, "the number of trials there is not a count") for found, _ in of_trials),
+            *((found, f"{why} (of successes, not a proportion)") for found, why in of_successes),
             (observations > self.trials, "there cannot be more successes than trials"),
         ]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -59,9 +60,8 @@ class Levels:
     def refreshed(self, curve: Curve, old: Array, root: Root, least: Array) -> Array:
         """The best levels for this curve, and further by as much as the curve's answer will add."""
         logs, lowest = jnp.log(old), jnp.log(least)
-        best = stationary_point(
-            lambda t: self.slope(curve.fitted, t), logs, lowest, lowest + jnp.inf
-        )
+        slope = functools.partial(self.slope, curve.fitted)
+        best = stationary_point(slope, logs, lowest, lowest + jnp.inf)
         curvature, _, profiled = self.coupling(curve, logs, root)
         gain = jnp.where(profiled > 0, curvature / profiled, 1)
         further = (jnp.clip(gain, 1, _MOST_ACCELERATION) - 1) * (best - logs)

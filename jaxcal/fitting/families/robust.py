@@ -113,9 +113,8 @@ class Robust(Gaussian):
         members, residuals = pool.gathered(members), pool.gathered(residuals)
         counts = members.sum(axis=1)
         # A fit can pass through p points, so with few others the median is taken higher up.
-        through = (
-            counts * pool.over_parameters(jnp.ones(observed.free, counts.dtype)) / counts.sum()
-        )
+        p = pool.over_parameters(jnp.ones(observed.free, counts.dtype))
+        through = counts * p / counts.sum()
         middle = jnp.maximum((counts - 1) / 2, through + (counts - 1 - through) / 4)
         sizes = jnp.where(members, jnp.abs(residuals), jnp.inf)
         return jax.vmap(at_positions)(sizes, jnp.minimum(middle, counts - 1)) / _MAD_OF_NORMAL

@@ -27,9 +27,8 @@ def projected(columns: Array, own: Array, held: Array, accuracy: Accuracy) -> Ar
 
 def after_projection(accuracy: Accuracy, dtype: np.dtype) -> Accuracy:
     """A projection leaves about half of the digits by which to judge rank."""
-    return accuracy._replace(
-        cutoff=jnp.maximum(accuracy.cutoff, float(jnp.finfo(dtype).eps) ** 0.5)
-    )
+    least = float(jnp.finfo(dtype).eps) ** 0.5
+    return accuracy._replace(cutoff=jnp.maximum(accuracy.cutoff, least))
 
 
 def unless_confounded(

@@ -111,9 +111,8 @@ class JointObjective(Objective):
             return row.family.refresh(row.observed, old, end.curve, root)
 
         weighting = self.over_sets(implied, rounds.next.nuisance, outcome.kept)
-        return fixed_point.advanced(
-            rounds, outcome, self._without_unsound(weighting), self.accuracy
-        )
+        weighting = self._without_unsound(weighting)
+        return fixed_point.advanced(rounds, outcome, weighting, self.accuracy)
 
     def conclude(self, weighting: Weighting | None, outcome: Outcome) -> Solution:
         def solution(
@@ -123,9 +122,8 @@ class JointObjective(Objective):
             terms = row.family.information(observed, weighting, end.curve)
             columns = row.completed(terms, end.theta).columns
             curvature = blocks.joint_curvature(columns, observed.pool, row.accuracy)
-            own = row.solution(
-                weighting, end.theta, end.curve, terms, curvature, outcome.local.value
-            )
+            value = outcome.local.value
+            own = row.solution(weighting, end.theta, end.curve, terms, curvature, value)
             details = own.details._replace(
                 loglik=row.family.loglik(own.details),
                 joint_rank=own.details.rank,

@@ -69,16 +69,14 @@ class CensoredLogOnGrid(LogOnGrid):
         return xp.minimum(ordered[(level * inside.sum()).astype(int)], _WIDEST) * blur
 
     def smooth(self, summaries: Array) -> Array:
-        return namespace(summaries).concatenate(
-            [self._blurred(summaries[..., :-2]), summaries[..., -2:]], axis=-1
-        )
+        masses, classes = self._blurred(summaries[..., :-2]), summaries[..., -2:]
+        return namespace(summaries).concatenate([masses, classes], axis=-1)
 
     def _observed(self, weights: Array) -> Array:
         inside, classes = self.shares
         counts = self.sample.by_group(weights[:, None] * classes)
-        return namespace(weights).concatenate(
-            [super()._observed(weights * inside), counts[:, None]], axis=-1
-        )
+        masses = super()._observed(weights * inside)
+        return namespace(weights).concatenate([masses, counts[:, None]], axis=-1)
 
 
 def _shares(positions: Array, places: Array, blends: Array) -> tuple[Array, Array]:

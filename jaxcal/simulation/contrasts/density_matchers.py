@@ -233,9 +233,8 @@ class _OnGrid(Matcher):
         if not self.in_numpy:
             return super().scores(summaries, changes, weights)
         tables = self._unsmooth(self._cell_slopes(summaries).mixed * self.smooth(changes))[:, 0]
-        return each_grid(grid.interpolate, tables.swapaxes(0, 1), _by_grid(self.positions)).sum(
-            axis=0
-        )
+        by_grid = each_grid(grid.interpolate, tables.swapaxes(0, 1), _by_grid(self.positions))
+        return by_grid.sum(axis=0)
 
     def transposed_rows(self, summaries: Array, vectors: Array) -> Array:
         if not self.in_numpy:
@@ -318,9 +317,8 @@ class LogOnGrid(_OnGrid):
     def _cell_slopes(self, summaries: Array) -> CellSlopes:
         _, pooled, share = self._pooled(summaries, self.data)
         first = -self.data * share / pooled
-        return CellSlopes(
-            first, -first * share / pooled, -(1 + first / self.sample.m) * share / pooled
-        )
+        mixed = -(1 + first / self.sample.m) * share / pooled
+        return CellSlopes(first, -first * share / pooled, mixed)
 
     def mean_risk(self, summaries: Array) -> Array:
         y, group, warp = self.sample.y, self.sample.group, self.frames.warp

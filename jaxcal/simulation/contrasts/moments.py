@@ -55,9 +55,8 @@ class Average(FeatureSummary):
 
 
 def feature_shape(features: Features, output: tuple[int, ...]) -> tuple[int, ...]:
-    shape = jax.eval_shape(
-        lambda y: jnp.asarray(features(y)), jax.ShapeDtypeStruct(output, jnp.result_type(float))
-    ).shape
+    example = jax.ShapeDtypeStruct(output, jnp.result_type(float))
+    shape = jax.eval_shape(lambda y: jnp.asarray(features(y)), example).shape
     if not 0 < math.prod(shape) <= MAX_FEATURES:
         raise ValueError(f"There are {math.prod(shape):,} features; the limit is {MAX_FEATURES:,}.")
     return shape

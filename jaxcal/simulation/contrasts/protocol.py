@@ -9,6 +9,7 @@ and everything is laid out by group on the first axis.
 from __future__ import annotations
 
 import abc
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, TypeVar
@@ -140,9 +141,7 @@ class Summary(_Attributes, abc.ABC):
         self, frame: PyTree, outputs: Array, columns: Array, weights: Array
     ) -> tuple[Array, Array]:
         """The summary, and its derivative along each of `columns` (p, draws, d)."""
-        summary, along = jax.linearize(
-            lambda outputs: self.summarise(frame, outputs, weights), outputs
-        )
+        summary, along = jax.linearize(lambda y: self.summarise(frame, y, weights), outputs)
         return summary, jax.vmap(along)(columns)
 
     def parts(self, frame: PyTree, cotangents: Array, outputs: Array) -> Array:
@@ -174,11 +173,8 @@ class Binned(Summary):
         self, frame: PyTree, outputs: Array, columns: Array, weights: Array
     ) -> tuple[Array, Array]:
         positions, along = jax.linearize(lambda outputs: self.on_grids(frame, outputs), outputs)
-        both = each_grid(
-            lambda own, moves: grid.spread_linearised(own, moves, weights, self.cells),
-            positions,
-            jax.vmap(along, out_axes=1)(columns),
-        )
+        spread = functools.partial(grid.spread_linearised, weights=weights, cells=self.cells)
+        both = each_grid(spread, positions, jax.vmap(along, out_axes=1)(columns))
         return both[:, 0], both[:, 1:].swapaxes(0, 1)
 
     def parts(self, frame: PyTree, cotangents: Array, outputs: Array) -> Array:

@@ -41,9 +41,8 @@ def centre_and_scale(ordered: AnyArray) -> tuple[AnyArray, AnyArray]:
     """The median, and the interquartile range over 1.349; with many ties, the mean deviation."""
     xp = namespace(ordered)
     low, centre, high = at_rank(ordered, xp.array([[0.25], [0.5], [0.75]]) * (len(ordered) - 1))
-    return centre, xp.where(
-        high > low, (high - low) / 1.349, 1.2533 * xp.abs(ordered - centre).mean(0)
-    )
+    by_deviation = 1.2533 * xp.abs(ordered - centre).mean(0)
+    return centre, xp.where(high > low, (high - low) / 1.349, by_deviation)
 
 
 def finest_scale(ordered: AnyArray) -> AnyArray:

@@ -286,9 +286,8 @@ def _at_knots(logs: Array) -> Array:
     # Within a piece the scale changes as it does towards the gentler neighbour, if both agree.
     before, after = growth[:-1], growth[1:]
     limited_slope = xp.clip(0, xp.minimum(before, after), xp.maximum(before, after)) / 2
-    return xp.minimum(
-        xp.append(logs - limited_slope, xp.inf), xp.append(xp.inf, logs + limited_slope)
-    )
+    at_left, at_right = logs - limited_slope, logs + limited_slope
+    return xp.minimum(xp.append(at_left, xp.inf), xp.append(xp.inf, at_right))
 
 
 def _steady_growth(logs: Array, step: Array) -> Array:
@@ -340,9 +339,8 @@ def _from_middle(rises: Array) -> Array:
 def _with_tails(knots: Array, scales: Array, rises: Array, tails: Array) -> Spline:
     """The spline with these inverse slopes at its knots, which levels off after rising by `tails`."""
     xp = namespace(knots)
-    edges = xp.concatenate(
-        [knots[:1] - _REACH * scales[:1], knots, knots[-1:] + _REACH * scales[-1:]]
-    )
+    first, last = knots[:1] - _REACH * scales[:1], knots[-1:] + _REACH * scales[-1:]
+    edges = xp.concatenate([first, knots, last])
     rises = xp.concatenate([tails[:1], rises, tails[1:]])
     slopes = xp.pad(1 / scales, 1)
     secants = xp.diff(edges) / xp.where(rises > 0, rises, 1)

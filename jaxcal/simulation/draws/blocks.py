@@ -120,10 +120,8 @@ class Draws(Struct):
             x = self._stored_block(index).x
             return jax.tree.map(lambda whole, new: whole.at[index].set(new), stored, x)
 
-        blank = jax.tree.map(
-            lambda leaf: jnp.zeros((plan.blocks, plan.block, *leaf.shape[1:]), leaf.dtype),
-            jax.eval_shape(self.probe),
-        )
+        rows, example = (plan.blocks, plan.block), jax.eval_shape(self.probe)
+        blank = jax.tree.map(lambda leaf: jnp.zeros(rows + leaf.shape[1:], leaf.dtype), example)
         stored = lax.fori_loop(jnp.int32(0), self._filled_blocks, put, blank)
         if self.stored_probe is None:
             probe = trees.take(trees.join_rows(stored), slice(plan.probe))

@@ -218,9 +218,8 @@ def _read(value: PyTree, name: str) -> PyTree:
     if numbers or jax.tree_util.all_leaves([value]):
         return as_tree(value, name)
     parts, structure = jax.tree.flatten(value, is_leaf=lambda part: part is not value)
-    return jax.tree.unflatten(
-        structure, [_read(part, f"{name}[{i}]") for i, part in enumerate(parts)]
-    )
+    parts = [_read(part, f"{name}[{i}]") for i, part in enumerate(parts)]
+    return jax.tree.unflatten(structure, parts)
 
 
 def _is_constant(leaf: object) -> bool:

@@ -159,13 +159,11 @@ def _of_family(
     for row in distinct:
         # A user's own law may count on a shape that was given as a whole number being one.
         own = tuple(kind.type(value) for kind, value in zip(kinds, row, strict=True))
-        each.append(
-            _standard_table(family, own) if named is None else _cached_table(named, tuple(row))
-        )
-    found = [table for table in each if table is not None]
-    if len(found) < len(each):
-        return None
-    return Law(tables.joined(found), function.ravel().astype(np.int32), loc.copy(), scale.flatten())
+        table = _standard_table(family, own) if named is None else _cached_table(named, tuple(row))
+        if table is None:
+            return None
+        each.append(table)
+    return Law(tables.joined(each), function.ravel().astype(np.int32), loc.copy(), scale.flatten())
 
 
 def _named(family: Distribution) -> Distribution | None:

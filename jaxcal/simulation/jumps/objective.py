@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -84,9 +86,8 @@ class JumpObjective(ContrastObjective):
             return pilot.summarise(outputs), jnp.sum(outputs * 0), None
 
         found, _ = take_differences(at, theta, steps, self.bounds)
-        local, effects = differences.quadratic(
-            found, pilot.risk, lambda change: pilot.rows(found.centre, change)
-        )
+        rows = functools.partial(pilot.rows, found.centre)
+        local, effects = differences.quadratic(found, pilot.risk, rows)
         return local, found.stencil, effects * pilot.unit
 
     @property

@@ -175,10 +175,8 @@ class _Surface:
 
     def _level_gradient(self, found: Found, level: Array, slope: Array) -> Array:
         def derivatives(x: PyTree) -> Array:
-            return (
-                self.sign
-                * self.simulation.linearised(x, self.setting.vector)[1][:, :, self.column].T
-            )
+            _, columns = self.simulation.linearised(x, self.setting.vector)
+            return self.sign * columns[:, :, self.column].T
 
         each = self._in_blocks(derivatives, found.points.scores)
         return sensitivity.level_gradient(found.points, level, slope, each)

@@ -61,9 +61,8 @@ def find_proposal(
     (points, _), _ = lax.scan(advance, (seeds, jnp.full((), FIRST_STEP, float)), keys)
     entered = points.heights >= level
     (inside,) = jnp.nonzero(entered, size=budget.chains)
-    return _clustered(
-        points.scores[inside[jnp.arange(budget.chains) % jnp.maximum(entered.sum(), 1)]]
-    )
+    in_turn = jnp.arange(budget.chains) % jnp.maximum(entered.sum(), 1)
+    return _clustered(points.scores[inside[in_turn]])
 
 
 def _clustered(scores: Array) -> Mixture:

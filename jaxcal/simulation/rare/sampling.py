@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcal.numerics.lanes import select
+
 # The output as a function of scores (points, dimensions), turned so that the event is
 # `height ≥ level`. It is infinite only where the simulator gives NaN.
 Height = Callable[[Array], Array]
@@ -39,10 +41,7 @@ def move(
     scores = jnp.sqrt(1 - step**2) * points.scores + step * normal(key, points.scores.shape)
     heights = height(scores)
     accepted = heights >= level
-    moved = Points(
-        jnp.where(accepted[:, None], scores, points.scores),
-        jnp.where(accepted, heights, points.heights),
-    )
+    moved = jax.vmap(select)(accepted, Points(scores, heights), points)
     tuned = step * jnp.exp(accepted.mean(dtype=step.dtype) - _ACCEPTANCE)
     return moved, jnp.minimum(tuned, 1)
 
@@ -88,6 +87,5 @@ class Tail(NamedTuple):
 
     def above(self, level: Array) -> Array:
         """The next height, or infinity."""
-        return jnp.min(
-            self.heights, where=(self.weights > 0) & (self.heights > level), initial=jnp.inf
-        )
+        is_higher = (self.weights > 0) & (self.heights > level)
+        return jnp.min(self.heights, where=is_higher, initial=jnp.inf)

@@ -26,9 +26,8 @@ class Profile(NamedTuple):
 def draw_profiles(profiles: Sequence[Profile]) -> Figure:
     figure, every = canvas.panels(len(profiles), "Profiles")
     figure.supylabel("height, in standard errors", size="medium")
-    for axes, (name, values, heights, estimate, stderr, limit) in zip(
-        every, profiles, strict=False
-    ):
+    for axes, profile in zip(every, profiles, strict=False):
+        name, values, heights, estimate, stderr, limit = profile
         axes.set_xlabel(literal(name))
         if not np.isfinite(heights).any():
             canvas.remark(axes, "no profile: the error is zero or infinite")
