@@ -251,3 +251,4 @@ def test_a_new_law_fits_a_batch_with_each_rows_own_array_in_any_units():
         assert_allclose(theta, model.fit(tol=1e-13).params, rtol=1e-6)
         information = -model.hessian(theta, scale=1, observed=True)
         assert_allclose(stderr, np.sqrt(np.diag(np.linalg.inv(information))), rtol=1e-6)
+    assert_allclose(fits[1].leverage, model.fit().get_hat_matrix_diag(observed=False), rtol=1e-6)

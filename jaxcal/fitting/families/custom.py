@@ -58,9 +58,6 @@ class Custom(Law):
     def pointwise(self, y: Array, fitted: Array, dispersion: AnyArray) -> Pointwise:
         return differentiated(lambda fitted: -self.logpdf(y, fitted), fitted)
 
-    def information(self, y: Array, fitted: Array, dispersion: AnyArray) -> Array:
-        return self.pointwise(y, fitted, dispersion).weight
-
     def variance(self, fitted: AnyArray, dispersion: AnyArray) -> AnyArray:
         return self._over_draws(np.var, fitted)
 

@@ -73,17 +73,9 @@ class Law(Struct, abc.ABC):
     def log_tail(self, y: Array, fitted: Array, dispersion: AnyArray, above: Array) -> Array:
         """The log of the chance of `y` or more where `above`, and else of `y` or less."""
 
-    def is_empty(self, fitted: Array) -> Array:
-        """Whether a cell is all but certain, as where the fit has met the edge of what is possible.
-
-        Its variance then says nothing, and would pass for endless precision.
-        """
-        return self.variance(fitted, 0) * self.scale**2 < _EMPTY / fitted.size
-
     def information(self, y: Array, fitted: Array, dispersion: AnyArray) -> Array:
-        """Fisher's, in the fitted value. An empty cell counts as if it expected one."""
-        variance = self.variance(fitted, dispersion) * self.scale**2
-        return self.scale**2 / jnp.where(self.is_empty(fitted), 1, variance)
+        """A positive weight for the errors: by default the search's own."""
+        return self.pointwise(y, fitted, dispersion).weight
 
     def faults(self, observations: AnyArray) -> list[Fault]:
         """What the observations, on their own scale, must not be."""
@@ -117,6 +109,18 @@ class CountLaw(Law):
     """A law of whole numbers, whose errors come from the expected information."""
 
     is_count = True
+
+    def is_empty(self, fitted: Array) -> Array:
+        """Whether a cell is all but certain, as where the fit has met the edge of what is possible.
+
+        Its variance then says nothing, and would pass for endless precision.
+        """
+        return self.variance(fitted, 0) * self.scale**2 < _EMPTY / fitted.size
+
+    def information(self, y: Array, fitted: Array, dispersion: AnyArray) -> Array:
+        """Fisher's, in the fitted value. An empty cell counts as if it expected one."""
+        variance = self.variance(fitted, dispersion) * self.scale**2
+        return self.scale**2 / jnp.where(self.is_empty(fitted), 1, variance)
 
     def faults(self, observations: AnyArray) -> list[Fault]:
         xp = namespace(observations)

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxcal.fitting.families.base import Family, Minimum, NoiseEstimate
 from jaxcal.fitting.families.custom import differentiated
-from jaxcal.fitting.families.law import Law, Pointwise
+from jaxcal.fitting.families.law import CountLaw, Law, Pointwise
 from jaxcal.fitting.families.levels import Levels
 from jaxcal.fitting.terms import Curve, FitDetails, Observed, Terms, Weighting
 from jaxcal.fitting.whitening import Whitener
@@ -64,7 +64,7 @@ class Likelihood(Family):
 
     def information(self, observed: Observed, weighting: Weighting | None, curve: Curve) -> Terms:
         parts = self._pointwise(observed, curve.fitted, _dispersion(weighting), for_errors=True)
-        if self.law.is_count:
+        if isinstance(self.law, CountLaw):
             is_empty = self.law.is_empty(curve.fitted.reshape(observed.shape)).ravel()
             curve = curve._replace(columns=jnp.where(is_empty, 0, curve.columns))
         return _as_terms(parts, curve, observed.used)
