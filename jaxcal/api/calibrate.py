@@ -159,7 +159,7 @@ def _warn_of_misfit(check: FitCheck, sampling: Sampling) -> None:
 def _by_contrast(
     simulator: Callable[..., Any], y: Any, start: Any, options: CalibrateOptions
 ) -> Calibration:
-    data, recorded, sampling = read_sample(y, options)
+    data, recorded, sampling = read_sample(y, options.conditions, options)
     if len(data) > 1:
         table = data.reshape(len(data), -1)
         raise_first(sampling.faults(table))

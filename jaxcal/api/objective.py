@@ -77,7 +77,7 @@ def objective(
         table = data.reshape(len(data), -1)
         steps = given_steps(resolution, chosen, table.shape[1])
     else:
-        data, _, sampling = read_sample(y, options)
+        data, _, sampling = read_sample(y, None, options)
         table = data.reshape(len(data), -1)
         steps = read_steps(resolution, chosen, table, exact=sampling.is_exact(table))
         raise_first(sampling.faults(table))

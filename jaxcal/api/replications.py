@@ -24,7 +24,7 @@ from jaxcal.runtime.columns import Span
 from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.simulation.draws.blocks import Draws, Plan, make_draws
 from jaxcal.simulation.draws.inputs import Inputs
-from jaxcal.simulation.features import recorded_in_turn
+from jaxcal.simulation.features import Feature, recorded_in_turn
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.resolution import rounded
 from jaxcal.simulation.sampling.design import Weighted
@@ -79,7 +79,7 @@ class Design(NamedTuple):
         return solution.status, jax.tree.map(jnp.asarray, results)
 
     def under(self, conditions: PyTree) -> Design:
-        return self._replace(targets=[target.under(conditions) for target in self.targets])  # type: ignore[attr-defined]
+        return trees.with_each(self, Feature, lambda own: own._replace(overrides=conditions))
 
 
 class Own(NamedTuple):

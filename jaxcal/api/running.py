@@ -119,7 +119,7 @@ def _reproduces(batch: Batch, cell: Cell) -> bool:
     """Repeat the first replications, and go on past failures, which look alike in any study."""
     begin = verified = 0
     # Costly replications are repeated no further than they must be.
-    step = _REPEATED if batch.problem.in_cache > 1 and batch.problem.work else _VERIFIED
+    step = _REPEATED if batch.problem.workload.in_cache > 1 and batch.problem.work else _VERIFIED
     while verified < _VERIFIED and begin < cell.done:
         for again in list(_parts(batch, begin, min(begin + step, cell.done))):
             end = begin + len(again["status"])
@@ -139,7 +139,7 @@ def _agree(again: Rows, stored: Rows, problem: Problem) -> bool:
         return False
     good = (again["status"] == Status.CONVERGED) & (stored["status"] == Status.CONVERGED)
     share = 1e-6 if problem.model.dtype == "float64" else 1e-1  # of a standard error
-    needed = _AGREEING if problem.depends_on_path else 1
+    needed = _AGREEING if problem.workload.depends_on_path else 1
     for name in stored.keys() - {"status"}:
         errors = np.nan_to_num(np.abs(stored[name.replace("value", "stderr")][good]), posinf=0)
         same = np.isclose(again[name][good], stored[name][good], 1e-9, share * errors, True)

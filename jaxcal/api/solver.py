@@ -21,7 +21,7 @@ from jaxcal.fitting.implicit import solve_implicitly
 from jaxcal.fitting.options import FitOptions
 from jaxcal.fitting.read_family import Data
 from jaxcal.fitting.read_input_noise import couples_points
-from jaxcal.numerics.namespace import on_host
+from jaxcal.numerics.namespace import in_numpy
 from jaxcal.numerics.settings import in_users_trace
 from jaxcal.runtime.binding import bind, own_precision
 from jaxcal.runtime.indices import nan_if_out_of_range
@@ -71,8 +71,8 @@ def solver(
         check_labels(x, y, settings)
         omit = settings.nan_policy == "omit" or any(map(has_mask, jax.tree.leaves((x, y))))
         vector = jnp.array(first, float)
-        x = jax.tree.map(inexact, as_tree(x, "x") if on_host(x) else x)
-        y = inexact(as_tree(y, "y") if on_host(y) else y)
+        x = jax.tree.map(inexact, as_tree(x, "x") if in_numpy(x) else x)
+        y = inexact(as_tree(y, "y") if in_numpy(y) else y)
         bound = bind(model, parameters, x, vector, None, wanted=y.shape)
         check_output(bound, y.shape, jnp.iscomplexobj(y))
         if omit:

@@ -16,7 +16,8 @@ from jaxcal.fitting.terms import FitDetails, Weighting
 from jaxcal.fitting.weights import Covariance
 from jaxcal.fitting.whitening import Whitener
 from jaxcal.numerics.curvature import Root, curvature_of, inflation
-from jaxcal.solve.problem import Effort
+from jaxcal.numerics.sizes import power_of_two_below
+from jaxcal.solve.problem import Effort, Workload
 
 _CACHE = 2**16  # numbers
 _MOST_IN_CACHE = 128
@@ -33,26 +34,16 @@ class LeastSquares(FitData):
         return max(self._jacobian_size, calls * self.model.work) + self._covariance_size
 
     @property
-    def footprint(self) -> int:
+    def workload(self) -> Workload:
         p = len(self.model.parameters.free)
-        return self.work + self.family.group_count * self.y.size + 4 * p**2
-
-    @property
-    def in_cache(self) -> int:
-        fitting = _CACHE // (self._jacobian_size + self._covariance_size)
-        return min(2 ** max(fitting.bit_length() - 1, 0), _MOST_IN_CACHE)
-
-    @property
-    def takes_rounds(self) -> bool:
-        return self.family.reweights
-
-    @property
-    def depends_on_path(self) -> bool:
-        # A few robust fits have two fixed points, or stop just short of one.
-        return self.family.loss in LOSSES
-
-    def undivided(self) -> Self:
-        return self
+        in_cache = power_of_two_below(_CACHE // (self._jacobian_size + self._covariance_size))
+        return Workload(
+            footprint=self.work + self.family.group_count * self.y.size + 4 * p**2,
+            in_cache=min(in_cache, _MOST_IN_CACHE),
+            takes_rounds=self.family.reweights,
+            # A few robust fits have two fixed points, or stop just short of one.
+            depends_on_path=self.family.loss in LOSSES,
+        )
 
     def objective(self, effort: Effort) -> FitObjective:
         return FitObjective(self, effort)

@@ -23,6 +23,7 @@ from jaxcal.fitting.build import build_problem, check_output
 from jaxcal.fitting.options import FitOptions
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.fitting.read_family import Data
+from jaxcal.numerics import trees
 from jaxcal.numerics.namespace import namespace
 from jaxcal.runtime.binding import bind
 from jaxcal.runtime.columns import Span
@@ -128,8 +129,8 @@ def build_rows(
 ) -> tuple[Rows, tuple[Any, ...]]:
     """The rows, and the labels of the noise groups. `shared` names parameters of a joint fit."""
     given = {"x": x, "start": start, "sigma_x": options.sigma_x, **options.of_observations}
-    given = {name: with_automatic_axes(part) for name, part in given.items()}
-    labelled, ys = ys, _read_ys(with_automatic_axes(ys))
+    given = trees.map_in_order(with_automatic_axes, given)
+    labelled, ys = ys, _read_ys(trees.map_in_order(with_automatic_axes, ys))
     per_fit = _read_per_fit(per_fit, given, list(options.of_family), ys.shape)
     lead = _leading_shape(function, given["x"], ys.shape, given["start"], per_fit, options.dtype)
     common = {name: part for name, part in given.items() if name not in per_fit | {"start"}}
@@ -291,16 +292,11 @@ def _flattened(value: Any, lead: tuple[int, ...], name: str) -> Any:
         with precision("float64"):
             return array.reshape(math.prod(lead), *array.shape[len(lead) :])
 
-    return _map(flat, value)
+    return trees.map_in_order(flat, value)
 
 
 def _first(value: Any, lead: tuple[int, ...], name: str) -> Any:
-    firsts = _map(lambda array: np.asarray(array[(0,) * len(lead)]), as_tree(value, name))
+    firsts = trees.map_in_order(
+        lambda array: np.asarray(array[(0,) * len(lead)]), as_tree(value, name)
+    )
     return as_tree(firsts, name)
-
-
-def _map(function: Callable[[Any], Any], value: Any) -> Any:
-    """As `jax.tree.map`, but a dict keeps its order, and nested lists are one array."""
-    if isinstance(value, dict):
-        return {key: _map(function, part) for key, part in value.items()}
-    return jax.tree.map(function, value, is_leaf=lambda part: isinstance(part, list))

@@ -17,7 +17,7 @@ from jax.custom_batching import custom_vmap
 
 from jaxcal.numerics import layout
 from jaxcal.numerics.lanes import replace_if
-from jaxcal.numerics.namespace import AnyArray, namespace, on_host
+from jaxcal.numerics.namespace import AnyArray, in_numpy, namespace
 
 UNROLLED = 8  # up to this many parameters, written-out arithmetic beats library calls
 
@@ -71,7 +71,7 @@ def add_up(terms: Array) -> Array:
     a reduction as fast, and compiles it sooner.
     """
     size = terms.shape[-1]
-    if on_host(terms) or size > min(UNROLLED, layout.current().short_sum):
+    if in_numpy(terms) or size > min(UNROLLED, layout.current().short_sum):
         return terms.sum(-1)
     parts = lax.split(terms, [1] * size, terms.ndim - 1)
     return sum(parts[1:], parts[0])[..., 0]
@@ -224,7 +224,7 @@ def _singular_root(matrix: Array, scale: Array, cutoff: AnyArray) -> Root:
 
 def inverse_root(gram: Array) -> Array:
     """The inverse of the upper Cholesky factor; not finite unless `gram` is positive definite."""
-    if on_host(gram):
+    if in_numpy(gram):
         return _inverse_root_in_numpy(gram)
     if len(gram) > UNROLLED:
         return _inverse_root_by_library(gram)

@@ -13,6 +13,10 @@ POINT_BLOCK = 64
 PAIR_BLOCK = 2**16
 
 
+def promoted(*arrays: Array) -> list[Array]:
+    return [array.astype(jnp.result_type(float, *arrays)) for array in arrays]
+
+
 def split(array: Array, size: int, fill: float = 0) -> Array:
     """Cut the leading axis into equal blocks of at most `size` rows, padding with `fill`."""
     length = len(array)
@@ -90,10 +94,7 @@ def normalise(log_sums: Array, points: Array, all_usable: Array, bandwidth: Arra
 @jax.jit
 def dense_log_kernel_sum(points: Array, samples: Array, weights: Array, bandwidth: Array) -> Array:
     """Compute `log_kernel_sum` from every pair: exact, in time `m · n` and memory `m + n`."""
-    dtype = jnp.result_type(float, points, samples, weights, bandwidth)
-    points, samples, weights, bandwidth = (
-        array.astype(dtype) for array in (points, samples, weights, bandwidth)
-    )
+    points, samples, weights, bandwidth = promoted(points, samples, weights, bandwidth)
     weights = jnp.broadcast_to(weights, len(samples))
     size = PAIR_BLOCK // max(1, min(len(points), POINT_BLOCK))
     blocks = split(samples, size), split(weights, size)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcal.numerics.namespace import AnyArray, namespace, on_host
+from jaxcal.numerics.namespace import AnyArray, in_numpy, namespace
 
 _ROOT_HALF = 0x3FE6A09E667F3BCD  # the bits of √½
 # Constants in pieces, of which all but the last are short enough for their multiples to be exact.
@@ -46,7 +46,7 @@ def power(x: Array, y: Array) -> Array:
 
 def asinh(u: AnyArray) -> AnyArray:
     """In NumPy or JAX."""
-    return np.arcsinh(u) if on_host(u) else _asinh(u)
+    return np.arcsinh(u) if in_numpy(u) else _asinh(u)
 
 
 @jax.custom_jvp

@@ -14,7 +14,8 @@ from jax.custom_batching import custom_vmap
 
 from jaxcal.numerics import layout
 from jaxcal.numerics.elementary import polynomial
-from jaxcal.numerics.namespace import AnyArray, namespace, on_host
+from jaxcal.numerics.lanes import with_lanes
+from jaxcal.numerics.namespace import AnyArray, in_numpy, namespace
 from jaxcal.numerics.scatter_add import sum_windows, window_places
 
 _FEW = 12  # fewer factors than this are written out
@@ -75,10 +76,7 @@ def _interleaved(cells: int, grids: int) -> Callable[..., Array]:
 
     @function.def_vmap
     def rule(lanes: int, batched: list[bool], *samples: Array) -> tuple[Array, bool]:
-        corners, offsets, weights, moves = (
-            array if own else jnp.broadcast_to(array, (lanes, *array.shape))
-            for array, own in zip(samples, batched, strict=True)
-        )
+        corners, offsets, weights, moves = with_lanes(list(samples), batched, lanes)
         first_axis = jnp.arange(corners.shape[-1]) == 0
         shifts = grids * cells * jnp.arange(lanes, dtype=corners.dtype)[:, None, None]
         corners = corners + jnp.where(first_axis, shifts, 0)
@@ -101,7 +99,7 @@ def interpolate(tables: Array, positions: Array) -> AnyArray:
     This is the transpose of `spread`. It has derivatives in the positions alone.
     """
     cells = tables.shape[1]
-    if on_host((tables, positions)):
+    if in_numpy((tables, positions)):
         corners, offsets, _ = _locate(positions, cells)
         nodes = tables.reshape(len(tables), -1)[:, window_places(corners, 4, tables.shape[1:])]
         return np.einsum("kjw,jw->kj", nodes, _windows(offsets.T, np.ones(1)))
@@ -207,7 +205,7 @@ def sharpen(masses: Array, d: int) -> Array:
 def convolve(masses: Array, bands: AnyArray) -> Array:
     """Convolve along each of the last d axes with its band, from `bands` (..., d, rows, columns)."""
     # A calibration traces it some twenty times, which `jit` makes one.
-    return (_convolve if on_host((masses, bands)) else jax.jit(_convolve))(masses, bands)
+    return (_convolve if in_numpy((masses, bands)) else jax.jit(_convolve))(masses, bands)
 
 
 def _convolve(masses: Array, bands: Array) -> Array:

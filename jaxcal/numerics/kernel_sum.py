@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxcal.numerics.cell_sum import beyond, cell_width, if_any, log_cell_sum, log_end_sum
 from jaxcal.numerics.cells import GRID, MOMENTS, Grid, accumulate, extremes, sorted_cells
-from jaxcal.numerics.dense_sum import dense_log_kernel_sum, log_sum, normalise, split
+from jaxcal.numerics.dense_sum import dense_log_kernel_sum, log_sum, normalise, promoted, split
 from jaxcal.numerics.sizes import ceil_div
 
 # Each method takes longer to compile than the one before, so it starts where it clearly pays.
@@ -44,10 +44,7 @@ def log_kernel_sum(
     n = len(points)
     if d > 1 or n <= DENSE_POINTS or m <= DENSE_SAMPLES or m * n <= DENSE_PAIRS:
         return dense_log_kernel_sum(points, samples, weights, bandwidth)
-    dtype = jnp.result_type(float, points, samples, weights, bandwidth)
-    points, samples, weights, bandwidth = (
-        array.astype(dtype) for array in (points, samples, weights, bandwidth)
-    )
+    points, samples, weights, bandwidth = promoted(points, samples, weights, bandwidth)
     # Without the barrier, XLA would work out the samples and store them again for each use.
     x, y, b = points[:, 0], lax.optimization_barrier(samples[:, 0]), bandwidth[0]
     ends, all_usable = extremes(y, weights)

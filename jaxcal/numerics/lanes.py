@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxcal.numerics.namespace import PyTree, namespace, on_host
+from jaxcal.numerics.namespace import PyTree, in_numpy, namespace
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ def select(condition: Array, chosen: T, otherwise: T) -> T:
 
 def any_lane(flag: Array) -> Array:
     """`flag` itself, or under `vmap`, whether it holds in any lane."""
-    return flag if on_host(flag) else _any_lane(flag)
+    return flag if in_numpy(flag) else _any_lane(flag)
 
 
 @custom_vmap
@@ -45,7 +45,7 @@ def in_each_lane(state: T, like: Array) -> T:
 
     Unless a loop begins with such a state, `vmap` traces its body again for each part that varies.
     """
-    return state if on_host(like) else _in_each_lane(state, like)
+    return state if in_numpy(like) else _in_each_lane(state, like)
 
 
 @custom_vmap
@@ -55,11 +55,13 @@ def _in_each_lane(state: T, like: Array) -> T:
 
 @_in_each_lane.def_vmap
 def _copied_to_lanes(size: int, batched: list[PyTree], state: T, like: Array) -> tuple[T, PyTree]:
-    def copied(leaf: Array, has_lanes: bool) -> Array:
-        return leaf if has_lanes else lax.broadcast(leaf, (size,))
-
-    copies = in_each_lane(jax.tree.map(copied, state, batched[0]), like)
+    copies = in_each_lane(with_lanes(state, batched[0], size), like)
     return copies, jax.tree.map(lambda _: True, state)
+
+
+def with_lanes(tree: T, batched: PyTree, size: int) -> T:
+    """In a rule for `vmap`: `tree`, with a first axis of lanes on the leaves that lack one."""
+    return jax.tree.map(lambda a, own: a if own else lax.broadcast(a, (size,)), tree, batched)
 
 
 def replace_if(condition: Array, compute: Callable[[], T], usual: T) -> T:
@@ -68,13 +70,13 @@ def replace_if(condition: Array, compute: Callable[[], T], usual: T) -> T:
     A batched `lax.cond` always runs both branches. This runs the rare one only when some lane
     needs it, and a lane's result never depends on its neighbours.
     """
-    if on_host(condition):
+    if in_numpy(condition):
         return compute() if condition else usual
     return lax.cond(any_lane(condition), lambda: select(condition, compute(), usual), lambda: usual)
 
 
 def select_computed(condition: Array, compute: Callable[[], T], usual: T) -> T:
     """As `replace_if`, for work so light that compiled code is better off without the branch."""
-    if on_host(condition) and not condition:
+    if in_numpy(condition) and not condition:
         return usual
     return select(condition, compute(), usual)

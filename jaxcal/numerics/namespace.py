@@ -32,22 +32,22 @@ def special(*arrays: object) -> Any:
     return scipy.special if namespace(*arrays) is np else jax.scipy.special
 
 
-def on_host(tree: PyTree) -> bool:
+def in_numpy(tree: PyTree) -> bool:
     """Whether none of the leaves is JAX's."""
     return namespace(*jax.tree.leaves(tree)) is np
 
 
 def stop_gradient(tree: T) -> T:
-    return tree if on_host(tree) else lax.stop_gradient(tree)
+    return tree if in_numpy(tree) else lax.stop_gradient(tree)
 
 
 def cummax(vector: AnyArray) -> AnyArray:
-    return np.maximum.accumulate(vector) if on_host(vector) else lax.cummax(vector)
+    return np.maximum.accumulate(vector) if in_numpy(vector) else lax.cummax(vector)
 
 
 def with_rows(array: AnyArray, rows: AnyArray, values: AnyArray) -> AnyArray:
     """A copy of `array`, with `values` in these rows."""
-    if not on_host((array, rows, values)):
+    if not in_numpy((array, rows, values)):
         return jnp.asarray(array).at[rows].set(values)
     copy = array.copy()
     copy[rows] = values
@@ -64,13 +64,13 @@ def segment_sum(values: AnyArray, segments: AnyArray, count: int) -> AnyArray:
 
 
 def cond(condition: AnyArray, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
-    if on_host(condition):
+    if in_numpy(condition):
         return if_true() if condition else if_false()
     return lax.cond(condition, if_true, if_false)
 
 
 def while_loop(goes_on: Callable[[T], AnyArray], advance: Callable[[T], T], state: T) -> T:
-    if not on_host(state):
+    if not in_numpy(state):
         return lax.while_loop(goes_on, advance, state)
     while goes_on(state):
         state = advance(state)
@@ -81,7 +81,7 @@ def vmap(function: Callable[..., T], in_axes: int | tuple[int | None, ...] = 0) 
     """`jax.vmap`. In NumPy it is a loop, which suits only a short axis."""
 
     def mapped(*arguments: PyTree) -> T:
-        if not on_host(arguments):
+        if not in_numpy(arguments):
             return jax.vmap(function, in_axes)(*arguments)
         axes = (in_axes,) * len(arguments) if isinstance(in_axes, int) else in_axes
         pairs = list(zip(arguments, axes, strict=True))

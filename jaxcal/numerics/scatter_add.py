@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcal.numerics import layout
-from jaxcal.numerics.namespace import AnyArray, on_host
+from jaxcal.numerics.namespace import AnyArray, in_numpy
 
 
 def sum_windows(corners: Array, windows: Array, shape: tuple[int, ...]) -> AnyArray:
@@ -19,7 +19,7 @@ def sum_windows(corners: Array, windows: Array, shape: tuple[int, ...]) -> AnyAr
     neighbours go to separate copies of the table, which are summed at the end.
     """
     size, d = corners.shape
-    if on_host((corners, windows)):
+    if in_numpy((corners, windows)):
         places = window_places(corners, windows.shape[1], shape)
         return np.bincount(places.ravel(), windows.ravel(), math.prod(shape)).reshape(shape)
     copies = copies_for(size, shape[:d])

@@ -63,3 +63,23 @@ def split_rows(tree: T, width: int) -> T:
 def zeros_like_result(function: Callable[..., T], *arguments: PyTree) -> T:
     """Zeros in the shapes of `function(*arguments)`, which is only traced."""
     return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *arguments))
+
+
+def with_each(tree: T, kind: type, change: Callable[[Any], Any]) -> T:
+    """`tree`, with `change(part)` in place of each of its parts of this kind."""
+
+    def changed(part: object) -> object:
+        return change(part) if isinstance(part, kind) else part
+
+    return jax.tree.map(changed, tree, is_leaf=lambda part: isinstance(part, kind))
+
+
+def map_in_order(function: Callable[[Any], Any], tree: PyTree) -> PyTree:
+    """As `jax.tree.map`, but a dict keeps its order, and nested lists are one array."""
+    if isinstance(tree, dict):
+        return {key: map_in_order(function, part) for key, part in tree.items()}
+
+    def mapped(part: Any) -> Any:
+        return map_in_order(function, part) if isinstance(part, dict) else function(part)
+
+    return jax.tree.map(mapped, tree, is_leaf=lambda part: isinstance(part, list | dict))

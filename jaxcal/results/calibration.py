@@ -30,7 +30,12 @@ from jaxcal.results.sampling import (
     plotted_sample,
     sampling_facts,
 )
-from jaxcal.results.unchanged import CHANGED, check_outputs, may_differ, remembering, same_values
+from jaxcal.results.unchanged import (
+    check_contrast,
+    check_outputs,
+    may_differ,
+    remembering,
+)
 from jaxcal.runtime.binding import bind
 from jaxcal.runtime.fingerprint import absent
 from jaxcal.runtime.programs import run
@@ -64,7 +69,6 @@ _LARGE_SHARE = 0.1  # of the simulation in a variance, from which the report adv
 _CHECK = fields(FitCheck, "distance", "pvalue", "out_of_reach", "ranks", "outputs")
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Calibration(Estimate):
     """A simulator's parameters, with errors that count the data's noise and the simulation's.
 
@@ -167,7 +171,7 @@ class Calibration(Estimate):
             if bootstrap is None:
                 limits = wald_interval(value, stderr, level, request.dof)
             else:
-                refits = self._replicate(target, bootstrap, problem)
+                refits = self._replicate(target, bootstrap, _undivided(problem))
                 limits = studentised_interval(value, stderr, *refits, level)
             parts = value, stderr, *limits
             gradient = measured.gradient.reshape(*value.shape, -1)
@@ -221,7 +225,7 @@ class Calibration(Estimate):
             pinned = pin_contrast(contrast, model.traits.shape, model.dtype)
             problem = self._contrast_problem()
             if is_own and pinned != problem.contrast:
-                self._rebound_problem()  # which refuses features that have changed
+                self._rebound_with_draws()  # which refuses features that have changed
             problem = dataclasses.replace(
                 problem, simulation=simulation, contrast=pinned, start=self._theta, optimizer=None
             )
@@ -301,6 +305,10 @@ class Calibration(Estimate):
         return Simulation(simulation.model, simulation.draws, None, overrides or None)
 
     def _rebound_problem(self) -> Any:
+        return _undivided(self._rebound_with_draws())
+
+    def _rebound_with_draws(self) -> Any:
+        """The problem that predicts, once its code is known to give the same results."""
         problem, solution = self._problem, self._solution
         if problem.contrast.code is None:
             raise absent("the contrast's own code", "contrast")
@@ -309,9 +317,7 @@ class Calibration(Estimate):
         contrast = pin_contrast(problem.contrast.code, model.traits.shape, model.dtype)
         rebound = dataclasses.replace(problem, simulation=simulation, contrast=contrast)
         if jax.tree.structure(rebound) != jax.tree.structure(problem):  # type: ignore[operator]
-            value = run(outputs.value_at, model.dtype, rebound, solution)
-            if not same_values(np.atleast_1d(value), np.atleast_1d(solution.value), model.dtype):
-                raise ValueError(CHANGED)
+            check_contrast(rebound, solution)
         # A file does not record whether the simulator jumps.
         near = [near_estimate(problem, solution)]
         return allowing_for_jumps(rebound, self._inputs, near, thorough=False)
@@ -319,10 +325,6 @@ class Calibration(Estimate):
     def _problem_to_profile(self) -> Any:
         """Its points all have the same data, which the host then weighs and matches once."""
         return self._rebound_problem().on_host()
-
-    def _rebound_with_draws(self) -> Any:
-        """As `_rebound_problem`, with the simulation that predicts bound again too."""
-        return self._rebound_problem()
 
     def _contrast_problem(self) -> ContrastProblem:
         """The observations, as any contrast but `Regression` takes them."""
@@ -489,12 +491,7 @@ class Calibration(Estimate):
         result = result._with_simulator(code._replace(contrast=None), divide=True)
         if code.model is not None and result._has_inputs:
             with reproducing("contrast"):
-                value = run(outputs.value_at, model.dtype, result._problem, self._solution)
-                # The objective may be zero, and one standard error raises it by about ½.
-                tolerance = 100 * np.sqrt(np.finfo(model.dtype).eps)
-                stored = self._solution.value
-                if not np.isclose(value, stored, tolerance, tolerance, equal_nan=True):
-                    raise ValueError("Its values differ from the stored ones.")
+                check_contrast(result._problem, self._solution)
         return result
 
     def _with_simulator(self, code: Code, divide: bool) -> Self:
@@ -530,3 +527,7 @@ class Calibration(Estimate):
     def _with_simulation(self, simulation: Simulation) -> Self:
         problem = dataclasses.replace(self._problem, simulation=simulation)
         return dataclasses.replace(self, _problem=problem)
+
+
+def _undivided(problem: Any) -> Any:
+    return problem.with_draws(problem.simulation.draws.undivided())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -26,7 +25,6 @@ class Evidence(NamedTuple):
     noise_mark: np.ndarray | None  # equal for fits of equal weights; None if no test holds
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Comparison(Presentable):
     """The base of what `compare` returns. Every array has a row for each estimate, in order.
 
@@ -37,7 +35,6 @@ class Comparison(Presentable):
     labels: tuple[str, ...]
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class FitComparison(Comparison):
     """Fits to the same data.
 
@@ -106,7 +103,6 @@ class FitComparison(Comparison):
         return draw_criteria(self.labels, {"AIC": self.delta_aic, "BIC": self.delta_bic})
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class CalibrationComparison(Comparison):
     """Calibrations against the same data, each judged by every contrast.
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -31,7 +30,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Solved(Presentable):
     """One solution, or a batch of them on the first axis."""
 
@@ -131,7 +129,6 @@ class Solved(Presentable):
         return {"start": own_start(self._parameters), "model": self._problem.model.function}
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Estimate(Solved):
     """An estimate with its uncertainty: the base of `Fit` and `Calibration`."""
 

@@ -50,7 +50,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Fit(Fitted[np.float64], Estimate):
     """An estimate by least squares or maximum likelihood, with its inference.
 
@@ -216,23 +215,19 @@ class Fit(Fitted[np.float64], Estimate):
             else:
                 spread = self._new_sd(noise, (), mean.value)
             stderr = np.hypot(scale * mean.stderr, spread / np.sqrt(replicates))
-            dof = degrees_of_freedom(self._solution, mean._gradient.reshape(len(points), -1))
+            gradient = mean._gradient.reshape(len(points), -1)
+            dof = degrees_of_freedom(self._solution, gradient)
             parts = scale * mean.value.ravel(), stderr.ravel()
-            return *parts, *wald_interval(*parts, level, dof)
+            return *parts, *wald_interval(*parts, level, dof), *gradient.T
 
         def band_at(points: np.ndarray) -> inverse.Band:
-            return inverse.Band(*inversion.in_blocks(band, points))
+            return inverse.Band(*inversion.in_blocks(band, points)[:4])
 
         with np.errstate(all="ignore"):
             self._check_pointwise(band_at, scalar.values.ravel(), scale)
             found = inverse.invert(band_at, readings.ravel(), within, known)
             inversion.raise_or_warn(found, readings, within)
-            rises = inversion.in_blocks(
-                lambda points: tuple(
-                    self.predict(scalar.with_values(points))._gradient.reshape(len(points), -1).T
-                ),
-                np.nan_to_num(found.value, nan=within[0]),
-            )
+            rises = inversion.in_blocks(band, np.nan_to_num(found.value, nan=within[0]))[4:]
             gradient = -scale * np.transpose(rises) / found.slope[:, None]
         parts = (part.reshape(readings.shape + part.shape[1:]) for part in (*found[:4], gradient))
         return prediction(tuple(parts), level, self._parameters)

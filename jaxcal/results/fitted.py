@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -27,7 +26,6 @@ STORED: dict[str, str | tuple[str, Codec]] = {
 }
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Fitted(Solved, Generic[Value]):
     """The figures of least squares or maximum likelihood."""
 

@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 _LONGEST = 8  # numbers in a label
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class StudyGrid(Presentable):
     """A `Study` for each combination of the varied arguments.
 

@@ -25,6 +25,8 @@ from jaxcal.fitting.weights import Covariance, Weights
 from jaxcal.runtime.binding import bind
 from jaxcal.runtime.fingerprint import fingerprint, is_complete
 from jaxcal.runtime.programs import run
+from jaxcal.simulation.outputs import value_at
+from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Simulation
 
 CHANGED = (
@@ -110,6 +112,15 @@ def _of_own_family(problem: LeastSquares, fitted: Array) -> tuple[Array, Array]:
     assert isinstance(family, Likelihood)
     weighting = family.weights_at(observed, Weighting(), fitted)
     return weighting.weights, family.log_likelihood(observed, fitted, None)
+
+
+def check_contrast(problem: ContrastProblem, solution: Solution) -> None:
+    """Raise unless the objective still has its value at the estimate."""
+    value = run(value_at, problem.model.dtype, problem, solution)
+    # The objective may be zero, and one standard error raises it by about ½.
+    tolerance = 100 * np.sqrt(np.finfo(problem.model.dtype).eps)
+    if not np.isclose(value, solution.value, tolerance, tolerance, equal_nan=True):
+        raise ValueError(CHANGED)
 
 
 def check_outputs(simulation: Simulation, vector: np.ndarray, stored: np.ndarray) -> None:

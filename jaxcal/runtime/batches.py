@@ -60,7 +60,7 @@ class Batch:
         return site._replace(mesh=None) if self.problem.model.is_black_box else site
 
     def chunking(self) -> Chunking:
-        takes_several_searches = self.problem.takes_rounds or not self.one_solve
+        takes_several_searches = self.problem.workload.takes_rounds or not self.one_solve
         in_step = not (self.max_steps and takes_several_searches)
         return chunking_for(self.problem, self.count, self.site, in_step)
 
@@ -150,7 +150,7 @@ class _Runner:
         self.dtype = batch.problem.model.dtype
         self.size = chunking.first.size * self.site.width
         self.memory = self.site.memory()
-        self.common = batch.problem.undivided(), batch.shared
+        self.common = batch.problem, batch.shared
         # A CPU reads the host's arrays where they are.
         self.sends = self.site.layout.side_by_side or self.site.mesh is not None
         if self.sends or batch.count > 4 * self.size or self._elsewhere(self.common):

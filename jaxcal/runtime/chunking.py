@@ -67,8 +67,9 @@ def chunking_for(problem: Problem, count: int, site: Site, in_step: bool) -> Chu
 
 
 def _on_accelerator(problem: Problem, count: int, site: Site) -> Chunking:
-    bytes_each = problem.footprint * _LIVE_COPIES * np.dtype(problem.model.dtype).itemsize
-    most = power_of_two_below(min(site.layout.fill / problem.footprint, site.memory() / bytes_each))
+    footprint = problem.workload.footprint
+    bytes_each = footprint * _LIVE_COPIES * np.dtype(problem.model.dtype).itemsize
+    most = power_of_two_below(min(site.layout.fill / footprint, site.memory() / bytes_each))
     # A size that is rounded up serves many counts with one program.
     share = ceil_div(count, site.width)
     step = power_of_two_below(share / 4)
@@ -87,7 +88,7 @@ def _on_cpu(problem: Problem, count: int, site: Site, in_step: bool) -> Chunking
     # XLA leaves a small program on one core.
     threads = 1 if site.mesh or count * problem.work < _THREADED_WORK else devices.cores()
     share = power_of_two_above(count / (site.width * threads))
-    cached = problem.in_cache
+    cached = problem.workload.in_cache
     if cached == 1:
         size = power_of_two_below(min(_CALL_WORK / problem.work, _CACHE_MULTIPLE))
         shape = Shape(size, 1)

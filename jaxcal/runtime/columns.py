@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcal.numerics import trees
 from jaxcal.numerics.namespace import AnyArray, PyTree
 from jaxcal.runtime import devices
 from jaxcal.runtime.programs import launch
@@ -170,6 +171,4 @@ def row_of(tree: PyTree, index: int) -> PyTree:
 
 def as_items(tree: PyTree) -> PyTree:
     """A pytree of columns or arrays, as one from which a `Span` can take rows."""
-    return jax.tree.map(
-        lambda leaf: leaf.without_transfer() if isinstance(leaf, Column) else leaf, tree
-    )
+    return trees.with_each(tree, Column, Column.without_transfer)

@@ -127,20 +127,12 @@ def on_new_thread(function: Callable[[], T]) -> T:
 
 
 def with_automatic_axes(value: Any) -> Any:
-    """`value`, with the compiler free to take rows from any of its arrays that is sharded."""
-
-    def released(leaf: Any) -> Any:
-        if not on_device(leaf) or not isinstance(leaf.sharding, NamedSharding):
-            return leaf
-        mesh = Mesh(leaf.sharding.mesh.devices, leaf.sharding.mesh.axis_names)  # type: ignore[arg-type]
-        with precision("float64"):
-            return jax.device_put(leaf, NamedSharding(mesh, leaf.sharding.spec))
-
-    if isinstance(value, dict):  # whose order of keys is kept
-        return {key: with_automatic_axes(part) for key, part in value.items()}
-    if isinstance(value, list):  # which may be long, and is read on the host anyway
+    """`value`, with the compiler free to take rows from it, if it is a sharded array."""
+    if not on_device(value) or not isinstance(value.sharding, NamedSharding):
         return value
-    return jax.tree.map(released, value) if isinstance(value, tuple) else released(value)
+    mesh = Mesh(value.sharding.mesh.devices, value.sharding.mesh.axis_names)  # type: ignore[arg-type]
+    with precision("float64"):
+        return jax.device_put(value, NamedSharding(mesh, value.sharding.spec))
 
 
 @functools.cache

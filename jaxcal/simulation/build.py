@@ -16,6 +16,7 @@ from jaxcal.core.arrays import squeezed
 from jaxcal.core.black_box import BlackBox
 from jaxcal.core.bounds import constrain
 from jaxcal.core.model import Model
+from jaxcal.core.options import CommonOptions
 from jaxcal.core.parameters import Parameters, read_start
 from jaxcal.numerics import trees
 from jaxcal.numerics.namespace import PyTree, namespace
@@ -35,7 +36,6 @@ from jaxcal.simulation.draws.randomness import from_seed, pin_sampler, sampler_e
 from jaxcal.simulation.planning import plan_draws
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.sampling.design import Sampling
-from jaxcal.simulation.sampling.read import SampleOptions
 from jaxcal.simulation.sampling.strata import condition_table
 from jaxcal.simulation.simulation import Simulation
 
@@ -48,7 +48,8 @@ _MOST_NUMBERS = 2**24  # in the simulator's largest array, over all draws
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class CalibrateOptions(SampleOptions):
+class CalibrateOptions(CommonOptions):
+    conditions: PyTree = None
     inputs: PyTree = None
     m: int | None = None
     draws: str | None = None

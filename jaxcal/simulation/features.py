@@ -148,9 +148,6 @@ class Feature(NamedTuple):
         """Whether each pass may be a program of its own. Users' features are no part of a cache key."""
         return self.quantity.code.user_features is None
 
-    def under(self, overrides: PyTree) -> Feature:
-        return self._replace(overrides=overrides)
-
 
 def pin_quantity(quantity: object, model: Model) -> KeyedCode:
     if not isinstance(quantity, Quantity):

@@ -18,13 +18,10 @@ from jaxcal.simulation.contrasts.density import Density, LogDensity
 from jaxcal.simulation.data import ContrastData
 from jaxcal.simulation.draws.blocks import Draws
 from jaxcal.simulation.objective import MIRROR_MARGIN, ContrastObjective
-from jaxcal.solve.problem import Effort
+from jaxcal.solve.problem import Effort, Workload
 
 
 class ContrastProblem(ContrastData):
-    in_cache: ClassVar[int] = 1  # a block of draws fills it
-    takes_rounds: ClassVar[bool] = True
-    depends_on_path: ClassVar[bool] = False
     defers_polish: ClassVar[bool] = False
 
     @property
@@ -32,17 +29,14 @@ class ContrastProblem(ContrastData):
         return self.simulation.work
 
     @property
-    def footprint(self) -> int:
+    def workload(self) -> Workload:
         contrast, draws = self.contrast.code, self.simulation.draws
         n, d = self.y.shape
         columns = len(self.model.parameters.free) + 1
         each_draw = max(self.model.work, columns * contrast.width(d))
         each_group = columns * (self.pilot_size * d + contrast.summary_size(n, d))
         block = max(draws.plan.block, n) * each_draw
-        return block + draws.kept + self.simulation.groups * each_group
-
-    def undivided(self) -> Self:
-        return self.with_draws(self.simulation.draws.undivided())
+        return Workload(block + draws.kept + self.simulation.groups * each_group)
 
     def with_draws(self, draws: Draws) -> Self:
         simulation = dataclasses.replace(self.simulation, draws=draws)

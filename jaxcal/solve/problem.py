@@ -96,6 +96,15 @@ class Objective(abc.ABC):
         )
 
 
+class Workload(NamedTuple):
+    """What a batch must know of its members."""
+
+    footprint: int  # about how many numbers a solve holds at once
+    in_cache: int = 1  # how many problems fit a core's cache together: a power of two
+    takes_rounds: bool = True  # whether a solve minimises several times
+    depends_on_path: bool = False  # whether rounding on the way can change a few of the estimates
+
+
 class Problem(Protocol):
     """A `Struct`, whose methods are pure JAX."""
 
@@ -121,23 +130,7 @@ class Problem(Protocol):
         """About how many numbers one step works out. None of a black box's count."""
 
     @property
-    def footprint(self) -> int:
-        """About how many numbers a solve holds at once."""
-
-    @property
-    def in_cache(self) -> int:
-        """How many such problems fit a core's cache together: a power of two."""
-
-    @property
-    def takes_rounds(self) -> bool:
-        """Whether a solve minimises several times."""
-
-    @property
-    def depends_on_path(self) -> bool:
-        """Whether a few such problems have estimates that rounding on the way can change."""
-
-    def undivided(self) -> Self:
-        """This problem whole, where its parts lie on several devices."""
+    def workload(self) -> Workload: ...
 
     def objective(self, effort: Effort) -> Objective: ...
 

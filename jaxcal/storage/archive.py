@@ -36,11 +36,6 @@ def write_to(file: BinaryIO, header: Mapping[str, Any], arrays: Mapping[str, np.
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
-def read_archive(path: FilePath) -> Archive:
-    with open(path, "rb") as file:
-        return read_from(file, path)
-
-
 def read_from(file: BinaryIO, path: FilePath) -> Archive:
     """What `file` holds, which came from `path`. Nothing in it is run."""
     try:

@@ -119,18 +119,13 @@ def read_contrast(record: Record) -> Builtin:
     return _of_kind({vars(own).get("kind"): own for own in exported}, record)
 
 
+_CONTRAST_DATA = fields(dict, "y", "group", "start", "bounds", "resolution", sampling=SAMPLING)
+
+
 def write_contrast_problem(problem: ContrastProblem) -> Record:
     contrast = problem.contrast.code
     is_asinh = isinstance(contrast, Density) and not contrast.by_quantiles
-    return {
-        "y": problem.y,
-        "group": problem.group,
-        "start": problem.start,
-        "bounds": problem.bounds,
-        "resolution": problem.resolution,
-        "sampling": SAMPLING.write(problem.sampling),
-        "warp": "asinh" if is_asinh else "quantiles",
-    }
+    return {**_CONTRAST_DATA.write(problem), "warp": "asinh" if is_asinh else "quantiles"}
 
 
 def read_contrast_problem(
@@ -139,19 +134,9 @@ def read_contrast_problem(
     # Profiles, bootstraps and predictions need the estimator that made the result.
     if record["warp"] == "asinh" and isinstance(contrast, Density):
         contrast = contrast.under_asinh()
-    return ContrastProblem(
-        simulation=simulation,
-        contrast=ABSENT if isinstance(contrast, AbsentContrast) else KeyedCode(contrast, contrast),
-        y=record["y"],
-        group=record["group"],
-        start=record["start"],
-        bounds=record["bounds"],
-        optimizer=None,
-        largest_group=int(np.bincount(record["group"]).max()),
-        detailed=True,
-        resolution=record["resolution"],
-        sampling=SAMPLING.read(record["sampling"]),
-    )
+    code = ABSENT if isinstance(contrast, AbsentContrast) else KeyedCode(contrast, contrast)
+    largest = int(np.bincount(record["group"]).max())
+    return ContrastProblem(simulation, code, largest_group=largest, **_CONTRAST_DATA.read(record))
 
 
 def write_simulation(simulation: Simulation) -> Record:

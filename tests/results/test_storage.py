@@ -19,7 +19,8 @@ from jaxcal.runtime.programs import run
 from jaxcal.simulation.draws.inputs import read_inputs
 from jaxcal.simulation.outputs import value_at
 from jaxcal.storage import laws
-from jaxcal.storage.archive import FORMAT_VERSION, read_archive, write_archive
+from jaxcal.storage.archive import FORMAT_VERSION, write_archive
+from tests.archives import read_archive
 from tests.fixtures import make
 from tests.fixtures.make import LINE, NOISE, SAMPLE, X, Y, decay, shifted
 

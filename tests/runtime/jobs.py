@@ -11,8 +11,9 @@ import numpy as np
 from scipy import stats
 
 import jaxcal as jc
-from jaxcal.storage.archive import read_archive, write_archive
+from jaxcal.storage.archive import write_archive
 from jaxcal.storage.checkpoint import Checkpoint
+from tests.archives import read_archive
 from tests.compiler import collect_garbage_rarely, compile_quickly
 
 X = np.linspace(0, 4, 25)

@@ -49,8 +49,8 @@ def weighted(y, left=None, right=None, weights=None):
     return found.y[:, 0], found.weights / N, found.caps
 
 
-def read(y=Y, **options):
-    return read_sample(y, CalibrateOptions(**options))
+def read(y=Y, conditions=None, **options):
+    return read_sample(y, conditions, CalibrateOptions(**options))
 
 
 def series(rho, seed):
@@ -74,7 +74,7 @@ def test_weights_and_clusters_give_the_mean_and_error_of_statsmodels():
 
 def test_options_that_change_nothing_leave_the_plain_problem():
     none = np.zeros(N, bool)
-    sampling = read(weights=np.full(N, 7), left_censored=none, right_censored=none).sampling
+    _, _, sampling = read(weights=np.full(N, 7), left_censored=none, right_censored=none)
     assert not jax.tree.leaves(sampling)
 
 
@@ -137,7 +137,8 @@ def test_a_saved_calibration_keeps_its_censoring(life_test, tmp_path):
 def test_censoring_is_estimated_apart_only_where_it_follows_the_conditions():
     def strata(x, end):
         options = {"conditions": {"other": WEIGHTS * (x % 1), "x": x}, "right_censored": end < LIFE}
-        return read(np.minimum(LIFE, end), **options).sampling.strata
+        _, _, sampling = read(np.minimum(LIFE, end), **options)
+        return sampling.strata
 
     spread, levels = np.linspace(0, 1, N), LABELS * 1.0
     assert strata(spread, 2) is None

@@ -9,8 +9,9 @@ from scipy import stats
 
 import jaxcal as jc
 from jaxcal.numerics import layout
-from jaxcal.storage.archive import read_archive, write_archive
+from jaxcal.storage.archive import write_archive
 from jaxcal.storage.checkpoint import Checkpoint
+from tests.archives import read_archive
 from tests.compiler import optimiser
 from tests.runtime.jobs import LONG, MOMENTS, TRUTH, X, decay, shifted, shorten, study, table
 

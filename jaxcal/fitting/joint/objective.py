@@ -191,7 +191,8 @@ class JointObjective(Objective):
         template, count = self.problem.template, len(self.problem.y)
         if layout.current().side_by_side:
             return jax.vmap(function)(items)
-        lanes = 1 if template.model.is_black_box else min(template.in_cache, _CPU_LANES, count)
+        in_cache = template.workload.in_cache
+        lanes = 1 if template.model.is_black_box else min(in_cache, _CPU_LANES, count)
         rows = np.minimum(np.arange(lanes * math.ceil(count / lanes)), count - 1).reshape(-1, lanes)
         found = lax.map(jax.vmap(function), trees.take(items, rows))
         return trees.take(trees.join_rows(found), slice(count))

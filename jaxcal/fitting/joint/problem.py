@@ -15,14 +15,10 @@ from jaxcal.fitting.joint.sets import DataSets, part_of
 from jaxcal.fitting.objective import FitObjective
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.numerics.namespace import AnyArray, PyTree
-from jaxcal.solve.problem import Effort
+from jaxcal.solve.problem import Effort, Workload
 
 
 class JointProblem(DataSets):
-    in_cache = 1
-    takes_rounds = True
-    depends_on_path = False
-
     @classmethod
     def of(
         cls,
@@ -41,11 +37,8 @@ class JointProblem(DataSets):
         return len(self.y) * self.template.work
 
     @property
-    def footprint(self) -> int:
-        return len(self.y) * self.template.footprint
-
-    def undivided(self) -> Self:
-        return self
+    def workload(self) -> Workload:
+        return Workload(len(self.y) * self.template.workload.footprint)
 
     def objective(self, effort: Effort) -> JointObjective:
         return JointObjective(self, effort)

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxcal.numerics import grid
-from jaxcal.numerics.namespace import namespace, on_host, stop_gradient, vmap
+from jaxcal.numerics.namespace import in_numpy, namespace, stop_gradient, vmap
 from jaxcal.simulation.contrasts.protocol import Binned, Matcher, Numbers, Sample, each_grid
 from jaxcal.simulation.contrasts.scales import (
     centre_and_scale,
@@ -121,7 +121,7 @@ class _OnGrid(Matcher):
         self.summary = self._set_grids(sample, bandwidth, published, by_quantiles)
         self.data = self._observed(sample.own_weights)
         self.is_smooth = bandwidth is None and not published and not sample.conditional
-        self.in_numpy = on_host(sample.y) and not sample.conditional
+        self.in_numpy = in_numpy(sample.y) and not sample.conditional
 
     def _set_grids(
         self, sample: Sample, bandwidth: Numbers | None, published: bool, by_quantiles: bool

@@ -10,8 +10,9 @@ from jax import Array
 
 from jaxcal.numerics.kernel_sum import log_kernel_sum
 from jaxcal.numerics.namespace import PyTree
+from jaxcal.numerics.trees import with_each
 from jaxcal.simulation.contrasts.density_matchers import centres_and_scales
-from jaxcal.simulation.contrasts.protocol import Matcher, Numbers, Sample, Summary, with_each
+from jaxcal.simulation.contrasts.protocol import Matcher, Numbers, Sample, Summary
 from jaxcal.simulation.contrasts.scales import silverman
 
 

@@ -22,6 +22,7 @@ from jax import Array, lax
 from jaxcal.core.units import check_unitless
 from jaxcal.numerics import grid
 from jaxcal.numerics.namespace import AnyArray, PyTree, namespace, segment_sum, vmap
+from jaxcal.numerics.trees import with_each
 from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.simulation.contrasts.scales import evenly_weighted, for_each_output
 
@@ -349,17 +350,6 @@ class Quantity(Builtin):
     @abc.abstractmethod
     def shape(self, output: tuple[int, ...]) -> tuple[int, ...]:
         """The feature's shape, for outputs of the given one."""
-
-
-def with_each(tree: T, kind: type, change: Callable[[Any], Any]) -> T:
-    """A matcher or summary, with `change(part)` in place of each of its parts of this kind."""
-
-    def is_wanted(node: object) -> bool:
-        return isinstance(node, kind)
-
-    return jax.tree.map(
-        lambda node: change(node) if is_wanted(node) else node, tree, is_leaf=is_wanted
-    )
 
 
 def with_code(tree: T, contrast: KeyedCode) -> T:

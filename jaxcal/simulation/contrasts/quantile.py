@@ -18,8 +18,8 @@ from jaxcal.numerics.elementary import asinh
 from jaxcal.numerics.namespace import (
     AnyArray,
     PyTree,
+    in_numpy,
     namespace,
-    on_host,
     special,
     vmap,
     while_loop,
@@ -122,7 +122,7 @@ class _Inverse(Binned, FeatureSummary):
         return xp.diag(-stretch / density)[..., None] * below
 
     def _root(self, summary: AnyArray) -> AnyArray:
-        return (_root if on_host(summary) else _differentiable_root)(summary, self.levels)
+        return (_root if in_numpy(summary) else _differentiable_root)(summary, self.levels)
 
     def least_error(self, frame: PyTree, m: AnyArray) -> AnyArray:
         """The bias of the blur that `smoothing_width` gives, where the tail falls exponentially."""

@@ -17,7 +17,7 @@ from jax import Array, lax
 
 from jaxcal.numerics.elementary import asinh
 from jaxcal.numerics.lanes import select
-from jaxcal.numerics.namespace import cummax, namespace, on_host, special
+from jaxcal.numerics.namespace import cummax, in_numpy, namespace, special
 
 _REACH = 1e6  # in the last knot's scale: the map is level from there on
 _WIDEST_GAP = 4.0  # the most that a gap in the sample adds to the map's rise
@@ -56,7 +56,7 @@ class Spline(NamedTuple):
     right_slope: Array
 
     def __call__(self, y: Array) -> Array:
-        return _value_and_slope(self, y)[0] if on_host((self, y)) else _spline(self, y)
+        return _value_and_slope(self, y)[0] if in_numpy((self, y)) else _spline(self, y)
 
     @property
     def scale(self) -> Array:
@@ -76,7 +76,7 @@ def by_group(warp: Warp, y: Array, group: Array) -> Array:
 
     if len(warp[0]) == 1:
         return one(y, 0)
-    if on_host((warp, y)):
+    if in_numpy((warp, y)):
         return one(y, group)
     return lax.map(lambda row: one(*row), (y, group), batch_size=2**14)
 
@@ -96,7 +96,7 @@ def _spline_jvp(
 
 
 def _value_and_slope(spline: Spline, y: Array) -> tuple[Array, Array]:
-    if not on_host((spline, y)):
+    if not in_numpy((spline, y)):
         return _by_choices(spline, y)
     number = np.sum(y[..., None] >= spline.left[..., 1:], axis=-1)
     first = np.arange(0, spline.left.size, spline.left.shape[-1]).reshape(spline.left.shape[:-1])
@@ -140,7 +140,7 @@ def through_quantiles(ordered: Array, n: int, m: Array, finest: Array, spread: A
     xp = namespace(ordered)
     logs = xp.log(xp.maximum(ordered, xp.finfo(ordered.dtype).tiny))
     logged = (ordered[0] > finest) & needs_logs(ordered)
-    if on_host(logged) and not logged:
+    if in_numpy(logged) and not logged:
         return _through_spacings(ordered, n, m, finest, spread)
     of_logs = logs, finest / ordered[-1], logs.std()
     ordered, finest, spread = select(logged, of_logs, (ordered, finest, spread))

@@ -16,7 +16,7 @@ from jaxcal.simulation.jumps.objective import PILOT_NOISE, JumpObjective
 from jaxcal.simulation.jumps.stencil import steps_of_estimate
 from jaxcal.simulation.problem import ContrastProblem
 from jaxcal.simulation.simulation import Totals
-from jaxcal.solve.problem import Effort
+from jaxcal.solve.problem import Effort, Workload
 
 
 class JumpProblem(ContrastProblem):
@@ -27,7 +27,6 @@ class JumpProblem(ContrastProblem):
 
     takes_differences: ClassVar[bool] = True
     pilot_draws: ClassVar[int] = 4096  # a difference rests on the few that cross a jump
-    depends_on_path: ClassVar[bool] = True
     response = staticmethod(differences.differenced_response)
 
     @classmethod
@@ -35,8 +34,9 @@ class JumpProblem(ContrastProblem):
         return cls.from_fields(problem, optimizer=None)
 
     @property
-    def footprint(self) -> int:
-        return 3 * super().footprint  # the points of the second differences
+    def workload(self) -> Workload:
+        footprint = 3 * super().workload.footprint  # the points of the second differences
+        return Workload(footprint, depends_on_path=True)
 
     def objective(self, effort: Effort) -> JumpObjective:
         return JumpObjective(self.weighed(), effort)

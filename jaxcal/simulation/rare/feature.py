@@ -118,9 +118,6 @@ class RareFeature(NamedTuple):
         measured = self.search.refine(setting, plain, wanted & jnp.isfinite(solution.theta).all())
         return self.feature.shaped(measured, model)
 
-    def under(self, overrides: PyTree) -> RareFeature:
-        return self._replace(feature=self.feature.under(overrides))
-
 
 class _Surface:
     """One output, times a sign, as a function of the normal scores.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -31,22 +31,11 @@ MASKS = ("left_censored", "right_censored")
 OF_OBSERVATIONS = ("weights", *MASKS, "clusters")
 
 
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class SampleOptions(CommonOptions):
-    """With all the options of `calibrate` that describe the observations."""
-
-    conditions: PyTree = None
-
-
-class Observations(NamedTuple):
-    y: np.ndarray  # (n,) or (n, d)
-    conditions: PyTree  # with a row for each observation
-    sampling: Sampling
-
-
-def read_sample(y: ArrayLike, options: SampleOptions) -> Observations:
+def read_sample(
+    y: ArrayLike, conditions: PyTree, options: CommonOptions
+) -> tuple[np.ndarray, PyTree, Sampling]:
     """Without the rows that are omitted or have no weight, and the options that change nothing."""
-    conditions, nan_policy = options.conditions, options.nan_policy
+    nan_policy = options.nan_policy
     given = {name: getattr(options, name) for name in OF_OBSERVATIONS}
     check_row_labels(y=y, conditions=conditions, **given)
     data = _read_y(y)
@@ -64,10 +53,10 @@ def read_sample(y: ArrayLike, options: SampleOptions) -> Observations:
             kept &= ~lost
     sampling = read_sampling(options, weights, data, kept)
     data, recorded = data[kept], trees.take(recorded, kept)
-    return Observations(data, recorded, with_strata(sampling, data, recorded))
+    return data, recorded, with_strata(sampling, data, recorded)
 
 
-def read_traced_sampling(y: Any, options: SampleOptions) -> tuple[AnyArray, Sampling]:
+def read_traced_sampling(y: Any, options: CommonOptions) -> tuple[AnyArray, Sampling]:
     """As `read_sample`, where any part may be traced, so that no row can be dropped."""
     if not isinstance(y, jax.core.Tracer):
         given, y = y, _read_y(y)
@@ -79,7 +68,7 @@ def read_traced_sampling(y: Any, options: SampleOptions) -> tuple[AnyArray, Samp
     return y, Sampling(weights, *_read_masks(options, y.shape))
 
 
-def first_sampling(options: SampleOptions, made: Mapping[str, AnyArray]) -> Sampling:
+def first_sampling(options: CommonOptions, made: Mapping[str, AnyArray]) -> Sampling:
     """That of a study's first replication. No row is dropped, since all must have one shape."""
     generated = {name: made[name] for name in OF_OBSERVATIONS if made[name] is not None}
     options, shape = dataclasses.replace(options, **generated), made["y"].shape
@@ -135,12 +124,14 @@ def read_weights(given: ArrayLike | None, n: int, nan_policy: str) -> np.ndarray
 
 
 def read_sampling(
-    options: SampleOptions, weights: np.ndarray | None, y: np.ndarray, kept: np.ndarray
+    options: CommonOptions, weights: np.ndarray | None, y: np.ndarray, kept: np.ndarray
 ) -> Sampling:
     """That of the `kept` rows."""
     if weights is not None:
         weights = weights[kept] if len(np.unique(weights[kept])) > 1 else None
-    left, right = (_read_censored(getattr(options, name), name, y, kept) for name in MASKS)
+    left, right = (
+        own[kept] if np.any(own) else None for own in _read_masks(options, y.shape, kept)
+    )
     clusters = trees.take(_read_clusters(options, kept), kept)
     return Sampling(weights, left, right, read_errors(options.errors, clusters))
 
@@ -178,29 +169,23 @@ def _read_y(y: ArrayLike) -> np.ndarray:
     return data
 
 
-def _read_clusters(options: SampleOptions, used: np.ndarray) -> np.ndarray | None:
+def _read_clusters(options: CommonOptions, used: np.ndarray) -> np.ndarray | None:
     if options.clusters is None:
         return None
     labels = one_each(np.asarray(options.clusters), len(used), "clusters")
     return numbered(labels, used, "clusters")[0]
 
 
-def _read_masks(options: SampleOptions, shape: tuple[int, ...]) -> list[AnyArray]:
-    """The left and the right one, of all the rows. They may be traced."""
+def _read_masks(options: CommonOptions, shape: tuple[int, ...], kept: Any = np.True_) -> list[Any]:
+    """The left and the right one, which may be traced. Rows that are not `kept` may hold anything."""
     masks = []
     for name in MASKS:
         mask = getattr(options, name)
-        if mask is not None:
-            mask = mask != 0 if isinstance(mask, jax.core.Tracer) else read_mask(mask, name)
-            mask = _like_y(mask, shape, name)
+        if isinstance(mask, jax.core.Tracer):
+            mask = _like_y(mask != 0, shape, name)
+        elif mask is not None:
+            values = _like_y(as_array(mask, name), shape, name)
+            values[~kept] = 0
+            mask = read_mask(values.reshape(shape), name).reshape(values.shape)
         masks.append(mask)
     return masks
-
-
-def _read_censored(given: Any, name: str, y: np.ndarray, kept: np.ndarray) -> np.ndarray | None:
-    if given is None:
-        return None
-    values = _like_y(as_array(given, name), y.shape, name)
-    values[~kept] = 0
-    mask = read_mask(values.reshape(y.shape), name).reshape(values.shape)[kept]
-    return mask if mask.any() else None
