@@ -73,7 +73,12 @@ def described(name, result):
 
 def by_sampler(folder):
     result = jc.calibrate(shifted, SAMPLE, [0.0, 1.0], inputs=normal, m=M, contrast=MOMENTS)
-    return described("sampler", result)
+    # These two gather the draws from the devices.
+    resampled = result.predict(jc.contrasts.Mean(), method="bootstrap", replications=100)
+    return described("sampler", result) | {
+        "profile": jax.tree.leaves(result.interval(method="profile")),
+        "bootstrap": [resampled.low, resampled.high],
+    }
 
 
 def by_law(folder):
