@@ -45,7 +45,7 @@ from jaxcal.simulation.features import pin_quantity, recorded_in_turn
 from jaxcal.simulation.jumps.detection import feature_kind, study_allowing_for_jumps, study_places
 from jaxcal.simulation.misfit import follows_quantiles, warped_for_study
 from jaxcal.simulation.planning import for_any_m
-from jaxcal.simulation.problem import ContrastProblem
+from jaxcal.simulation.problem import ContrastProblem, Simulating
 from jaxcal.simulation.rare.planning import for_study
 from jaxcal.simulation.resolution import given_steps, read_steps
 from jaxcal.simulation.sampling.design import Sampling
@@ -155,7 +155,7 @@ def _by_regression(study: StudyArguments, predict: Any) -> Prepared:
 
 def _targets(
     study: StudyArguments,
-    problem: Any,
+    problem: Simulating,
     inputs: Inputs,
     overrides: Any,
     quantities: list[Any],

@@ -7,7 +7,7 @@ import functools
 import inspect
 import math
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +22,8 @@ from jaxcal.numerics.namespace import AnyArray, PyTree, namespace
 
 MAX_PARAMETERS = 5_000
 VECTOR_NAMES = ("p", "theta", "params")  # arguments that are taken to stand for all parameters
+
+Names = str | Iterable[Hashable] | None  # one name, or several
 
 
 class Node(NamedTuple):

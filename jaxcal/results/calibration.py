@@ -7,7 +7,7 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import jax
 import numpy as np
@@ -50,9 +50,10 @@ from jaxcal.simulation.jumps.detection import allowing_for_jumps
 from jaxcal.simulation.jumps.probing import near_estimate
 from jaxcal.simulation.planning import repin_sampler, with_draws
 from jaxcal.simulation.predicting import Request, read_theta
-from jaxcal.simulation.problem import ContrastProblem
+from jaxcal.simulation.problem import ContrastProblem, Simulating
 from jaxcal.simulation.sampling.design import Weighted, kish_size
 from jaxcal.simulation.simulation import Simulation
+from jaxcal.solve.problem import Problem
 from jaxcal.storage import laws, problems
 from jaxcal.storage.archive import Record
 from jaxcal.storage.code import Code, model_with, reproducing
@@ -77,6 +78,7 @@ class Calibration(Estimate):
         check: Whether the calibrated simulator reproduces the data.
     """
 
+    _problem: ContrastProblem
     contrast: Any
     check: FitCheck
     _inputs: Inputs
@@ -304,10 +306,10 @@ class Calibration(Estimate):
             check_simulator(simulation.model, vector, self._inputs, overrides)
         return Simulation(simulation.model, simulation.draws, None, overrides or None)
 
-    def _rebound_problem(self) -> Any:
+    def _rebound_problem(self) -> Problem:
         return _undivided(self._rebound_with_draws())
 
-    def _rebound_with_draws(self) -> Any:
+    def _rebound_with_draws(self) -> Simulating:
         """The problem that predicts, once its code is known to give the same results."""
         problem, solution = self._problem, self._solution
         if problem.contrast.code is None:
@@ -324,7 +326,7 @@ class Calibration(Estimate):
 
     def _problem_to_profile(self) -> Any:
         """Its points all have the same data, which the host then weighs and matches once."""
-        return self._rebound_problem().on_host()
+        return cast(ContrastProblem, self._rebound_problem()).on_host()
 
     def _contrast_problem(self) -> ContrastProblem:
         """The observations, as any contrast but `Regression` takes them."""
@@ -529,5 +531,5 @@ class Calibration(Estimate):
         return dataclasses.replace(self, _problem=problem)
 
 
-def _undivided(problem: Any) -> Any:
+def _undivided(problem: Simulating) -> Simulating:
     return problem.with_draws(problem.simulation.draws.undivided())

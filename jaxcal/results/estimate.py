@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 class Solved(Presentable):
     """One solution, or a batch of them on the first axis."""
 
-    _problem: Any
+    _problem: Problem
     _solution: Solution
     _max_steps: int
 
@@ -242,11 +242,11 @@ class Estimate(Solved):
             problem = problem or self._rebound_problem()
             return replicate(problem, self._solution, target, self._max_steps, bootstrap)
 
-    def _rebound_problem(self) -> Any:
+    def _rebound_problem(self) -> Problem:
         """The problem, ready to be solved again, once its code is known to give the same results."""
         raise NotImplementedError
 
-    def _problem_to_profile(self) -> Any:
+    def _problem_to_profile(self) -> Problem:
         return self._rebound_problem()
 
     def _raise_or_warn(self, advice: str) -> None:

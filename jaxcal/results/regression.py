@@ -32,7 +32,7 @@ _EXACT = 1e3  # roundings of the data, below which a residual is none
 class RegressionCalibration(Calibration):
     """A `Calibration` that is solved and stored as least squares. Refits need no draws."""
 
-    _problem: RegressionProblem
+    _problem: RegressionProblem  # type: ignore[assignment]
 
     def _rebound_problem(self) -> LeastSquares:
         return self._with_model().least_squares

@@ -46,6 +46,8 @@ _LEAST_SHARD = 2048  # the fewest draws that a condition gets, where m allows
 _CHECKED_DRAWS = 2**14
 _MOST_NUMBERS = 2**24  # in the simulator's largest array, over all draws
 
+AnyContrast = Builtin | Regression | Contrast
+
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class CalibrateOptions(CommonOptions):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import scipy
@@ -21,7 +21,7 @@ from jaxcal.simulation.contrasts.protocol import FeatureSummary, Quantity, Sampl
 from jaxcal.simulation.draws.blocks import Block, Draws
 from jaxcal.simulation.draws.sources import INDEPENDENT
 from jaxcal.simulation.influence import Cotangents, Pull
-from jaxcal.simulation.problem import ContrastProblem
+from jaxcal.simulation.problem import ContrastProblem, Simulating
 from jaxcal.simulation.sampling.design import representative_rows
 from jaxcal.simulation.simulation import Simulation, Totals
 
@@ -77,7 +77,7 @@ class Feature(NamedTuple):
     draws: Draws | None = None  # other draws than those that made the estimate
     vector: AnyArray | None = None  # parameters that are given, in place of the estimate
 
-    def setting(self, problem: Any, solution: Solution, run: Run = operator.call) -> Setting:
+    def setting(self, problem: Simulating, solution: Solution, run: Run = operator.call) -> Setting:
         model, draws = problem.simulation.model, problem.simulation.draws
         if self.draws is not None:
             draws = dataclasses.replace(self.draws, resampled=draws.resampled)
@@ -86,7 +86,7 @@ class Feature(NamedTuple):
         vector = self.vector if is_given else model.merged(problem.start, solution.theta)
         return Setting(simulation, vector, is_given, solution, len(problem.y), run)
 
-    def measure(self, problem: Any, solution: Solution) -> tuple[Array, Array]:
+    def measure(self, problem: Simulating, solution: Solution) -> tuple[Array, Array]:
         return self.shaped(self.elements(problem, solution), problem.simulation.model)
 
     def shaped(self, measured: Measured, model: Model) -> tuple[AnyArray, AnyArray]:
@@ -94,7 +94,11 @@ class Feature(NamedTuple):
         return measured.value.reshape(shape), measured.stderr.reshape(shape)
 
     def elements(
-        self, problem: Any, solution: Solution, pull: Pull | None = None, run: Run = operator.call
+        self,
+        problem: Simulating,
+        solution: Solution,
+        pull: Pull | None = None,
+        run: Run = operator.call,
     ) -> Measured:
         """The feature and its error: the delta method for the data, plus the draws' own variance.
 
@@ -138,7 +142,7 @@ class Feature(NamedTuple):
         """The summaries, with their derivatives."""
         return setting.summarise(summary, derivatives=True)
 
-    def shares_draws(self, problem: Any) -> bool:
+    def shares_draws(self, problem: Simulating) -> TypeGuard[ContrastProblem]:
         """Whether its draws also moved the estimate."""
         is_own = self.draws is None and self.vector is None
         return problem.draws_move_estimate and is_own

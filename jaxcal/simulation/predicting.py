@@ -23,6 +23,7 @@ from jaxcal.simulation.features import Feature, Measured, pin_quantity
 from jaxcal.simulation.influence import Pull
 from jaxcal.simulation.jumps.detection import feature_kind
 from jaxcal.simulation.jumps.probing import near_estimate
+from jaxcal.simulation.problem import Simulating
 from jaxcal.simulation.rare.feature import RareFeature, Search, wants_search
 from jaxcal.simulation.rare.planning import plan_search
 from jaxcal.simulation.simulation import Simulation
@@ -54,7 +55,7 @@ class Answer(NamedTuple):
 class Request:
     """A calibration, and the setting in which it is to predict."""
 
-    problem: Any
+    problem: Simulating
     solution: Solution
     inputs: Inputs
     simulation: Simulation  # as one group, with the overrides of `at=`

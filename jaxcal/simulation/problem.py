@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import ClassVar, Self
+from typing import ClassVar, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,20 @@ from jaxcal.simulation.contrasts.density import Density, LogDensity
 from jaxcal.simulation.data import ContrastData
 from jaxcal.simulation.draws.blocks import Draws
 from jaxcal.simulation.objective import MIRROR_MARGIN, ContrastObjective
-from jaxcal.solve.problem import Effort, Workload
+from jaxcal.simulation.simulation import Simulation
+from jaxcal.solve.problem import Effort, Problem, Workload
+
+
+class Simulating(Problem, Protocol):
+    """A problem that can predict by simulation, whether a contrast or least squares solves it."""
+
+    draws_move_estimate: ClassVar[bool]
+    takes_differences: ClassVar[bool]
+
+    @property
+    def simulation(self) -> Simulation: ...
+
+    def with_draws(self, draws: Draws) -> Self: ...
 
 
 class ContrastProblem(ContrastData):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from jaxcal.simulation.jumps.feature import JumpFeature
 from jaxcal.simulation.jumps.probing import Near, from_traces, jumps, near_estimate
 from jaxcal.simulation.jumps.problem import JumpProblem
 from jaxcal.simulation.planning import with_draws
-from jaxcal.simulation.problem import ContrastProblem
+from jaxcal.simulation.problem import ContrastProblem, Simulating
 from jaxcal.simulation.simulation import Simulation
 
 
@@ -75,7 +74,7 @@ def study_places(start: np.ndarray, truth: np.ndarray | None) -> list[Near]:
 
 
 def feature_kind(
-    problem: Any,
+    problem: Simulating,
     simulation: Simulation,
     inputs: Inputs,
     quantity: KeyedCode,

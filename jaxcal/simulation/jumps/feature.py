@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -16,6 +15,7 @@ from jaxcal.simulation.features import Feature, Measured, Run, Setting
 from jaxcal.simulation.influence import Pull
 from jaxcal.simulation.jumps import differences
 from jaxcal.simulation.jumps.stencil import steps_of_estimate
+from jaxcal.simulation.problem import Simulating
 from jaxcal.simulation.simulation import Totals
 
 _CRITICAL = 1.96  # the normal quantile of a 95% interval
@@ -27,7 +27,11 @@ class JumpFeature(Feature):
     runs_from_host = False
 
     def elements(
-        self, problem: Any, solution: Solution, pull: Pull | None = None, run: Run = operator.call
+        self,
+        problem: Simulating,
+        solution: Solution,
+        pull: Pull | None = None,
+        run: Run = operator.call,
     ) -> Measured:
         smooth = super().elements(problem, solution, pull)
         if not isinstance(self.quantity.code, Quantile):

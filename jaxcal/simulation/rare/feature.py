@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,7 @@ from jaxcal.simulation.contrasts.quantile import Quantile
 from jaxcal.simulation.draws.blocks import Draws
 from jaxcal.simulation.features import Feature, Measured, Setting
 from jaxcal.simulation.jumps.stencil import steps_of_estimate
+from jaxcal.simulation.problem import Simulating
 from jaxcal.simulation.rare import sensitivity
 from jaxcal.simulation.rare.budget import Budget
 from jaxcal.simulation.rare.sampling import Tail
@@ -110,7 +111,7 @@ class RareFeature(NamedTuple):
     feature: Feature
     search: Search
 
-    def measure(self, problem: Any, solution: Solution) -> tuple[Array, Array]:
+    def measure(self, problem: Simulating, solution: Solution) -> tuple[Array, Array]:
         plain = self.feature.elements(problem, solution)
         setting = self.feature.setting(problem, solution)
         model, m = setting.simulation.model, setting.simulation.draws.m
