@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from jaxcal.contrasts import Mean
 from jaxcal.core.arrays import as_array, masked
@@ -22,6 +23,7 @@ from jaxcal.fitting.build import build_fit
 from jaxcal.fitting.options import FitOptions
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.numerics import trees
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.runtime.fingerprint import KeyedCode
 from jaxcal.simulation.build import (
     CalibrateOptions,
@@ -77,9 +79,9 @@ class RegressionProblem(LeastSquares, kw_only=True):
 
 def build_regression(
     simulator: Callable[..., Any],
-    x: Any,
-    y: Any,
-    start: Any,
+    x: PyTree,
+    y: ArrayLike,
+    start: PyTree,
     options: CalibrateOptions,
     is_observed: bool = True,
 ) -> tuple[RegressionProblem, Inputs]:
@@ -139,7 +141,7 @@ def _fit_options(
     return dataclasses.replace(FitOptions(**shared), weights=weights.reshape(column))
 
 
-def _as_draws(x: Any, weights: np.ndarray | None) -> Any:
+def _as_draws(x: PyTree, weights: np.ndarray | None) -> PyTree:
     """Recorded inputs as equally likely draws: as many as the weighted ones are worth."""
     if weights is None:
         return x
@@ -150,7 +152,7 @@ def _as_draws(x: Any, weights: np.ndarray | None) -> Any:
 
 def regression_risk(
     model: Model,
-    x: Any,
+    x: PyTree,
     y: Array,
     vector: Array,
     weights: Array | None = None,

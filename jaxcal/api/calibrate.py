@@ -12,8 +12,10 @@ from numpy.typing import ArrayLike
 from jaxcal.api.fit import solve_least_squares
 from jaxcal.contrasts import LogDensity, Regression
 from jaxcal.core.options import options_among
+from jaxcal.core.parameters import Names
 from jaxcal.core.runs import Runs
 from jaxcal.core.status import MisfitWarning, OutOfReachWarning, warn
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.regression import build_regression
 from jaxcal.results.calibration import Calibration
 from jaxcal.results.regression import RegressionCalibration
@@ -45,15 +47,15 @@ _ADVICE = (
 
 def calibrate(
     simulator: Callable[..., Any],
-    y: Any,
-    start: Any,
+    y: ArrayLike,
+    start: PyTree,
     *,
     inputs: Any = None,
     m: int | None = None,
     draws: str | None = None,
     contrast: Any = LogDensity(),  # noqa: B008 (it is immutable)
-    conditions: Any = None,
-    resolution: Any = None,
+    conditions: PyTree = None,
+    resolution: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     left_censored: ArrayLike | None = None,
     right_censored: ArrayLike | None = None,
@@ -61,7 +63,7 @@ def calibrate(
     errors: str | None = None,
     optimizer: Any = None,
     bounds: Any = None,
-    fixed: Any = (),
+    fixed: Names = (),
     starts: int = 1,
     nan_policy: str = "raise",
     max_steps: int | None = None,
@@ -157,7 +159,7 @@ def _warn_of_misfit(check: FitCheck, sampling: Sampling) -> None:
 
 
 def _by_contrast(
-    simulator: Callable[..., Any], y: Any, start: Any, options: CalibrateOptions
+    simulator: Callable[..., Any], y: ArrayLike, start: PyTree, options: CalibrateOptions
 ) -> Calibration:
     data, recorded, sampling = read_sample(y, options.conditions, options)
     if len(data) > 1:
@@ -183,7 +185,7 @@ def _by_contrast(
 
 
 def _by_regression(
-    simulator: Callable[..., Any], y: Any, start: Any, options: CalibrateOptions
+    simulator: Callable[..., Any], y: ArrayLike, start: PyTree, options: CalibrateOptions
 ) -> Calibration:
     problem, inputs = build_regression(simulator, options.contrast.x, y, start, options)
     simulation = with_draws(problem.simulation, inputs, divide=False)

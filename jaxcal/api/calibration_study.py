@@ -29,6 +29,7 @@ from jaxcal.core.observations import complete_rows
 from jaxcal.core.options import read_options
 from jaxcal.core.parameters import read_start
 from jaxcal.numerics import trees
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.regression import build_regression
 from jaxcal.results.study import Predicted
 from jaxcal.runtime.columns import Span
@@ -92,7 +93,7 @@ def prepare_calibration(
 
 
 def _by_contrast(
-    study: StudyArguments, y: np.ndarray, conditions: Any, sampling: Sampling, predict: Any
+    study: StudyArguments, y: np.ndarray, conditions: PyTree, sampling: Sampling, predict: object
 ) -> Prepared:
     """`y` stands in for a sample, and `sampling` is that of the first."""
     options, generate, x = study.options, study.generate, study.stand_in.x
@@ -126,7 +127,7 @@ def _by_contrast(
     return study.prepared(contrast_replication, problem, targets, predictions, items)
 
 
-def _by_regression(study: StudyArguments, predict: Any) -> Prepared:
+def _by_regression(study: StudyArguments, predict: object) -> Prepared:
     made = study.stand_in
     options = with_stand_ins(study.options, made)
     x = options.contrast.x if made.x is None else made.x
@@ -157,7 +158,7 @@ def _targets(
     study: StudyArguments,
     problem: Simulating,
     inputs: Inputs,
-    overrides: Any,
+    overrides: PyTree,
     quantities: list[Any],
     predictions: tuple[Predicted, ...],
 ) -> list[Target]:
@@ -174,7 +175,7 @@ def _targets(
     return targets
 
 
-def _check_data(made: Generated, conditions: Any, n: int) -> None:
+def _check_data(made: Generated, conditions: PyTree, n: int) -> None:
     if made.y.shape[:1] != (n,):
         raise ValueError(f"generate returns y of shape {made.y.shape}, but n is {n}.")
     if made.x is None and not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(conditions)):
@@ -198,7 +199,9 @@ def _like_first_sample(
     return dataclasses.replace(problem, resolution=steps, sampling=sampling)
 
 
-def _read_predict(predict: Any, simulation: Simulation) -> tuple[list[Any], tuple[Predicted, ...]]:
+def _read_predict(
+    predict: object, simulation: Simulation
+) -> tuple[list[Any], tuple[Predicted, ...]]:
     """Each quantity, pinned, and what the study records of it."""
     if predict is not None and not isinstance(predict, Mapping):
         raise TypeError("predict must be a dict, {name: (quantity, true_value)}.")

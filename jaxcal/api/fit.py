@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxcal.core.arrays import first_position
 from jaxcal.core.model import in_use
 from jaxcal.core.options import CommonOptions, options_among
+from jaxcal.core.parameters import Names
 from jaxcal.core.solution import Solution
 from jaxcal.core.status import Status
 from jaxcal.fitting.build import build_fit
 from jaxcal.fitting.linear import build_linear, solve_directly
 from jaxcal.fitting.options import FitOptions
 from jaxcal.fitting.problem import LeastSquares
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.results.fit import Fit
 from jaxcal.runtime import devices
 from jaxcal.runtime.single import solve_one
@@ -30,24 +33,24 @@ _ADVICE = (
 
 def fit(
     model: Callable[..., Any],
-    x: Any,
-    y: Any,
-    start: Any,
+    x: PyTree,
+    y: ArrayLike,
+    start: PyTree,
     *,
-    sigma: Any = None,
+    sigma: ArrayLike | None = None,
     weights: Any = None,
-    noise_groups: Any = None,
+    noise_groups: ArrayLike | None = None,
     loss: str = "squares",
     family: Any = None,
-    left_censored: Any = None,
-    right_censored: Any = None,
-    sigma_x: Any = None,
-    priors: Any = None,
+    left_censored: ArrayLike | None = None,
+    right_censored: ArrayLike | None = None,
+    sigma_x: PyTree = None,
+    priors: Mapping[Any, Sequence[ArrayLike]] | None = None,
     correlation: str | None = None,
     errors: str | None = None,
-    clusters: Any = None,
+    clusters: ArrayLike | None = None,
     bounds: Any = None,
-    fixed: Any = (),
+    fixed: Names = (),
     starts: int = 1,
     nan_policy: str = "raise",
     max_steps: int | None = None,
@@ -113,18 +116,18 @@ def fit(
 
 
 def fit_linear(
-    X: Any,
-    y: Any,
+    X: ArrayLike,
+    y: ArrayLike,
     *,
     names: Sequence[str] | None = None,
-    sigma: Any = None,
+    sigma: ArrayLike | None = None,
     weights: Any = None,
-    left_censored: Any = None,
-    right_censored: Any = None,
-    priors: Any = None,
+    left_censored: ArrayLike | None = None,
+    right_censored: ArrayLike | None = None,
+    priors: Mapping[Any, Sequence[ArrayLike]] | None = None,
     correlation: str | None = None,
     errors: str | None = None,
-    clusters: Any = None,
+    clusters: ArrayLike | None = None,
     nan_policy: str = "raise",
 ) -> Fit:
     """Fit `y = X @ theta + noise`, with no start to choose.

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from jaxcal.core.model import in_use
 from jaxcal.core.options import read_options
-from jaxcal.core.parameters import Parameters
+from jaxcal.core.parameters import Names, Parameters
 from jaxcal.core.solution import Solution, standard_errors
 from jaxcal.core.status import ConvergenceWarning, IdentifiabilityWarning, Status, warn
 from jaxcal.fitting.build import MAX_JACOBIAN
@@ -21,6 +22,7 @@ from jaxcal.fitting.joint.problem import JointProblem
 from jaxcal.fitting.options import FitOptions
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.fitting.rows import Rows, build_rows, with_row
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.results.fits import Fits
 from jaxcal.runtime import devices
 from jaxcal.runtime.batches import Batch, Outcomes, solve_many
@@ -37,12 +39,12 @@ _FIGURES = "rss", "sigma", "loglik", "deviance", "dispersion", "rho"
 
 def fit_many(
     model: Callable[..., Any],
-    x: Any,
-    ys: Any,
-    start: Any,
+    x: PyTree,
+    ys: ArrayLike,
+    start: PyTree,
     *,
-    per_fit: Any = (),
-    shared: Any = (),
+    per_fit: Names = (),
+    shared: Names = (),
     progress: bool | None = None,
     **options: Any,
 ) -> Fits:
@@ -103,8 +105,8 @@ def _apart(rows: Rows, settings: FitOptions, progress: bool | None) -> Outcomes:
 
 def _jointly(
     rows: Rows,
-    groups: tuple[Any, ...],
-    names: tuple[Any, ...],
+    groups: tuple[Hashable, ...],
+    names: tuple[Hashable, ...],
     settings: FitOptions,
     progress: bool | None,
 ) -> Fits:
@@ -126,7 +128,7 @@ def _jointly(
     return Fits(rows.problem, Lazy(solution), settings.step_limit, groups, rows, stderr, shared)
 
 
-def _shared_mask(names: tuple[Any, ...], parameters: Parameters) -> tuple[bool, ...]:
+def _shared_mask(names: tuple[Hashable, ...], parameters: Parameters) -> tuple[bool, ...]:
     """Which of the free parameters are shared."""
     positions: set[int] = set()
     for name in names:

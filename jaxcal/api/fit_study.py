@@ -19,11 +19,12 @@ from jaxcal.fitting.build import build_fit
 from jaxcal.fitting.options import FitOptions
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.fitting.read_family import aligned
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.runtime.binding import bind
 
 
 def prepare_fit(
-    model: Callable[..., Any], x: Any, noise: Any, options: dict[str, Any], **shared: Any
+    model: Callable[..., Any], x: PyTree, noise: Any, options: dict[str, Any], **shared: Any
 ) -> Prepared:
     """`shared` are the other `StudyArguments`."""
     generate = shared["generate"]

@@ -21,6 +21,7 @@ from jaxcal.runtime import programs
 from jaxcal.runtime.batches import first_call
 from jaxcal.runtime.programs import Call
 from jaxcal.storage.checkpoint import Labels
+from jaxcal.storage.drafts import FilePath
 from jaxcal.views.grids import describe_cell
 
 MAX_CELLS = 10_000
@@ -37,7 +38,7 @@ def study_grid(
     /,
     *arguments: Any,
     vary: Mapping[str, Any],
-    checkpoint: Any = None,
+    checkpoint: FilePath | None = None,
     progress: bool | None = None,
     **keywords: Any,
 ) -> StudyGrid:
@@ -96,7 +97,7 @@ def study_grid(
     return StudyGrid(varied, run_studies(cells, prepared, total, file, progress), axes)
 
 
-def _read_vary(vary: Any) -> dict[str, dict[Any, Any]]:
+def _read_vary(vary: object) -> dict[str, dict[Any, Any]]:
     """For each name, its values by their labels."""
     if not isinstance(vary, Mapping) or not vary:
         raise TypeError('vary must be a dict from names to values, such as {"n": [50, 1000]}.')

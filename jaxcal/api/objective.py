@@ -19,6 +19,7 @@ from jaxcal.core.labels import check_row_labels
 from jaxcal.core.options import options_among
 from jaxcal.core.parameters import read_traced
 from jaxcal.fitting.build import check_output
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.numerics.settings import in_users_trace
 from jaxcal.regression import regression_risk
 from jaxcal.runtime.binding import bind
@@ -40,13 +41,13 @@ from jaxcal.simulation.simulation import Simulation
 
 def objective(
     simulator: Callable[..., Any],
-    y: Any,
+    y: ArrayLike,
     *,
     inputs: Any = None,
     m: int | None = None,
     draws: str | None = None,
     contrast: Any = LogDensity(),  # noqa: B008 (it is immutable)
-    resolution: Any = None,
+    resolution: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     left_censored: ArrayLike | None = None,
     right_censored: ArrayLike | None = None,
@@ -92,7 +93,7 @@ def objective(
     made: dict[tuple[Plan, str], Draws] = {}
 
     @in_users_trace()
-    def risk(theta: Any) -> Array:
+    def risk(theta: PyTree) -> Array:
         parameters, vector = read_traced(theta, simulator, "theta")
         example = (
             law.draw(1, (0,)) if law.sampler is None else sample(law.sampler, jax.random.key(0), 1)
@@ -129,7 +130,7 @@ def objective(
 
 
 def _by_regression(
-    simulator: Callable[..., Any], y: Any, x: Any, options: CalibrateOptions
+    simulator: Callable[..., Any], y: ArrayLike, x: PyTree, options: CalibrateOptions
 ) -> Callable[[Any], Array]:
     if options.left_censored is not None or options.right_censored is not None:
         raise ValueError(
@@ -143,7 +144,7 @@ def _by_regression(
     example = one_row(x, len(y), "Regression's x")
 
     @in_users_trace()
-    def risk(theta: Any) -> Array:
+    def risk(theta: PyTree) -> Array:
         parameters, vector = read_traced(theta, simulator, "theta")
         row = jax.tree.map(jnp.array, example)
         model = bind(simulator, parameters, row, vector, None, True, y.shape[1:])

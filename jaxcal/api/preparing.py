@@ -17,6 +17,7 @@ from jaxcal.core.arrays import as_count
 from jaxcal.core.options import CommonOptions, Options
 from jaxcal.core.parameters import read_values
 from jaxcal.inference.wald import check_level
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.results.study import Predicted, Setup
 from jaxcal.runtime.batches import Batch
 from jaxcal.runtime.binding import explain
@@ -45,10 +46,10 @@ class StudyArguments(Generic[Options]):
 
     function: Callable[..., Any]
     options: Options
-    truth: Any
+    truth: PyTree
     replications: int
     generate: Callable[[Array], Any] | None
-    start: Any
+    start: PyTree
     level: float
 
     def __post_init__(self) -> None:

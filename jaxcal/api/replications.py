@@ -41,7 +41,7 @@ _X_STREAM, _PRIOR_STREAM = 2**31 + 1, 2**31 + 2
 
 class Generated(NamedTuple):
     y: Any
-    x: Any = None
+    x: PyTree = None
     weights: Any = None
     left_censored: Any = None
     right_censored: Any = None

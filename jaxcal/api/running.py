@@ -18,13 +18,14 @@ from jaxcal.runtime.batches import Batch, segments
 from jaxcal.runtime.progress import progress_bar
 from jaxcal.solve.problem import Problem
 from jaxcal.storage.checkpoint import Cell, Checkpoint, Labels, Rows
+from jaxcal.storage.drafts import FilePath
 
 _VERIFIED = 3  # converged replications that must be reproduced before a checkpoint is resumed
 _REPEATED = 64  # cheap replications that are repeated at a time, to find those
 _AGREEING = 0.9  # the share that must agree, where rounding may tip a borderline replication
 
 
-def open_checkpoint(path: Any, varied: tuple[str, ...] = ()) -> Checkpoint | None:
+def open_checkpoint(path: FilePath | None, varied: tuple[str, ...] = ()) -> Checkpoint | None:
     return None if path is None else Checkpoint(path, varied)
 
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from jaxcal.core.arrays import as_tree, has_mask, inexact, is_traced
 from jaxcal.core.bounds import constrain
@@ -21,7 +22,7 @@ from jaxcal.fitting.implicit import solve_implicitly
 from jaxcal.fitting.options import FitOptions
 from jaxcal.fitting.read_family import Data
 from jaxcal.fitting.read_input_noise import couples_points
-from jaxcal.numerics.namespace import in_numpy
+from jaxcal.numerics.namespace import PyTree, in_numpy
 from jaxcal.numerics.settings import in_users_trace
 from jaxcal.runtime.binding import bind, own_precision
 from jaxcal.runtime.indices import nan_if_out_of_range
@@ -29,7 +30,7 @@ from jaxcal.solve.starts import extra_starts
 
 
 def solver(
-    model: Callable[..., Any], start: Any, **options: Any
+    model: Callable[..., Any], start: PyTree, **options: Any
 ) -> Callable[[Any, Any], tuple[Any, Array]]:
     """Make `solve(x, y) -> (theta, status)`, which works under `jit`, `vmap` and `grad`.
 
@@ -63,11 +64,11 @@ def solver(
     cube = extra_starts(settings.starts, len(parameters.free), settings.seed)
 
     @in_users_trace()
-    def solve(x: Any, y: Any) -> tuple[Any, Array]:
+    def solve(x: PyTree, y: ArrayLike) -> tuple[Any, Array]:
         with own_precision(model):
             return solved(x, y)
 
-    def solved(x: Any, y: Any) -> tuple[Any, Array]:
+    def solved(x: PyTree, y: ArrayLike) -> tuple[Any, Array]:
         check_labels(x, y, settings)
         omit = settings.nan_policy == "omit" or any(map(has_mask, jax.tree.leaves((x, y))))
         vector = jnp.array(first, float)
@@ -90,7 +91,7 @@ def solver(
     return solve
 
 
-def _omit_inputs(x: Any, y: Array, reads: tuple[bool, ...]) -> tuple[Any, Array]:
+def _omit_inputs(x: PyTree, y: Array, reads: tuple[bool, ...]) -> tuple[Any, Array]:
     """`x` with its gaps filled, and `y` without the elements that they take with them."""
     leaves, structure = jax.tree.flatten(x)
     for i in np.flatnonzero(reads):

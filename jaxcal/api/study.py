@@ -12,20 +12,22 @@ from jaxcal.api.calibration_study import prepare_calibration
 from jaxcal.api.fit_study import prepare_fit
 from jaxcal.api.preparing import Prepared
 from jaxcal.api.running import open_checkpoint, run_studies
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.results.study import Study
+from jaxcal.storage.drafts import FilePath
 
 
 def study_fit(
     model: Callable[..., Any],
-    x: Any,
-    truth: Any,
+    x: PyTree,
+    truth: PyTree,
     *,
     replications: int,
     noise: Any = None,
     generate: Callable[[Array], Any] | None = None,
-    start: Any = None,
+    start: PyTree = None,
     level: float = 0.95,
-    checkpoint: Any = None,
+    checkpoint: FilePath | None = None,
     progress: bool | None = None,
     **options: Any,
 ) -> Study:
@@ -63,15 +65,15 @@ def study_fit(
 
 def study_calibration(
     simulator: Callable[..., Any],
-    truth: Any,
+    truth: PyTree,
     *,
     n: int,
     replications: int,
     predict: Mapping[str, tuple[Any, Any]] | None = None,
     generate: Callable[[Array], Any] | None = None,
-    start: Any = None,
+    start: PyTree = None,
     level: float = 0.95,
-    checkpoint: Any = None,
+    checkpoint: FilePath | None = None,
     progress: bool | None = None,
     **options: Any,
 ) -> Study:
@@ -97,7 +99,10 @@ def study_calibration(
 
 
 def _run(
-    prepare: Callable[..., Prepared], checkpoint: Any, progress: bool | None, **arguments: Any
+    prepare: Callable[..., Prepared],
+    checkpoint: FilePath | None,
+    progress: bool | None,
+    **arguments: Any,
 ) -> Study:
     """As a grid's only cell, which has no labels."""
     study = prepare(**arguments)

@@ -20,7 +20,7 @@ _MIN_ALIGNED = 2**14  # elements
 CODE_LABELS = "number the labels, as with np.unique(labels, return_inverse=True)[1]"
 
 
-def as_array(value: Any, name: str, *, allow_complex: bool = False) -> np.ndarray:
+def as_array(value: object, name: str, *, allow_complex: bool = False) -> np.ndarray:
     """A float64 (or complex128) copy, with NaN for masked and missing entries."""
     if isinstance(value, jax.core.Tracer):
         raise TypeError(
@@ -68,7 +68,7 @@ def aligned_zeros(size: int, dtype: DTypeLike) -> np.ndarray:
     return memory[begin : begin + length].view(dtype)
 
 
-def as_tree(value: Any, name: str) -> PyTree:
+def as_tree(value: object, name: str) -> PyTree:
     """Inputs as a pytree of arrays. A table becomes a dict of its numeric columns."""
     if value is None:
         return None
@@ -154,7 +154,7 @@ def with_mask(value: Any) -> np.ma.MaskedArray:
     return np.ma.asarray(value)
 
 
-def masked(value: Any) -> np.ndarray | bool:
+def masked(value: object) -> np.ndarray | bool:
     """Where the user has masked `value`."""
     return np.ma.getmaskarray(with_mask(value)) if has_mask(value) else False
 

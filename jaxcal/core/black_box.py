@@ -230,7 +230,7 @@ class Calls(NamedTuple):
         failed = threading.Event()
         context = contextvars.copy_context()  # which holds NumPy's handling of errors
 
-        def guarded(item: Any) -> Any:
+        def guarded(item: PyTree) -> Any:
             try:
                 return None if failed.is_set() else context.copy().run(function, item)
             except BaseException:

@@ -15,11 +15,11 @@ if TYPE_CHECKING:
 _NEVER_FRAMES = (np.ndarray, list, tuple, dict, float, type(None), numbers.Number, jax.Array)
 
 
-def is_pandas(value: Any) -> bool:
+def is_pandas(value: object) -> bool:
     return hasattr(type(value), "iloc") and hasattr(type(value), "axes")
 
 
-def is_xarray(value: Any) -> bool:
+def is_xarray(value: object) -> bool:
     """Whether `value` is a DataArray or a Dataset."""
     return hasattr(type(value), "coords") and hasattr(type(value), "sel")
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxcal.core.frames import column_names, is_pandas, is_xarray
 from jaxcal.core.units import check_same_unit, noted_unit
@@ -29,7 +30,7 @@ def check_row_labels(**arguments: Any) -> None:
         _check_coordinates([(name, part) for name, part in parts if is_xarray(part)])
 
 
-def check_alignment(y: Any, **arguments: Any) -> None:
+def check_alignment(y: ArrayLike, **arguments: Any) -> None:
     """Refuse arguments whose labels say that they broadcast to `y` along the wrong axis or order."""
     for name, argument in arguments.items():
         own = _axes(argument, name)
@@ -79,7 +80,7 @@ def check_batch(ys: Any, shared: Mapping[str, Any], per_fit: Mapping[str, Any]) 
             _check_columns(axes, [_Axis(None, names)], name)
 
 
-def _labelled_parts(argument: Any) -> Iterator[Any]:
+def _labelled_parts(argument: object) -> Iterator[Any]:
     for part in jax.tree.leaves(argument, is_leaf=_is_list_of_numbers):
         if isinstance(part, Mapping):
             yield from _labelled_parts(list(part.values()))

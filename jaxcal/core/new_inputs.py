@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from jaxcal.core.frames import column_labels, is_xarray, numeric_columns, with_columns
 from jaxcal.core.units import check_same_unit, noted_unit
+from jaxcal.numerics.namespace import PyTree
 
 
 class InputLabels(NamedTuple):
@@ -21,13 +22,13 @@ class InputLabels(NamedTuple):
 NO_LABELS = InputLabels()
 
 
-def input_labels(x: Any, columns: Sequence[Any] = ()) -> InputLabels:
+def input_labels(x: PyTree, columns: Sequence[Any] = ()) -> InputLabels:
     units = ((name, noted_unit(part)) for name, part in _parts(x).items())
     noted = tuple((name, unit) for name, unit in units if unit is not None)
     return InputLabels(tuple(map(str, columns)), tuple(_dimensions(x).items()), noted)
 
 
-def check_like_fitted(x: Any, labels: InputLabels) -> None:
+def check_like_fitted(x: PyTree, labels: InputLabels) -> None:
     """Refuse an `x` whose units, dimensions or named variables are arranged unlike the fit's."""
     parts = _parts(x)
     for name, unit in labels.units:
@@ -50,7 +51,7 @@ def check_like_fitted(x: Any, labels: InputLabels) -> None:
             )
 
 
-def columns_in_order(x: Any, *namings: Sequence[str]) -> Any:
+def columns_in_order(x: PyTree, *namings: Sequence[str]) -> Any:
     """`x` with its columns in the first naming that it uses. With none, they go by position."""
     own = {str(label): label for label in column_labels(x, "x") or ()}
     used = [naming for naming in namings if own.keys() & set(naming)]
@@ -62,7 +63,7 @@ def columns_in_order(x: Any, *namings: Sequence[str]) -> Any:
     return x
 
 
-def _dimensions(x: Any) -> dict[str, tuple[str, ...]]:
+def _dimensions(x: PyTree) -> dict[str, tuple[str, ...]]:
     if not is_xarray(x) or isinstance(x, Mapping):
         return {}
     # Numbers along a dimension are positions, which a prediction is free to choose.
@@ -72,7 +73,7 @@ def _dimensions(x: Any) -> dict[str, tuple[str, ...]]:
     }
 
 
-def _parts(x: Any) -> dict[str, Any]:
+def _parts(x: PyTree) -> dict[str, Any]:
     if is_xarray(x) and isinstance(x, Mapping):
         x = numeric_columns(x, "x")
     if isinstance(x, Mapping):

@@ -6,7 +6,10 @@ import dataclasses
 import functools
 from typing import Any, TypeVar
 
+from numpy.typing import ArrayLike
+
 from jaxcal.core.arrays import as_count, check_choice
+from jaxcal.core.parameters import Names
 
 DEFAULT_STEPS = 2_000
 
@@ -16,12 +19,12 @@ class CommonOptions:
     """Those of both fits and calibrations, as the user gave them."""
 
     weights: Any = None
-    left_censored: Any = None
-    right_censored: Any = None
+    left_censored: ArrayLike | None = None
+    right_censored: ArrayLike | None = None
     errors: str | None = None
-    clusters: Any = None
+    clusters: ArrayLike | None = None
     bounds: Any = None
-    fixed: Any = ()
+    fixed: Names = ()
     starts: int = 1
     nan_policy: str = "raise"
     max_steps: int | None = None

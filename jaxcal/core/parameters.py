@@ -23,7 +23,7 @@ from jaxcal.numerics.namespace import AnyArray, PyTree, namespace
 MAX_PARAMETERS = 5_000
 VECTOR_NAMES = ("p", "theta", "params")  # arguments that are taken to stand for all parameters
 
-Names = str | Iterable[Hashable] | None  # one name, or several
+Names = str | Iterable[Hashable]  # one name, or several
 
 
 class Node(NamedTuple):
@@ -98,7 +98,7 @@ class Parameters:
         values[..., self.free] = free_values
         return values
 
-    def covered(self, name: Any, argument: str) -> list[int]:
+    def covered(self, name: object, argument: str) -> list[int]:
         """The positions of a parameter, or of all the elements under a parent's name."""
         prefixes = (f"{name}.", f"{name}[")
         found = [
@@ -125,7 +125,7 @@ def _can_stack(x: PyTree) -> bool:
 
 
 def read_start(
-    start: Any, function: Callable[..., Any] | None, name: str = "start", batched: bool = False
+    start: PyTree, function: Callable[..., Any] | None, name: str = "start", batched: bool = False
 ) -> tuple[Parameters, np.ndarray]:
     """The parameters, and their values as a vector (a row for each fit if `batched`)."""
     leaves: list[np.ndarray] = []
@@ -145,7 +145,7 @@ def read_start(
 
 
 def read_values(
-    values: Any, function: Callable[..., Any], parameters: Parameters, name: str
+    values: PyTree, function: Callable[..., Any], parameters: Parameters, name: str
 ) -> np.ndarray:
     """Other values of `parameters`, given like `start`, as a vector in the order of `start`."""
     own, vector = read_start(values, function, name)
@@ -159,11 +159,11 @@ def read_values(
 
 
 def read_traced(
-    theta: Any, function: Callable[..., Any], name: str
+    theta: PyTree, function: Callable[..., Any], name: str
 ) -> tuple[Parameters, jax.Array]:
     """As `read_start`, for values that may be traced."""
 
-    def plain(value: Any) -> Any:
+    def plain(value: object) -> Any:
         value = by_name(value, name)
         if isinstance(value, Mapping):
             return {key: plain(part) for key, part in value.items()}
@@ -171,7 +171,7 @@ def read_traced(
         _check_unconstrained(value, name)
         return value
 
-    def blank(value: Any) -> Any:
+    def blank(value: object) -> Any:
         if isinstance(value, dict):
             return {key: blank(part) for key, part in value.items()}
         return jax.tree.map(lambda leaf: np.zeros(np.shape(leaf)), value)
@@ -184,7 +184,7 @@ def read_traced(
     return parameters, values[np.argsort(order)]
 
 
-def _describe(value: Any, name: str, leaves: list[np.ndarray], lead: int) -> Node:
+def _describe(value: object, name: str, leaves: list[np.ndarray], lead: int) -> Node:
     value = by_name(value, name)
     if isinstance(value, Mapping):
         children = [
@@ -207,7 +207,7 @@ def _describe(value: Any, name: str, leaves: list[np.ndarray], lead: int) -> Nod
     return Node("object", (), keys, tuple(children), treedef)
 
 
-def _check_unconstrained(value: Any, name: str) -> None:
+def _check_unconstrained(value: object, name: str) -> None:
     """Refuse lmfit's and astropy's parameters where to take just their values would drop something."""
     for element in elements(value):
         if hasattr(element, "vary") and hasattr(element, "expr"):

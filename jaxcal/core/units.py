@@ -15,7 +15,7 @@ _PLAIN = frozenset({float, int, bool, complex, np.float64, type(None)})
 _FIELDS = (numbers.Number, list, tuple, dict, jax.Array)
 
 
-def check_unitless(value: Any, name: str) -> None:
+def check_unitless(value: object, name: str) -> None:
     for element in elements(value):
         unit = _unit_of(element)
         if unit not in ("", "dimensionless"):
@@ -32,7 +32,7 @@ def noted_unit(value: Any) -> str | None:
     return None if unit is None else str(unit)
 
 
-def check_same_unit(unit: str | None, other: str, value: Any, name: str) -> None:
+def check_same_unit(unit: str | None, other: str, value: object, name: str) -> None:
     own = noted_unit(value)
     if unit is not None and own is not None and own != unit:
         raise ValueError(
@@ -41,7 +41,7 @@ def check_same_unit(unit: str | None, other: str, value: Any, name: str) -> None
         )
 
 
-def elements(value: Any) -> Iterator[Any]:
+def elements(value: object) -> Iterator[Any]:
     """The objects that NumPy would turn into numbers, at any depth of lists. Plain ones are skipped."""
     if type(value) is np.ndarray and value.dtype.kind == "O":
         value = value.ravel().tolist()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from jax import Array
 from numpy.typing import DTypeLike
 
 from jaxcal.fitting.whitening import Whitener
-from jaxcal.numerics.namespace import AnyArray
+from jaxcal.numerics.namespace import AnyArray, PyTree
 
 _FEWEST = 5  # points along an axis, from which its roughness says something
 _NEGLIGIBLE = 1e3  # roundings of the data
@@ -23,7 +22,7 @@ def relative_rounding(dtype: DTypeLike, measured: AnyArray) -> AnyArray:
     return least if measured is None else jnp.maximum(least, measured)
 
 
-def exceeds_scatter(sigma: Array, x: Any, y: Array, white: Whitener) -> Array:
+def exceeds_scatter(sigma: Array, x: PyTree, y: Array, white: Whitener) -> Array:
     """Whether the noise level `sigma` clearly exceeds the scatter of neighbouring observations.
 
     Second differences estimate that scatter without the model (Gasser, Sroka and
@@ -48,7 +47,7 @@ def exceeds_scatter(sigma: Array, x: Any, y: Array, white: Whitener) -> Array:
     return ~(within & _is_ordered(x))
 
 
-def _is_ordered(x: Any) -> Array:
+def _is_ordered(x: PyTree) -> Array:
     """Whether some input rises or falls steadily along one of its axes."""
     steps = [
         jnp.moveaxis(jnp.diff(leaf, axis=axis), axis, 0)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxcal.core.arrays import as_array, as_tree, one_row, squeezed
 from jaxcal.core.bounds import Box, constrain
@@ -34,13 +35,13 @@ MAX_JACOBIAN = 10**9  # elements
 
 def build_fit(
     function: Callable[..., Any],
-    x: Any,
-    y: Any,
-    start: Any,
+    x: PyTree,
+    y: ArrayLike,
+    start: PyTree,
     options: FitOptions,
     each_draw: bool = False,
     is_observed: bool = True,
-) -> tuple[LeastSquares, tuple[Any, ...], np.ndarray | None]:
+) -> tuple[LeastSquares, tuple[Hashable, ...], np.ndarray | None]:
     """The problem, the labels of its noise groups, and the elements whose inputs are missing."""
     check_labels(x, y, options)
     inputs, data = as_tree(x, "x"), as_array(y, "y", allow_complex=True)
@@ -61,7 +62,7 @@ def build_fit(
 
 def build_problem(
     model: Model, x: PyTree, data: Data, start: AnyArray, bounds: Box | None, options: FitOptions
-) -> tuple[LeastSquares, tuple[Any, ...]]:
+) -> tuple[LeastSquares, tuple[Hashable, ...]]:
     """The one builder of every fit. It also returns the labels of the noise groups."""
     family, labels = read_family(options, data)
     rounding, input_noise = model.rounding(x, start, bounds), None
@@ -118,7 +119,7 @@ def without_gaps(y: np.ndarray, gaps: AnyArray, lost: AnyArray, dtype: str) -> D
     return Data(y, ~gaps, dtype)
 
 
-def check_labels(x: Any, y: Any, options: FitOptions, name: str = "x") -> None:
+def check_labels(x: PyTree, y: ArrayLike, options: FitOptions, name: str = "x") -> None:
     given = options.of_observations
     check_alignment(y, **given)
     if options.sigma_x is not None:

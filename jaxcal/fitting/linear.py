@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 import scipy
+from numpy.typing import ArrayLike
 
 from jaxcal.core.arrays import as_array, squeezed
 from jaxcal.core.frames import column_labels
@@ -23,15 +24,16 @@ from jaxcal.fitting.problem import LeastSquares
 from jaxcal.fitting.terms import Curve, Terms
 from jaxcal.numerics.derivatives import forward_columns
 from jaxcal.numerics.linear import solve_linear
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.runtime.fingerprint import fingerprint
 
 
-def linear_model(design: Any, theta: Any) -> Any:
+def linear_model(design: ArrayLike, theta: PyTree) -> Any:
     return design @ theta
 
 
 def build_linear(
-    design: Any, y: Any, names: Any, options: FitOptions
+    design: Any, y: ArrayLike, names: object, options: FitOptions
 ) -> tuple[LeastSquares, np.ndarray | None]:
     """The problem, and the elements whose inputs are missing."""
     check_labels(design, y, options, "X")
@@ -86,7 +88,7 @@ def solve_directly(problem: LeastSquares) -> Solution:
     return jax.tree.map(lambda leaf: leaf[()], solution)  # numbers, in place of arrays with no axis
 
 
-def design_like(design: Any, model: Model) -> np.ndarray:
+def design_like(design: ArrayLike, model: Model) -> np.ndarray:
     """New rows of a design matrix, whose columns are matched by name where they can be."""
     names = model.parameters.names
     # With one parameter, the labels of a vector are those of its rows.

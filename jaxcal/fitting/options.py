@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+from numpy.typing import ArrayLike
 
 from jaxcal.core.options import CommonOptions, option_names
 from jaxcal.fitting.families.law import Law
+from jaxcal.numerics.namespace import PyTree
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class FitOptions(CommonOptions):
-    sigma: Any = None
-    noise_groups: Any = None
+    sigma: ArrayLike | None = None
+    noise_groups: ArrayLike | None = None
     loss: str = "squares"
     family: Any = None
-    sigma_x: Any = None
-    priors: Any = None
+    sigma_x: PyTree = None
+    priors: Mapping[Any, Sequence[ArrayLike]] | None = None
     correlation: str | None = None
 
     @property

@@ -66,7 +66,7 @@ def read_prior(priors: Any, parameters: Parameters) -> Prior | None:
     return Prior(mean[free], weight[free])
 
 
-def _read_pair(pair: Any, label: str, size: int) -> tuple[np.ndarray, np.ndarray]:
+def _read_pair(pair: object, label: str, size: int) -> tuple[np.ndarray, np.ndarray]:
     if not isinstance(pair, tuple | list | np.ndarray) or len(pair) != 2:
         raise TypeError(f"{label} is {pair!r}, but {_FORM}.")
     mean, spread = (as_array(part, label).ravel() for part in pair)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import scipy
+from numpy.typing import ArrayLike
 
 from jaxcal.core.arrays import (
     as_array,
@@ -64,7 +66,7 @@ class Data(NamedTuple):
     is_joint: bool = False  # whether other data sets share some of the parameters
 
 
-def read_family(options: FitOptions, data: Data) -> tuple[Family, tuple[Any, ...]]:
+def read_family(options: FitOptions, data: Data) -> tuple[Family, tuple[Hashable, ...]]:
     """The family, and the labels of its noise groups."""
     check_choice(options.loss, "loss", ("squares", *LOSSES))
     if options.correlation is not None:
@@ -142,7 +144,7 @@ def _read_censoring(options: FitOptions, data: Data) -> Censoring | None:
     return Censoring(**masks)
 
 
-def _read_law(family: Any, data: Data) -> Law:
+def _read_law(family: object, data: Data) -> Law:
     if isinstance(family, type) or not hasattr(family, "logpdf"):
         raise TypeError(
             "family must be jc.families.Poisson(), Binomial(trials), NegativeBinomial(), or an "
@@ -227,7 +229,7 @@ def like_y(values: AnyArray, name: str, data: Data) -> AnyArray:
         return values.reshape(shape)
 
 
-def _outer_shape(values: Any) -> tuple[int, ...]:
+def _outer_shape(values: ArrayLike) -> tuple[int, ...]:
     """The shape that `values` would have as an array, found without making one."""
     if isinstance(values, list | tuple) and values:
         return len(values), *_outer_shape(values[0])
@@ -272,7 +274,7 @@ def _checked_matrix(given: np.ndarray, name: str, present: Any) -> tuple[np.ndar
     return given, None
 
 
-def _read_groups(groups: Any, data: Data) -> tuple[np.ndarray, tuple[Any, ...]]:
+def _read_groups(groups: ArrayLike, data: Data) -> tuple[np.ndarray, tuple[Any, ...]]:
     groups = np.broadcast_to(like_y(np.asarray(groups), "noise_groups", data), data.y.shape)
     numbers, labels = numbered(groups, data.present, "noise_groups")
     counts = np.bincount(numbers.ravel() if data.present is None else numbers[data.present])

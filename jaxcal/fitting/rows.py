@@ -5,26 +5,27 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxcal.core.arrays import as_array, as_tree, has_mask, masked, on_device, squeezed, with_mask
 from jaxcal.core.bounds import constrain
 from jaxcal.core.labels import check_batch
 from jaxcal.core.new_inputs import input_labels
 from jaxcal.core.observations import any_in_row, filled, lose_faulty_rows, missing_inputs, on_y
-from jaxcal.core.parameters import read_start
+from jaxcal.core.parameters import Names, read_start
 from jaxcal.core.units import check_unitless
 from jaxcal.fitting.build import build_problem, check_output
 from jaxcal.fitting.options import FitOptions
 from jaxcal.fitting.problem import LeastSquares
 from jaxcal.fitting.read_family import Data
 from jaxcal.numerics import trees
-from jaxcal.numerics.namespace import namespace
+from jaxcal.numerics.namespace import PyTree, namespace
 from jaxcal.runtime.binding import bind
 from jaxcal.runtime.columns import Span
 from jaxcal.runtime.devices import with_automatic_axes
@@ -80,7 +81,7 @@ class Rows:
                 y = xp.where(lost, np.nan, y)
         return {**row, "y": y}, lost
 
-    def _omit_inputs(self, x: Any, shape: tuple[int, ...]) -> tuple[Any, np.ndarray | None]:
+    def _omit_inputs(self, x: PyTree, shape: tuple[int, ...]) -> tuple[Any, np.ndarray | None]:
         lost, (leaves, structure) = None, jax.tree.flatten(x)
         for k, read in enumerate(self.problem.model.traits.reads):
             # Only inputs without gaps were left on a device.
@@ -120,13 +121,13 @@ def _widened(leaf: Any, real: Any) -> Any:
 
 def build_rows(
     function: Callable[..., Any],
-    x: Any,
-    ys: Any,
-    start: Any,
-    per_fit: Any,
+    x: PyTree,
+    ys: ArrayLike,
+    start: PyTree,
+    per_fit: Names,
     options: FitOptions,
     shared: Any = (),
-) -> tuple[Rows, tuple[Any, ...]]:
+) -> tuple[Rows, tuple[Hashable, ...]]:
     """The rows, and the labels of the noise groups. `shared` names parameters of a joint fit."""
     given = {"x": x, "start": start, "sigma_x": options.sigma_x, **options.of_observations}
     given = trees.map_in_order(with_automatic_axes, given)
@@ -235,7 +236,7 @@ def _check_indices(rows: Rows) -> None:
         check_indices(model, chunk.x, start, kept, first_row=begin)
 
 
-def _can_stay(x: Any) -> bool:
+def _can_stay(x: PyTree) -> bool:
     """Whether each fit's inputs are on a device, and have no gaps that the host would mend."""
     leaves = jax.tree.leaves(x)
     if not all(map(on_device, leaves)) or isinstance(x, list):  # a list of arrays spells one array
@@ -244,7 +245,7 @@ def _can_stay(x: Any) -> bool:
         return all(jnp.isfinite(leaf).all() for leaf in leaves)
 
 
-def _extremes(starts: Any) -> np.ndarray:
+def _extremes(starts: PyTree) -> np.ndarray:
     """All that bounds need of the starts: each parameter's least and greatest."""
     if not on_device(starts):
         return starts
@@ -254,9 +255,9 @@ def _extremes(starts: Any) -> np.ndarray:
 
 def _leading_shape(
     function: Callable[..., Any],
-    x: Any,
+    x: PyTree,
     shape: tuple[int, ...],
-    start: Any,
+    start: PyTree,
     per_fit: set[str],
     dtype: str,
 ) -> tuple[int, ...]:
@@ -277,7 +278,7 @@ def _leading_shape(
     return shape[:1]
 
 
-def _flattened(value: Any, lead: tuple[int, ...], name: str) -> Any:
+def _flattened(value: object, lead: tuple[int, ...], name: str) -> PyTree:
     """Each array of `value`, with the `lead` axes as one."""
     if len(lead) == 1:
         return value
@@ -295,7 +296,7 @@ def _flattened(value: Any, lead: tuple[int, ...], name: str) -> Any:
     return trees.map_in_order(flat, value)
 
 
-def _first(value: Any, lead: tuple[int, ...], name: str) -> Any:
+def _first(value: object, lead: tuple[int, ...], name: str) -> PyTree:
     firsts = trees.map_in_order(
         lambda array: np.asarray(array[(0,) * len(lead)]), as_tree(value, name)
     )

@@ -13,6 +13,7 @@ from jaxcal.core.bounds import Box
 from jaxcal.core.solution import Solution, standard_errors
 from jaxcal.core.status import ConvergenceWarning, Status, warn
 from jaxcal.inference.wald import Limits, check_level
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.runtime.batches import Batch, solve_many
 from jaxcal.runtime.columns import Lazy, Span, as_items, read
 from jaxcal.solve import driver
@@ -49,7 +50,7 @@ def replicate(
     else:
         solutions = as_items(refits)
 
-        def items(span: Span) -> Any:
+        def items(span: Span) -> PyTree:
             return span.numbers(), span.of(solutions, problem.model.dtype)
 
         batch = Batch(_measure, problem, (shared, target), items, count, 0, one_solve=False)
@@ -116,6 +117,6 @@ def _refit(
     return solution.status, solution
 
 
-def _measure(problem: Problem, shared: Any, item: Any, _: Effort) -> tuple[Array, Any]:
+def _measure(problem: Problem, shared: PyTree, item: PyTree, _: Effort) -> tuple[Array, Any]:
     (shared, target), (index, refit) = shared, item
     return refit.status * 0, target.measure(_resampled(problem, shared, index), refit)

@@ -17,6 +17,7 @@ from jaxcal.core.bounds import Box
 from jaxcal.core.solution import Solution, degrees_of_freedom, standard_errors
 from jaxcal.core.status import ConvergenceWarning, Status, warn
 from jaxcal.inference.wald import critical_value
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.runtime.batches import Batch, solve_to_host
 from jaxcal.runtime.columns import Span
 from jaxcal.solve import driver
@@ -64,7 +65,7 @@ class Profiles:
         value = np.where(distance >= self.room, self.edge, self.centre + self.sign * distance)
         parts = starts, self.index, value, active
 
-        def items(span: Span) -> Any:
+        def items(span: Span) -> PyTree:
             indices = span.numbers()
             return parts[0][indices // 2, indices % 2], *(part[indices // 2] for part in parts[1:])
 
@@ -153,7 +154,7 @@ def profile_curves(
     return left_to_right(values), left_to_right(heights)
 
 
-def _held(problem: Problem, shared: Any, item: Any, effort: Effort) -> tuple[Array, Any]:
+def _held(problem: Problem, shared: PyTree, item: PyTree, effort: Effort) -> tuple[Array, Any]:
     """Minimise with one parameter held by its bounds, so that one program serves every profile."""
     (solution, low, high), (start, index, value, active) = shared, item
     held = jnp.arange(len(start)) == index

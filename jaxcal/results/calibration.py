@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxcal.contrasts import Contrast, Exceedance, Regression
 from jaxcal.core.arrays import as_array, as_count, as_tree, one_row, read_only
@@ -21,6 +22,7 @@ from jaxcal.core.solution import standard_errors
 from jaxcal.inference.bootstrap import Bootstrap, studentised_interval
 from jaxcal.inference.wald import check_level, critical_value, wald_interval
 from jaxcal.numerics import trees
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.regression import regression_risk
 from jaxcal.results.estimate import Estimate
 from jaxcal.results.prediction import Prediction, prediction
@@ -30,12 +32,7 @@ from jaxcal.results.sampling import (
     plotted_sample,
     sampling_facts,
 )
-from jaxcal.results.unchanged import (
-    check_contrast,
-    check_outputs,
-    may_differ,
-    remembering,
-)
+from jaxcal.results.unchanged import check_contrast, check_outputs, may_differ, remembering
 from jaxcal.runtime.binding import bind
 from jaxcal.runtime.fingerprint import absent
 from jaxcal.runtime.programs import run
@@ -109,7 +106,7 @@ class Calibration(Estimate):
         return read_only(steps.reshape(self._simulation.model.traits.shape))[()]
 
     @property
-    def simulation_share(self) -> Any:
+    def simulation_share(self) -> PyTree:
         """The part of each variance that a larger `m` would remove, shaped like `start`."""
         return self._parameters.unpack(self._share)
 
@@ -133,7 +130,7 @@ class Calibration(Estimate):
         method: str = "wald",
         *,
         m: int | None = None,
-        theta: Any = None,
+        theta: PyTree = None,
         replications: int = 1000,
         seed: int = 0,
         progress: bool | None = None,
@@ -184,7 +181,7 @@ class Calibration(Estimate):
                 parts = self._beyond_the_draws(quantity, simulation, parts, level)
         return prediction((*parts, gradient), level, self._parameters)
 
-    def density(self, points: Any, at: Mapping[str, Any] | None = None) -> np.ndarray:
+    def density(self, points: ArrayLike, at: Mapping[str, Any] | None = None) -> np.ndarray:
         """The density of the output at `points`: numbers, or rows of `d` for `d` outputs.
 
         It is a kernel density of up to a million outputs, free of the contrast's own smoothing.
@@ -201,7 +198,7 @@ class Calibration(Estimate):
         return values.reshape(points.shape[:-1] if d > 1 else points.shape)[()]
 
     def simulate(
-        self, size: int, at: Mapping[str, Any] | None = None, *, theta: Any = None, seed: int = 0
+        self, size: int, at: Mapping[str, Any] | None = None, *, theta: PyTree = None, seed: int = 0
     ) -> np.ndarray:
         """`size` outputs from new draws, or from a random choice of ready ones.
 
@@ -289,7 +286,7 @@ class Calibration(Estimate):
             check_outputs(now, self._theta, self.check.outputs)
         return now
 
-    def _read_theta(self, theta: Any) -> np.ndarray | None:
+    def _read_theta(self, theta: PyTree) -> np.ndarray | None:
         if theta is None:
             return None
         return read_theta(theta, self._function(), self._parameters, self._problem.bounds)
@@ -324,7 +321,7 @@ class Calibration(Estimate):
         near = [near_estimate(problem, solution)]
         return allowing_for_jumps(rebound, self._inputs, near, thorough=False)
 
-    def _problem_to_profile(self) -> Any:
+    def _problem_to_profile(self) -> Problem:
         """Its points all have the same data, which the host then weighs and matches once."""
         return cast(ContrastProblem, self._rebound_problem()).on_host()
 

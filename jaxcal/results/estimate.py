@@ -18,6 +18,7 @@ from jaxcal.inference import targets
 from jaxcal.inference.bootstrap import Bootstrap, replicate, studentised_interval, widen_at_bounds
 from jaxcal.inference.profile import profile_curves, profile_interval
 from jaxcal.inference.wald import check_level, covariance, critical_value, inside, wald_interval
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.results.prediction import Prediction, prediction
 from jaxcal.results.presentation import Presentable
 from jaxcal.runtime.fingerprint import absent
@@ -43,12 +44,12 @@ class Solved(Presentable):
         return self._parameters.names
 
     @property
-    def theta(self) -> Any:
+    def theta(self) -> PyTree:
         """The estimate, shaped like `start`."""
         return self._unpacked(self._theta)
 
     @property
-    def stderr(self) -> Any:
+    def stderr(self) -> PyTree:
         """Standard errors, shaped like `start`: 0 if fixed, infinite if not determined."""
         return self._unpacked(self._stderr)
 
@@ -67,7 +68,7 @@ class Solved(Presentable):
         return read_only(np.where(np.eye(len(self.names), dtype=bool), 1.0, corr))
 
     @property
-    def at_bound(self) -> Any:
+    def at_bound(self) -> PyTree:
         """Whether each parameter ended on one of its bounds, shaped like `start`."""
         return self._unpacked(self._at_bound)
 
@@ -75,7 +76,7 @@ class Solved(Presentable):
         """As the user reads them. A batch keeps its members on one axis, but may show several."""
         return read_only(values)
 
-    def _unpacked(self, vector: np.ndarray) -> Any:
+    def _unpacked(self, vector: np.ndarray) -> PyTree:
         return self._parameters.unpack(self._shaped(vector))
 
     @property
@@ -155,7 +156,7 @@ class Estimate(Solved):
         replications: int = 1000,
         seed: int = 0,
         progress: bool | None = None,
-    ) -> tuple[Any, Any]:
+    ) -> tuple[PyTree, PyTree]:
         """Confidence intervals `(low, high)`, each shaped like `start`, inside the bounds.
 
         Args:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 import jax
 import numpy as np
 import scipy
+from numpy.typing import ArrayLike
 
 from jaxcal.core.arrays import as_array, as_count, as_tree, read_only
 from jaxcal.core.frames import column_names
@@ -32,6 +33,7 @@ from jaxcal.inference import inverse
 from jaxcal.inference.bootstrap import Bootstrap
 from jaxcal.inference.targets import Output
 from jaxcal.inference.wald import check_level, wald_interval
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.results import fit_report, inversion, new_observations
 from jaxcal.results.comparison import Evidence
 from jaxcal.results.estimate import Estimate
@@ -122,7 +124,7 @@ class Fit(Fitted[np.float64], Estimate):
 
     def predict(
         self,
-        x: Any,
+        x: PyTree,
         level: float = 0.95,
         noise: Any = False,
         method: str = "wald",
@@ -169,7 +171,7 @@ class Fit(Fitted[np.float64], Estimate):
 
     def invert(
         self,
-        y0: Any,
+        y0: ArrayLike,
         level: float = 0.95,
         replicates: int = 1,
         within: Any = None,
@@ -232,7 +234,9 @@ class Fit(Fitted[np.float64], Estimate):
         parts = (part.reshape(readings.shape + part.shape[1:]) for part in (*found[:4], gradient))
         return prediction(tuple(parts), level, self._parameters)
 
-    def _check_pointwise(self, band_at: inverse.BandAt, inputs: np.ndarray, scale: Any) -> None:
+    def _check_pointwise(
+        self, band_at: inverse.BandAt, inputs: np.ndarray, scale: ArrayLike
+    ) -> None:
         """Raise unless the model gives the fitted values at other numbers and orders of inputs."""
         some = np.unique(np.linspace(len(inputs) // 3, len(inputs) - 1, 100).astype(int))
         then, dtype = scale * self.fitted.ravel()[some], self._problem.model.dtype
@@ -248,7 +252,7 @@ class Fit(Fitted[np.float64], Estimate):
         check_indices(problem.model, problem.x, self._theta, problem.family.weights.kept(problem.y))
         super()._raise_or_warn(advice)
 
-    def _like_x(self, x: Any) -> Any:
+    def _like_x(self, x: PyTree) -> PyTree:
         if self._function() is linear_model:
             return design_like(x, self._problem.model)
         if isinstance(self._problem.x, np.ndarray) and column_names(x, "x") is not None:

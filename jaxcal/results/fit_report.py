@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator
 
 import numpy as np
 
@@ -23,7 +22,7 @@ def title(problem: LeastSquares) -> str:
 
 
 def noise_facts(
-    problem: LeastSquares, details: FitDetails, groups: tuple[Any, ...]
+    problem: LeastSquares, details: FitDetails, groups: tuple[Hashable, ...]
 ) -> Iterator[tuple[str, str]]:
     family = problem.family
     if family.law is not None:

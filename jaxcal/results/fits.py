@@ -24,6 +24,7 @@ from jaxcal.fitting.rows import Rows, with_row
 from jaxcal.fitting.terms import FitDetails
 from jaxcal.inference import targets
 from jaxcal.inference.wald import inside, wald_interval
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.results import fit_report
 from jaxcal.results.fit import Fit
 from jaxcal.results.fitted import STORED, Fitted
@@ -147,7 +148,7 @@ class Fits(Fitted[np.ndarray]):
         """Each fit's, as `Fit.residuals`, from `ys` as it is when this is first read."""
         return self._for_each_element(_residuals)
 
-    def interval(self, level: float = 0.95) -> tuple[Any, Any]:
+    def interval(self, level: float = 0.95) -> tuple[PyTree, PyTree]:
         """Wald intervals `(low, high)`. For the other methods, use `fits[i].interval`."""
         low, high = self._widened(self._wald(level))
         return self._unpacked(low), self._unpacked(high)
@@ -158,7 +159,7 @@ class Fits(Fitted[np.ndarray]):
         solutions = as_items(self._solution.fields._replace(details=None))
         starts = self._rows.own.get("start")
 
-        def items(span: Span) -> Any:
+        def items(span: Span) -> PyTree:
             return span.of((starts, solutions), target.model.dtype)
 
         problem = dataclasses.replace(self._problem, model=target.model, x=None)
@@ -193,7 +194,7 @@ class Fits(Fitted[np.ndarray]):
             if may_differ(problem.model, self._problem.model):
                 self._check_code()
 
-            def items(span: Span) -> Any:
+            def items(span: Span) -> PyTree:
                 row, lost = self._rows.read(span)
                 return row | {"start": span.of(self._theta)}, lost
 
@@ -341,13 +342,13 @@ def _measure(problem: LeastSquares, target: Any, item: tuple[Any, Solution], _: 
     return solution.status * 0, target.measure_with_dof(problem, solution)
 
 
-def _fitted(problem: LeastSquares, _: None, item: Any, __: object) -> tuple[Array, Array]:
+def _fitted(problem: LeastSquares, _: None, item: PyTree, __: object) -> tuple[Array, Array]:
     row, lost = item
     problem = with_row(problem, row)
     fitted = problem.flat(problem.model(problem.x, problem.start)).reshape(problem.y.shape)
     return jnp.int32(Status.CONVERGED), fitted if lost is None else jnp.where(lost, jnp.nan, fitted)
 
 
-def _residuals(problem: LeastSquares, _: None, item: Any, effort: object) -> tuple[Array, Array]:
+def _residuals(problem: LeastSquares, _: None, item: PyTree, effort: object) -> tuple[Array, Array]:
     status, fitted = _fitted(problem, None, item, effort)
     return status, with_row(problem, item[0]).residuals(fitted)

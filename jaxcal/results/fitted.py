@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxcal.core.arrays import read_only
 from jaxcal.fitting.families.base import Family
@@ -30,7 +32,7 @@ class Fitted(Solved, Generic[Value]):
     """The figures of least squares or maximum likelihood."""
 
     _problem: LeastSquares
-    groups: tuple[Any, ...]
+    groups: tuple[Hashable, ...]
 
     @property
     def sigma(self) -> Any:
@@ -80,7 +82,7 @@ class Fitted(Solved, Generic[Value]):
         with np.errstate(divide="ignore", invalid="ignore"):
             return self._criterion(np.log(self._details.dof + self._details.rank))
 
-    def _criterion(self, penalty: Any) -> Value:
+    def _criterion(self, penalty: ArrayLike) -> Value:
         count = self._details.rank + self._family.estimated_count
         criterion: Any = read_only(self._figure(penalty * count) - 2 * self.loglik)
         return criterion[()]

@@ -6,7 +6,7 @@ import dataclasses
 import hashlib
 import math
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 import jax
@@ -35,7 +35,7 @@ class StudyGrid(Presentable):
     """
 
     varied: tuple[str, ...]
-    cells: Mapping[tuple[Any, ...], Study]
+    cells: Mapping[tuple[Hashable, ...], Study]
     _values: Mapping[str, Mapping[Any, Any]] | None = None  # by label; a file does not hold them
 
     _kind = "study_grid"
@@ -79,7 +79,7 @@ class StudyGrid(Presentable):
             raise KeyError(f"The cell {cell} has no finished replications yet.")
         return self.cells[tuple(chosen)]
 
-    def _label(self, name: str, given: Any) -> Any:
+    def _label(self, name: str, given: object) -> Any:
         """The label that `given` is, or that of the value which it is."""
         label, options = label_of(given), self.labels[name]
         if label in options and isinstance(given, str | int | float):

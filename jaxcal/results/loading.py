@@ -14,6 +14,7 @@ import scipy
 
 from jaxcal.core.parameters import Node, Parameters
 from jaxcal.core.status import Status
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.results.calibration import Calibration
 from jaxcal.results.comparison import CalibrationComparison, FitComparison
 from jaxcal.results.fit import Fit
@@ -36,11 +37,11 @@ def load(
     model: Callable[..., Any] | None = None,
     *,
     weights: Callable[[Any], Any] | None = None,
-    family: Any = None,
+    family: object = None,
     inputs: Any = None,
     contrast: Any = None,
-    start: Any = None,
-    x: Any = None,
+    start: PyTree = None,
+    x: PyTree = None,
 ) -> Any:
     """Read a result that `save` wrote, or the finished part of a checkpoint. Nothing in it is run.
 

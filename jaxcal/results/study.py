@@ -13,6 +13,7 @@ from jaxcal.core.arrays import read_only
 from jaxcal.core.parameters import Parameters
 from jaxcal.core.status import Status
 from jaxcal.inference.wald import inside, wald_interval
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.results.prediction import SUMMARY, Prediction, share_covering
 from jaxcal.results.presentation import Presentable
 from jaxcal.simulation.features import from_logits
@@ -72,17 +73,17 @@ class Study(Presentable):
         return self._parameters.names
 
     @property
-    def theta(self) -> Any:
+    def theta(self) -> PyTree:
         """Each replication's estimate."""
         return self._parameters.unpack(self._theta)
 
     @property
-    def stderr(self) -> Any:
+    def stderr(self) -> PyTree:
         """Each replication's standard errors."""
         return self._parameters.unpack(self._stderr)
 
     @property
-    def truth(self) -> Any:
+    def truth(self) -> PyTree:
         """What the estimates are judged against."""
         return self._shaped(self._truth)
 
@@ -97,33 +98,33 @@ class Study(Presentable):
         return int(np.sum(~self.converged))
 
     @property
-    def undetermined(self) -> Any:
+    def undetermined(self) -> PyTree:
         """The number of replications whose error is infinite, shaped like `start`."""
         return self._shaped(np.isinf(self._stderr).sum(axis=0))
 
     @property
-    def coverage(self) -> Any:
+    def coverage(self) -> PyTree:
         """The share of replications whose Wald interval holds the truth, shaped like `truth`."""
         return self._shaped(self._coverage)
 
     @property
-    def coverage_stderr(self) -> Any:
+    def coverage_stderr(self) -> PyTree:
         """The Monte Carlo error of `coverage`."""
         share = self._coverage
         return self._shaped(None if share is None else np.sqrt(share * (1 - share) / len(self)))
 
     @property
-    def bias(self) -> Any:
+    def bias(self) -> PyTree:
         """The mean error of the estimates, shaped like `truth`."""
         return self._shaped(self._mean_error(1))
 
     @property
-    def rmse(self) -> Any:
+    def rmse(self) -> PyTree:
         """The root mean square error of the estimates, shaped like `truth`."""
         squares = self._mean_error(2)
         return self._shaped(None if squares is None else np.sqrt(squares))
 
-    def interval(self) -> tuple[Any, Any]:
+    def interval(self) -> tuple[PyTree, PyTree]:
         """Each replication's Wald interval `(low, high)`, at `level`."""
         return self._parameters.unpack(self._low), self._parameters.unpack(self._high)
 
@@ -139,7 +140,7 @@ class Study(Presentable):
         errors = (self._theta[self.converged] - self._truth) ** power
         return errors.mean(axis=0) if len(errors) else np.full_like(self._truth, np.nan)
 
-    def _shaped(self, vector: np.ndarray | None) -> Any:
+    def _shaped(self, vector: np.ndarray | None) -> PyTree:
         return None if vector is None else self._parameters.unpack(vector)
 
     def _outcomes(self) -> Outcomes:

@@ -22,6 +22,7 @@ from jaxcal.fitting.families.likelihood import Likelihood
 from jaxcal.fitting.problem import AnyFit, LeastSquares
 from jaxcal.fitting.terms import Weighting
 from jaxcal.fitting.weights import Covariance, Weights
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.runtime.binding import bind
 from jaxcal.runtime.fingerprint import fingerprint, is_complete
 from jaxcal.runtime.programs import run
@@ -175,7 +176,7 @@ def _values_read(
 
 
 def _probe(simulation: Simulation, vector: Array) -> Array:
-    def outputs(x: Any) -> Array:
+    def outputs(x: PyTree) -> Array:
         if simulation.model.is_black_box:
             x = jax.tree.map(lambda leaf: leaf[:_BLACK_BOX_DRAWS], x)
         return simulation.outputs(x, vector)

@@ -214,7 +214,7 @@ def _walk_function(function: types.FunctionType, path: list[int]) -> Hashable:
     return digest, *(_walk(part, path) for part in held)
 
 
-def _is_library(value: Any) -> bool:
+def _is_library(value: object) -> bool:
     """Whether `value` is a function or class that a well-known library exports."""
     module = getattr(value, "__module__", None) or ("numpy" if type(value) is np.ufunc else "")
     name = getattr(value, "__name__", None)

@@ -46,8 +46,6 @@ _LEAST_SHARD = 2048  # the fewest draws that a condition gets, where m allows
 _CHECKED_DRAWS = 2**14
 _MOST_NUMBERS = 2**24  # in the simulator's largest array, over all draws
 
-AnyContrast = Builtin | Regression | Contrast
-
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class CalibrateOptions(CommonOptions):
@@ -160,7 +158,7 @@ def build_calibration(
 
 
 def ungrouped_problem(
-    simulation: Simulation, contrast: KeyedCode, y: Any, start: Any
+    simulation: Simulation, contrast: KeyedCode, y: Any, start: PyTree
 ) -> ContrastProblem:
     """The problem of observations (n, d) without conditions, to evaluate and not to solve."""
     group = namespace(y).zeros(len(y), np.int32)

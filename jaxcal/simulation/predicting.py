@@ -16,7 +16,7 @@ from jaxcal.numerics.namespace import PyTree
 from jaxcal.runtime.stages import run_stage
 from jaxcal.simulation import outputs, stepwise
 from jaxcal.simulation.contrasts.exceedance import Exceedance
-from jaxcal.simulation.contrasts.protocol import with_code
+from jaxcal.simulation.contrasts.protocol import Quantity, with_code
 from jaxcal.simulation.data import ContrastData
 from jaxcal.simulation.draws.inputs import Inputs
 from jaxcal.simulation.features import Feature, Measured, pin_quantity
@@ -67,7 +67,7 @@ class Request:
         """Those of Student's t. Given parameters leave only the noise of the draws."""
         return self.solution.dof if self.vector is None else self.simulation.draws.plan.source.dof
 
-    def measure(self, quantity: Any, m: int | None) -> Answer:
+    def measure(self, quantity: Quantity, m: int | None) -> Answer:
         """From plain draws, and by a search for each element that too few of them reach."""
         feature = self._feature(quantity)
         own = self.simulation.draws.plan.m
@@ -88,7 +88,7 @@ class Request:
             return self._searched(search, feature, plain, wanted)
         return Answer(feature, plain, size)
 
-    def _feature(self, quantity: Any) -> Feature:
+    def _feature(self, quantity: Quantity) -> Feature:
         pinned = pin_quantity(quantity, self.simulation.model)
         # Under the data's own conditions, this repeats the calibration's look, at no new runs.
         simulation = self.simulation if self.has_at else self.problem.simulation

@@ -80,7 +80,7 @@ def as_archive(kind: str, name: str, record: Record) -> Archive:
     return {"kind": kind, name: _split_arrays(record, name, arrays)}, arrays
 
 
-def _split_arrays(value: Any, place: str, arrays: dict[str, np.ndarray]) -> Any:
+def _split_arrays(value: object, place: str, arrays: dict[str, np.ndarray]) -> Any:
     """`value` as JSON. Its arrays move to `arrays`, each named by its place in the record."""
     if isinstance(value, dict):
         return {key: _split_arrays(part, f"{place}.{key}", arrays) for key, part in value.items()}
@@ -94,7 +94,7 @@ def _split_arrays(value: Any, place: str, arrays: dict[str, np.ndarray]) -> Any:
     return {"$scalar" if np.isscalar(value) else "$array": place}
 
 
-def join_arrays(value: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+def join_arrays(value: object, arrays: Mapping[str, np.ndarray]) -> Any:
     """The inverse of `_split_arrays`, with tuples for lists."""
     if isinstance(value, list):
         return tuple(join_arrays(part, arrays) for part in value)

@@ -17,6 +17,7 @@ from jaxcal.core.model import Model
 from jaxcal.core.parameters import Node, Parameters, first_names, read_start
 from jaxcal.fitting.families.custom import Custom
 from jaxcal.fitting.problem import AnyFit, LeastSquares
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.runtime.fingerprint import KeyedCode
 
 _ADVICE = {
@@ -36,8 +37,8 @@ class Code(NamedTuple):
     family: Any = None
     inputs: Any = None
     contrast: Any = None
-    start: Any = None
-    x: Any = None
+    start: PyTree = None
+    x: PyTree = None
 
 
 def code_of_least_squares(problem: LeastSquares) -> dict[str, Any]:
@@ -68,7 +69,7 @@ def model_with(model: Model, code: Code) -> Model:
     return replace(model, function=function, parameters=restructured(model.parameters, code.start))
 
 
-def restructured(parameters: Parameters, start: Any, by_name: bool = False) -> Parameters:
+def restructured(parameters: Parameters, start: PyTree, by_name: bool = False) -> Parameters:
     """`parameters` in the user's own classes, which `start` shows."""
     if start is None:
         return parameters
@@ -93,7 +94,7 @@ def _layout(node: Node) -> Any:
     return node.kind, node.shape, list(map(str, node.keys)), list(map(_layout, node.children))
 
 
-def in_classes_of(given: Any, stored: Any) -> Any:
+def in_classes_of(given: object, stored: PyTree) -> PyTree:
     if given is None:
         return stored
     structure: Any = jax.tree.structure(as_tree(given, "x"))
@@ -105,13 +106,13 @@ def in_classes_of(given: Any, stored: Any) -> Any:
     return structure.unflatten(leaves)
 
 
-def if_of_own_classes(tree: Any) -> Any:
+def if_of_own_classes(tree: PyTree) -> PyTree:
     """`tree`, or None where a record holds its structure."""
     parts = jax.tree.leaves(tree, is_leaf=lambda part: type(part) not in (dict, list, tuple))
     return None if jax.tree_util.all_leaves([p for p in parts if p is not None]) else tree
 
 
-def own_start(parameters: Parameters) -> Any:
+def own_start(parameters: Parameters) -> PyTree:
     """A `start` of the user's own classes, or None where a record holds its structure."""
     return if_of_own_classes(parameters.unpack(np.zeros(len(parameters.names))))
 
@@ -126,7 +127,7 @@ def reproducing(subject: str) -> Iterator[None]:
         raise ValueError(f"This {subject} does not reproduce the saved result. {advice}") from error
 
 
-def dumps(value: Any) -> bytes | None:
+def dumps(value: object) -> bytes | None:
     try:
         return cloudpickle.dumps(value)
     except Exception:  # such as a model that holds a lock or an open file

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxcal.simulation.draws.host import Distribution
 from jaxcal.simulation.draws.inputs import Inputs
 from jaxcal.simulation.draws.laws import Keys
 from jaxcal.simulation.draws.sources import SOURCES
@@ -41,7 +42,7 @@ def read_inputs(record: Record | None, tabulated: tuple[int, ...], draws: str) -
     return Inputs(None, read_tree(record, _read_law), tabulated, SOURCES[draws])
 
 
-def _write_law(law: Any) -> Record:
+def _write_law(law: Distribution) -> Record:
     if isinstance(law, Keys):
         return {"kind": "keys"}
     for name, args, keywords in _descriptions(law):
@@ -61,7 +62,7 @@ def _write_law(law: Any) -> Record:
     raise _IsCode
 
 
-def _descriptions(law: Any) -> Iterator[tuple[Any, Any, dict[str, Any]]]:
+def _descriptions(law: Distribution) -> Iterator[tuple[Any, Any, dict[str, Any]]]:
     family = getattr(law, "dist", law)
     yield getattr(family, "name", None), getattr(law, "args", ()), getattr(law, "kwds", {})
     for name, attributes in _OTHERS.items():
@@ -73,7 +74,7 @@ def _is_scipy(family: type) -> bool:
     return family.__module__.startswith("scipy.stats")
 
 
-def _numbers(value: Any) -> Any:
+def _numbers(value: object) -> Any:
     array = np.asarray(value)
     if array.dtype.kind not in "biuf":
         raise TypeError("A law's parameters must be numbers.")

@@ -12,11 +12,12 @@ import jax
 import numpy as np
 
 from jaxcal.core.parameters import Node, Parameters
+from jaxcal.numerics.namespace import PyTree
 from jaxcal.storage.archive import Record
 from jaxcal.storage.fields import Codec, fields
 
 
-def write_label(label: Any) -> Any:
+def write_label(label: object) -> Any:
     """A dict's key or a group's label. One of a class that is not listed here becomes its text."""
     if isinstance(label, np.generic):
         label = label.item()
@@ -47,7 +48,7 @@ def read_label(record: Any) -> Any:
     return record
 
 
-def write_tree(tree: Any, write_leaf: Callable[[Any], Record] | None = None) -> Record | None:
+def write_tree(tree: PyTree, write_leaf: Callable[[Any], Record] | None = None) -> Record | None:
     """A pytree of arrays, and of whatever else `write_leaf` can write."""
     if tree is None:
         return None
@@ -65,7 +66,7 @@ def write_tree(tree: Any, write_leaf: Callable[[Any], Record] | None = None) -> 
     return _branch(kind, keys, [write_tree(part, write_leaf) for part in parts])
 
 
-def read_tree(record: Record | None, read_leaf: Callable[[Record], Any] | None = None) -> Any:
+def read_tree(record: Record | None, read_leaf: Callable[[Record], Any] | None = None) -> PyTree:
     if record is None:
         return None
     kind = record["kind"]

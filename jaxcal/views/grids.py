@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,11 +17,11 @@ Cells = Mapping[tuple[Any, ...], Outcomes]  # by their labels
 _MOST_ROWS = 120
 
 
-def describe_cell(names: tuple[str, ...], labels: tuple[Any, ...]) -> str:
+def describe_cell(names: tuple[str, ...], labels: tuple[Hashable, ...]) -> str:
     return ", ".join(f"{name}={label}" for name, label in zip(names, labels, strict=True))
 
 
-def figures_of(cells: Cells) -> Iterator[tuple[tuple[Any, ...], Figures]]:
+def figures_of(cells: Cells) -> Iterator[tuple[tuple[Hashable, ...], Figures]]:
     for labels, study in cells.items():
         names = {row.parameter for row in study.parameters}
         for row in study.parameters:
@@ -57,7 +57,7 @@ def grid_report(varied: tuple[str, ...], cells: Cells) -> Report:
 
 
 def _table(
-    varied: tuple[str, ...], name: str, rows: list[tuple[tuple[Any, ...], Figures]]
+    varied: tuple[str, ...], name: str, rows: list[tuple[tuple[Hashable, ...], Figures]]
 ) -> Table:
     def values(field: str) -> Any:
         return np.ma.masked_invalid([getattr(figures, field) for _, figures in rows])

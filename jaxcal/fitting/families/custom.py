@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +32,7 @@ class Custom(Law):
     label: str = static(default="")
 
     @classmethod
-    def of(cls, family: Any, y: AnyArray, dtype: str | None) -> Custom:
+    def of(cls, family: object, y: AnyArray, dtype: str | None) -> Custom:
         def probe(y: Array, fitted: Array) -> list[Array]:
             names = [name for name in ("logpdf", "logcdf", "logsf") if hasattr(family, name)]
             values = [getattr(family, name)(y, fitted) for name in names]

@@ -56,7 +56,7 @@ def read_sample(
     return data, recorded, with_strata(sampling, data, recorded)
 
 
-def read_traced_sampling(y: Any, options: CommonOptions) -> tuple[AnyArray, Sampling]:
+def read_traced_sampling(y: ArrayLike, options: CommonOptions) -> tuple[AnyArray, Sampling]:
     """As `read_sample`, where any part may be traced, so that no row can be dropped."""
     if not isinstance(y, jax.core.Tracer):
         given, y = y, _read_y(y)

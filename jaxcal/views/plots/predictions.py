@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from numpy.typing import ArrayLike
 
 from jaxcal.views.digits import percent
 from jaxcal.views.plots import canvas
@@ -17,7 +17,7 @@ from jaxcal.views.plots.canvas import ALERT, GUIDE, MODEL, keyed
 _MOST_BARS = 100
 
 
-def draw_prediction(parts: Sequence[np.ndarray], level: float, truth: Any) -> Figure:
+def draw_prediction(parts: Sequence[np.ndarray], level: float, truth: ArrayLike) -> Figure:
     """A panel for each element of the later axes, along the first axis.
 
     `parts` are the value and its lower and upper limits, all of one shape.
