@@ -119,7 +119,7 @@ def check_contrast(problem: ContrastProblem, solution: Solution) -> None:
     """Raise unless the objective still has its value at the estimate."""
     value = run(value_at, problem.model.dtype, problem, solution)
     # The objective may be zero, and one standard error raises it by about ½.
-    tolerance = 100 * np.sqrt(np.finfo(problem.model.dtype).eps)
+    tolerance = 10 * np.sqrt(np.finfo(problem.model.dtype).eps)
     if not np.isclose(value, solution.value, tolerance, tolerance, equal_nan=True):
         raise ValueError(CHANGED)
 

@@ -3,6 +3,8 @@
 Each compiles new programs. An estimate is judged against maximum likelihood on the same data.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -279,3 +281,23 @@ def test_a_far_quantile_of_scipys_newer_laws_has_its_closed_form():
     far, standard = cal.predict(Quantile(1 - 1e-7)), stats.gumbel_r.isf(1e-7)
     assert_allclose(far.value, cal.theta @ [1, standard], 0.005)
     assert_allclose(far.gradient, [1, standard], 0.02)
+
+
+def test_changed_features_are_refused_in_float32(tmp_path):
+    def features(y):
+        return jnp.stack([y, jnp.abs(y) ** power, jnp.tanh(y)])
+
+    def simulator(x, mean, sd):
+        return mean + sd * x
+
+    power, contrast = 2.0, jc.contrasts.Moments(features)
+    y = np.random.default_rng(0).normal(1, 1, 200)
+    options = {"inputs": stats.norm(), "contrast": contrast, "dtype": "float32"}
+    cal = jc.calibrate(simulator, y, {"mean": 1, "sd": 1}, **options)
+    cal.save(tmp_path / "cal.jaxcal")
+    load = functools.partial(jc.load, tmp_path / "cal.jaxcal", simulator, contrast=contrast)
+    assert load().risk() == pytest.approx(cal.risk())
+    power = 3.0
+    for use in (cal.profile, cal.risk, load):
+        with pytest.raises(ValueError, match=r"no longer gives|contrast does not reproduce"):
+            use()
