@@ -135,7 +135,8 @@ def _read_censoring(options: FitOptions, data: Data) -> Censoring | None:
         mask = getattr(options, name)
         if mask is not None:
             is_ready = name in data.per_fit and type(mask) is np.ndarray and mask.dtype == bool
-            if not (is_ready or isinstance(mask, jax.core.Tracer)):
+            may_be_traced = data.dtype is None and isinstance(mask, jax.core.Tracer)
+            if not (is_ready or may_be_traced):
                 mask = read_mask(mask, name)
             masks[name] = like_y(mask, name, data)
     is_known = data.is_observed and data.dtype is not None

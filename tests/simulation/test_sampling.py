@@ -230,6 +230,15 @@ def test_bad_input_is_refused_by_name(options, message):
         jc.calibrate(shift, **{"y": Y, "start": 1.0, "inputs": NORMAL, **options})
 
 
+@pytest.mark.parametrize("contrast", [Mean(), Regression(END)], ids=["Mean", "Regression"])
+def test_a_traced_mask_is_refused_by_name(contrast):
+    def estimate(mask):
+        return jc.calibrate(shift, Y, 1.0, inputs=NORMAL, contrast=contrast, right_censored=mask)
+
+    with pytest.raises(TypeError, match=r"right_censored is being traced.*jc.objective"):
+        jax.jit(estimate)(RIGHT)
+
+
 def test_a_study_refuses_a_fixed_mask():
     with pytest.raises(ValueError, match=r"no fixed right_censored.*generate"):
         jc.study_calibration(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import numpy as np
@@ -129,9 +128,7 @@ def read_sampling(
     """That of the `kept` rows."""
     if weights is not None:
         weights = weights[kept] if len(np.unique(weights[kept])) > 1 else None
-    left, right = (
-        own[kept] if np.any(own) else None for own in _read_masks(options, y.shape, kept)
-    )
+    left, right = (_read_censored(getattr(options, name), name, y, kept) for name in MASKS)
     clusters = trees.take(_read_clusters(options, kept), kept)
     return Sampling(weights, left, right, read_errors(options.errors, clusters))
 
@@ -176,16 +173,24 @@ def _read_clusters(options: CommonOptions, used: np.ndarray) -> np.ndarray | Non
     return numbered(labels, used, "clusters")[0]
 
 
-def _read_masks(options: CommonOptions, shape: tuple[int, ...], kept: Any = np.True_) -> list[Any]:
-    """The left and the right one, which may be traced. Rows that are not `kept` may hold anything."""
+def _read_masks(options: CommonOptions, shape: tuple[int, ...]) -> list[AnyArray]:
+    """The left and the right one, of all the rows. They may be traced."""
     masks = []
     for name in MASKS:
         mask = getattr(options, name)
-        if isinstance(mask, jax.core.Tracer):
-            mask = _like_y(mask != 0, shape, name)
-        elif mask is not None:
-            values = _like_y(as_array(mask, name), shape, name)
-            values[~kept] = 0
-            mask = read_mask(values.reshape(shape), name).reshape(values.shape)
+        if mask is not None:
+            mask = mask != 0 if isinstance(mask, jax.core.Tracer) else read_mask(mask, name)
+            mask = _like_y(mask, shape, name)
         masks.append(mask)
     return masks
+
+
+def _read_censored(
+    given: ArrayLike | None, name: str, y: np.ndarray, kept: np.ndarray
+) -> np.ndarray | None:
+    if given is None:
+        return None
+    values = _like_y(as_array(given, name), y.shape, name)
+    values[~kept] = 0
+    mask = read_mask(values.reshape(y.shape), name).reshape(values.shape)[kept]
+    return mask if mask.any() else None
