@@ -67,6 +67,7 @@ _LARGE_SHARE = 0.1  # of the simulation in a variance, from which the report adv
 _CHECK = fields(FitCheck, "distance", "pvalue", "out_of_reach", "ranks", "outputs")
 
 
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Calibration(Estimate):
     """A simulator's parameters, with errors that count the data's noise and the simulation's.
 
@@ -529,4 +530,5 @@ class Calibration(Estimate):
 
 
 def _undivided(problem: Simulating) -> Simulating:
+    """A batch shares its members among the devices, so each member needs all the draws."""
     return problem.with_draws(problem.simulation.draws.undivided())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ class Evidence(NamedTuple):
     noise_mark: np.ndarray | None  # equal for fits of equal weights; None if no test holds
 
 
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Comparison(Presentable):
     """The base of what `compare` returns. Every array has a row for each estimate, in order.
 
@@ -35,6 +37,7 @@ class Comparison(Presentable):
     labels: tuple[str, ...]
 
 
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class FitComparison(Comparison):
     """Fits to the same data.
 
@@ -103,6 +106,7 @@ class FitComparison(Comparison):
         return draw_criteria(self.labels, {"AIC": self.delta_aic, "BIC": self.delta_bic})
 
 
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class CalibrationComparison(Comparison):
     """Calibrations against the same data, each judged by every contrast.
 

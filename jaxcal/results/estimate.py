@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Solved(Presentable):
     """One solution, or a batch of them on the first axis."""
 
@@ -130,6 +132,7 @@ class Solved(Presentable):
         return {"start": own_start(self._parameters), "model": self._problem.model.function}
 
 
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Estimate(Solved):
     """An estimate with its uncertainty: the base of `Fit` and `Calibration`."""
 

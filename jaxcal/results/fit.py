@@ -52,6 +52,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Fit(Fitted[np.float64], Estimate):
     """An estimate by least squares or maximum likelihood, with its inference.
 
@@ -211,6 +212,7 @@ class Fit(Fitted[np.float64], Estimate):
         scale = 1 if law is None else law.scale
 
         def band(points: np.ndarray) -> tuple[np.ndarray, ...]:
+            """The four parts of a `Band`, then the curve's slope in each parameter."""
             mean = self.predict(scalar.with_values(points), level)
             if law is not None:
                 spread = new_observations.law_sd(law, mean.value, self.dispersion)

@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Fits(Fitted[np.ndarray]):
     """Many fits of one model, on the first axis of every array. `fits[i]` is a `Fit`.
 

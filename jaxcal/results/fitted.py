@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Hashable
 from typing import Any, Generic, TypeVar
 
@@ -28,6 +29,7 @@ STORED: dict[str, str | tuple[str, Codec]] = {
 }
 
 
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Fitted(Solved, Generic[Value]):
     """The figures of least squares or maximum likelihood."""
 

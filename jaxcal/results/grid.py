@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 _LONGEST = 8  # numbers in a label
 
 
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class StudyGrid(Presentable):
     """A `Study` for each combination of the varied arguments.
 

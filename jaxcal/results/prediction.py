@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 SUMMARY = "value", "stderr", "low", "high", "level", "truth"  # all that a study saves of one
 
 
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Prediction(Presentable):
     """A value with its standard error and interval, each a number or an array.
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
@@ -24,9 +23,8 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 
-@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(dataclasses.field,))
 class Presentable:
-    """The base of every result. Each subclass is a frozen dataclass.
+    """The base of every result.
 
     A subclass gives its `_report`, its figure (`_draw`), and its attributes in a file
     (`_stored`). If it holds the user's code or classes, it has `_code` and `_with_code` too.
@@ -34,10 +32,6 @@ class Presentable:
 
     _kind: ClassVar[str]  # its name in a file
     _stored: ClassVar[Codec]  # which reads a record as the class's arguments
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        dataclasses.dataclass(cls, frozen=True, eq=False, repr=False)
 
     def __repr__(self) -> str:
         return rendering.as_text(self._described())

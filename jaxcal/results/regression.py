@@ -29,6 +29,7 @@ from jaxcal.storage.code import (
 _EXACT = 1e3  # roundings of the data, below which a residual is none
 
 
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class RegressionCalibration(Calibration):
     """A `Calibration` that is solved and stored as least squares. Refits need no draws."""
 

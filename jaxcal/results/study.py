@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Study(Presentable):
     """Many estimates, each from its own simulated data, on the first axis of every array.
 

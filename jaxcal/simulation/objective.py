@@ -234,7 +234,7 @@ class ContrastObjective(Objective):
         return function(*arguments)
 
     def _of_matcher(self, function: Callable[..., T], matcher: Matcher, *arguments: PyTree) -> T:
-        if matcher.in_numpy:
+        if matcher.takes_numpy:
             return function(matcher, *arguments)
         return self._run(function, matcher, *arguments)
 
@@ -299,8 +299,8 @@ class ContrastObjective(Objective):
             return minimise_with(optimizer.code, mean_risk, linearise, search, self.accuracy)
 
         def pilot() -> Outcome:
-            piloting = round_._replace(nuisance=setting._replace(piloting=True))
-            return Objective.minimise(self, piloting)
+            pilot_round = round_._replace(nuisance=setting._replace(piloting=True))
+            return Objective.minimise(self, pilot_round)
 
         if setting.piloting is None:
             return by_optimizer()

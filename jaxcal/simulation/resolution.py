@@ -50,7 +50,8 @@ def read_steps(
     group = np.zeros(len(y), int) if group is None else group
     columns = [column[rows] for column, rows in zip(y.T, exact.T, strict=True)]
     if resolution is None and isinstance(contrast, Density):
-        resolution = list(map(_step_of, columns, (group[rows] for rows in exact.T)))
+        groups = [group[rows] for rows in exact.T]
+        resolution = list(map(_step_of, columns, groups))
     steps = given_steps(resolution, contrast, y.shape[1])
     for column, step in zip(columns, () if steps is None else steps, strict=False):
         if step and len(column) and (misses := _misses(column, step)).max() > _MISS_IF_GIVEN:

@@ -122,8 +122,8 @@ class Simulation(Struct):
         """As `inputs`, for draws that take these rows of the overrides."""
         if not condition and not self.overrides:
             return x
-        count, condition, overrides = len(rows), condition or {}, self.overrides or {}
-        recorded = jax.tree.map(lambda value: lax.broadcast(value, (count,)), condition)
+        condition, overrides = condition or {}, self.overrides or {}
+        recorded = jax.tree.map(lambda value: lax.broadcast(value, (len(rows),)), condition)
         overrides = jax.tree.map(lambda leaf: jnp.asarray(leaf)[rows % len(leaf)], overrides)
         return {**x, **recorded, **overrides}
 

@@ -44,6 +44,12 @@ def test_each_row_equals_its_own_fit():
         fits[COUNT]
 
 
+def test_parameters_keep_the_order_of_a_dict_inside_a_tuple():
+    fits = jc.fit_many(lambda x, p: p[0]["b"] * x + p[0]["a"], X, YS[:2], ({"b": 1, "a": 1},))
+    assert fits.names == ("theta[0].b", "theta[0].a")
+    assert_allclose(fits.cov[0], np.polyfit(X, YS[0], 1, cov=True)[1])
+
+
 def test_bad_rows_get_their_own_status_and_one_warning_of_each_kind():
     ys = YS.copy()
     ys[2], ys[5], ys[8, 3], ys[11] = np.nan, 1.0, np.inf, 1e200

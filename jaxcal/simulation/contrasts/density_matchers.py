@@ -121,7 +121,7 @@ class _OnGrid(Matcher):
         self.summary = self._set_grids(sample, bandwidth, published, by_quantiles)
         self.data = self._observed(sample.own_weights)
         self.is_smooth = bandwidth is None and not published and not sample.conditional
-        self.in_numpy = in_numpy(sample.y) and not sample.conditional
+        self.takes_numpy = in_numpy(sample.y) and not sample.conditional
 
     def _set_grids(
         self, sample: Sample, bandwidth: Numbers | None, published: bool, by_quantiles: bool
@@ -220,24 +220,24 @@ class _OnGrid(Matcher):
     # In NumPy, the derivatives follow from `_cell_slopes` by the chain rule.
 
     def risk_and_slope(self, summaries: Array) -> tuple[Array, Array]:
-        if not self.in_numpy:
+        if not self.takes_numpy:
             return super().risk_and_slope(summaries)
         return self.risk(summaries), self._unsmooth(self._cell_slopes(summaries).first)
 
     def curvature_along(self, summaries: Array, changes: Array) -> Array:
-        if not self.in_numpy:
+        if not self.takes_numpy:
             return super().curvature_along(summaries, changes)
         return self._unsmooth(self._cell_slopes(summaries).second * self.smooth(changes))
 
     def scores(self, summaries: Array, changes: Array, weights: Array) -> Array:
-        if not self.in_numpy:
+        if not self.takes_numpy:
             return super().scores(summaries, changes, weights)
         tables = self._unsmooth(self._cell_slopes(summaries).mixed * self.smooth(changes))[:, 0]
         by_grid = each_grid(grid.interpolate, tables.swapaxes(0, 1), _by_grid(self.positions))
         return by_grid.sum(axis=0)
 
     def transposed_rows(self, summaries: Array, vectors: Array) -> Array:
-        if not self.in_numpy:
+        if not self.takes_numpy:
             return super().transposed_rows(summaries, vectors)
         weights = self._row_weights(summaries, expected=True)
         return self._unsmooth(vectors.reshape(-1, *self.data.shape) * weights)

@@ -196,7 +196,7 @@ class Matcher(_Attributes, abc.ABC):
     summary: Summary
     sees_whole_law = False
     is_smooth = False  # whether a part of the draws tells the risk's curvature as well as all do
-    in_numpy = False  # whether the risk and its derivatives take NumPy's arrays
+    takes_numpy = False  # whether the risk and its derivatives take NumPy's arrays
 
     @abc.abstractmethod
     def risk(self, summaries: Array, weights: Array | None = None) -> Array:
