@@ -121,6 +121,7 @@ class Fit(Fitted[np.float64], Estimate):
         else:
             scaled = np.nan_to_num(columns / solution.scale[:, None])
             rows = np.linalg.svd(scaled, full_matrices=False).Vh[: solution.determined.sum()]
+            rows[:, ~scaled.any(axis=0)] = 0  # the SVD leaves rounding at omitted observations
         return read_only(np.einsum("ij,ij->j", rows, rows).reshape(-1, *y.shape).sum(axis=0))
 
     def predict(

@@ -62,6 +62,13 @@ def test_a_missing_value_is_located_or_omitted_on_request(name, bad):
     assert fit.leverage[7] == 0
 
 
+@pytest.mark.parametrize("row", range(4))
+def test_an_omitted_row_has_no_leverage_wherever_it_stands(row):
+    fit = jc.fit(decay, X, changed(Y, row, np.nan), START, nan_policy="omit")
+    assert np.flatnonzero(fit.leverage == 0).tolist() == [row]
+    assert fit.leverage.sum() == pytest.approx(3)
+
+
 def test_an_omitted_row_takes_its_sigma_with_it():
     sigma = changed(0.01 + 0.01 * X, 7, np.nan)
     fit = jc.fit(decay, X, changed(Y, 7, np.nan), START, sigma=sigma, nan_policy="omit")
