@@ -139,7 +139,7 @@ class Estimate(Solved):
     @property
     def status(self) -> Status:
         """How the solver ended. Its `message` gives advice."""
-        return Status(self._solution.status)
+        return Status(int(self._solution.status))
 
     @property
     def converged(self) -> bool:
