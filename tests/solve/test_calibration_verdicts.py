@@ -7,6 +7,8 @@ from scipy import stats
 
 import jaxcal as jc
 
+pytestmark = pytest.mark.usefixtures("optimised")  # many calibrations share each program
+
 
 def test_a_simulator_that_is_too_wide_ends_at_its_narrowest_with_the_centre_determined():
     def simulator(x, centre, kinked, squared):
